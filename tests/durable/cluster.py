@@ -36,17 +36,17 @@ class Cluster:
             raise FileNotFoundError("PostgreSQL's initdb and postgres are not installed")
         self._fsync = fsync
         self._server = None
-        self._account = {}
+        self.account = {}
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
             nobody = pwd.getpwnam("nobody")
-            self._account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            self.account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
 
     def __enter__(self):
         # Not under TMPDIR: a socket's path must be short, and `nobody` must be able to reach it.
         self.directory = Path(tempfile.mkdtemp(prefix="aiodefer-pg-", dir="/tmp"))
         try:
-            if self._account:
-                os.chown(self.directory, self._account["user"], self._account["group"])
+            if self.account:
+                os.chown(self.directory, self.account["user"], self.account["group"])
             options = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--no-locale"]
             if self._spawn("initdb", *options, "--no-sync", "data").wait() != 0:
                 raise RuntimeError(f"initdb failed:\n{self._log()}")
@@ -97,7 +97,7 @@ class Cluster:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                **self._account,
+                **self.account,
             )
 
     def _log(self):

@@ -2,11 +2,13 @@ import os
 import uuid
 from pathlib import Path
 
+import psycopg
 import pytest
 
 from aiodefer.durable import DurableScheduler
 from aiodefer.testing import ManualClock
 
+from .bouncer import Bouncer, find_pgbouncer
 from .cluster import Cluster, find_binaries
 from .databases import Postgres, Sqlite
 from .support import START, Workers
@@ -26,14 +28,17 @@ def is_a_repeat(item):
     return (params["db"] == "postgres") != (params["anyio_backend"] == "asyncio")
 
 
+def skip_for_want_of(reason):
+    (pytest.fail if os.environ.get("AIODEFER_TEST_NO_SKIP") == "1" else pytest.skip)(reason)
+
+
 @pytest.fixture(scope="session")
 def cluster():
     """A server of this process's own, which a test may stop and start."""
     if find_binaries() is None:
-        reason = "PostgreSQL's initdb is not installed; install it, or set AIODEFER_TEST_POSTGRES"
-        if os.environ.get("AIODEFER_TEST_NO_SKIP") == "1":
-            pytest.fail(reason)
-        pytest.skip(reason)
+        skip_for_want_of(
+            "PostgreSQL's initdb is not installed; install it, or set AIODEFER_TEST_POSTGRES"
+        )
     with Cluster() as cluster:
         yield cluster
 
@@ -44,6 +49,19 @@ def postgres(request):
     database = Postgres(server, f"test_{uuid.uuid4().hex}")
     yield database
     database.drop()
+
+
+@pytest.fixture
+def pooled(cluster):
+    """A database of its own, behind a PgBouncer of its own."""
+    if find_pgbouncer() is None:
+        skip_for_want_of("PgBouncer is not installed")
+    name = f"test_{uuid.uuid4().hex}"
+    with psycopg.connect(cluster.url(), autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {name}")
+        with Bouncer(cluster) as bouncer:
+            yield Postgres(bouncer.url(name))
+        connection.execute(f"DROP DATABASE {name} WITH (FORCE)")
 
 
 @pytest.fixture

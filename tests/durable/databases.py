@@ -58,16 +58,16 @@ class Sqlite(Database):
 
 
 class Postgres(Database):
-    """One schema of the server at `server_url`."""
+    """One schema of the database at `server_url`: a new one, or else its default."""
 
     kind = "postgres"
     lock_statement = "BEGIN; LOCK TABLE aiodefer_schema"
 
-    def __init__(self, server_url, schema):
-        separator = "&" if "?" in server_url else "?"
-        self.url = f"{server_url}{separator}options=-csearch_path%3D{schema}"
-        self.schema = schema
-        self.execute(f"CREATE SCHEMA {schema}")
+    def __init__(self, server_url, schema=None):
+        self.url, self.schema = server_url, schema
+        if schema is not None:
+            self.url += f"{'&' if '?' in server_url else '?'}options=-csearch_path%3D{schema}"
+            self.execute(f"CREATE SCHEMA {schema}")
 
     def connect(self):
         return psycopg.connect(self.url, autocommit=True)

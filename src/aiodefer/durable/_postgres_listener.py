@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import psycopg
 
-from ._postgres_server import Server
+from ._postgres_server import Connection, Server
 from ._row import Micros
 
 CHANNEL = "aiodefer"
@@ -16,6 +16,13 @@ CHANNEL = "aiodefer"
 _RECONNECT_AFTER = 1.0
 
 logger = logging.getLogger("aiodefer")
+
+
+def _is_pooled(connection: Connection) -> bool:
+    """Whether it ends at a pooler, which makes up the process id that it tells its clients."""
+    return connection.execute("SELECT pg_backend_pid()").fetchone() != (
+        connection.info.backend_pid,
+    )
 
 
 class Listener:
@@ -47,6 +54,11 @@ class Listener:
 
     def _listen(self) -> None:
         with self._server.connect() as connection, selectors.DefaultSelector() as selector:
+            if _is_pooled(connection):
+                # The LISTEN would stay on a shared session, and its news go to other clients.
+                logger.info("Polling for new jobs, since %s is a pooler", self._server.label)
+                self._closed.set()
+                return
             connection.execute(f"LISTEN {CHANNEL}")
             selector.register(connection.fileno(), selectors.EVENT_READ)
             selector.register(self._alarm, selectors.EVENT_READ)

@@ -39,7 +39,9 @@ class Server:
         self.label = _to_label(settings)
 
     def connect(self) -> Connection:
-        return psycopg.connect(**self._settings, autocommit=True)
+        # Nothing may stay on the server's session, which a pooler hands from client to client.
+        # With prepared statements, one client's name for COMMIT is another's for a query.
+        return psycopg.connect(**self._settings, autocommit=True, prepare_threshold=None)
 
     def explain(self, error: psycopg.Error) -> str:
         reason = error.diag.message_primary or str(error)
