@@ -15,11 +15,11 @@ from ._errors import (
 )
 from ._events import JobEvent
 from ._job import Job
+from ._policy import Cron, Debounce, Every, Retry
 from ._run import Run, current_run
 from ._scheduler import Scheduler
 from ._shutdown import StopReport
 from ._statistics import Statistics
-from ._triggers import Cron, Debounce, Every, Retry
 from ._work import JobState
 
 __all__ = [

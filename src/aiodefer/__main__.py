@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from ._errors import AiodeferError
-from ._triggers import Cron
+from ._policy import Cron
 
 
 class _Parser(argparse.ArgumentParser):

@@ -13,10 +13,10 @@ from ._job import Job, new_job
 from ._keys import Line
 from ._ledger import Ledger
 from ._options import JobOptions, Options
+from ._policy import Cron, Debounce, Every, Recurring
+from ._policy.slots import slots_of
 from ._run import calling_run
 from ._series import Series
-from ._triggers import Cron, Debounce, Every, Recurring
-from ._triggers._slots import slots_of
 from ._work import DRAINING, OPEN, PENDING
 
 When: TypeAlias = Duration | datetime | Debounce | Every | Cron

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 from ._callbacks import name_of
 from ._checks import Duration, to_moment
 from ._errors import JobCancelledError, JobExpiredError
+from ._policy import Debounce
 from ._run import calling_run
 from ._series import Series
-from ._triggers import Debounce
 from ._work import CANCELLED, EXPIRED, OPEN, PENDING, RUNNING, Failure, JobState, Work
 
 if TYPE_CHECKING:

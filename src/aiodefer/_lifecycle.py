@@ -15,11 +15,11 @@ from ._intake import Intake, conflict
 from ._job import Job
 from ._ledger import Ledger
 from ._options import Options
+from ._policy import Recurring
 from ._run import calling_run
 from ._runtime import Host, trio_task
 from ._session import NO_DRAIN, Session, Settings
 from ._shutdown import StopReport
-from ._triggers import Recurring
 from ._work import OPEN
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
 from ._callbacks import Place, place_of
 from ._checks import Duration, check_choice, show, to_seconds
-from ._triggers import Retry
+from ._policy import Retry
 
 if TYPE_CHECKING:
     from ._ledger import Ledger

@@ -19,13 +19,13 @@ from ._job import Job
 from ._ledger import Ledger
 from ._lifecycle import Declaration, Lifecycle
 from ._options import JobOptions, Loan, check_key, to_options
+from ._policy import Cron, Every, Recurring
 from ._reporting import OnError
 from ._run import calling_run
 from ._runtime import is_loop_running, trio_task
 from ._session import NO_DRAIN, Session, Settings
 from ._shutdown import StopReport
 from ._statistics import Statistics
-from ._triggers import Cron, Every, Recurring
 from .timers._heap import TimerHeap
 from .timers._timeline import TimerStructure
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from ._triggers import Recurring
-from ._triggers._slots import Slots
+from ._policy import Recurring
+from ._policy.slots import Slots
 from ._work import EXPIRED, PENDING, Tiebreaker, Work
 
 if TYPE_CHECKING:

@@ -11,10 +11,10 @@ from ._checks import MAX_SECONDS
 from ._events import logger
 from ._job import Job
 from ._ledger import Ledger
+from ._policy import Debounce
 from ._run import Run
 from ._runner import Runner
 from ._series import Occurrence, Series
-from ._triggers import Debounce
 from ._work import CANCELLED, PENDING, RUNNING, JobState, Work
 
 _NAMES_IN_WARNING = 5

@@ -7,7 +7,7 @@ import pytest
 
 from aiodefer import Every, Retry, current_run
 from aiodefer.durable import DurableScheduler, StoreError
-from aiodefer.durable._transactions import take_turn
+from aiodefer.durable._store.transactions import take_turn
 
 from .support import ONE_LOOP, elapsed, eventually, recorder
 
@@ -75,7 +75,7 @@ async def test_a_failure_is_reported_even_if_the_answer_to_its_commit_is_lost(
             raise StoreError("the connection was cut")
         return reply
 
-    monkeypatch.setattr("aiodefer.durable._worker.take_turn", cut_off_once)
+    monkeypatch.setattr("aiodefer.durable._worker.worker.take_turn", cut_off_once)
     async with jobs:
         await jobs.schedule(0, bad)
         await clock.advance(1)
@@ -212,7 +212,7 @@ async def test_a_claim_that_takes_most_of_its_lease_is_released_with_a_warning(
             clock.jump(25)
         return reply
 
-    monkeypatch.setattr("aiodefer.durable._worker.take_turn", slow_turn)
+    monkeypatch.setattr("aiodefer.durable._worker.worker.take_turn", slow_turn)
     async with jobs:
         await jobs.schedule(0, note)
         await clock.advance(0)
@@ -258,7 +258,7 @@ async def test_a_locked_file_makes_callers_wait_then_fail_and_workers_resume(sql
         await jobs.schedule(0, ran.set)
         with sqlite.locked(), monkeypatch.context() as patch:
             await worker.start()
-            patch.setattr("aiodefer.durable._sqlite.PATIENCE", 0.2)
+            patch.setattr("aiodefer.durable._store.sqlite.PATIENCE", 0.2)
             with pytest.raises(StoreError, match="database is locked"):
                 await jobs.schedule(0, ran.set)
             patch.undo()

@@ -7,7 +7,7 @@ from datetime import timedelta, timezone
 import pytest
 
 from aiodefer import Cron, Every, KeyConflictError, Retry, current_run
-from aiodefer.durable._transactions import commit_changes
+from aiodefer.durable._store.transactions import commit_changes
 
 from .support import ONE_LOOP, START, at, elapsed, recorder
 
@@ -202,7 +202,7 @@ async def test_a_series_can_be_declared_after_the_start(jobs, clock, monkeypatch
         time.sleep(0.05)
         return commit_changes(*arguments)
 
-    monkeypatch.setattr("aiodefer.durable._clerk.commit_changes", slow_commit)
+    monkeypatch.setattr("aiodefer.durable._store.thread.commit_changes", slow_commit)
     async with jobs:
         await clock.advance(0)
         runs = declare(jobs, clock, Every(10))

@@ -11,8 +11,8 @@ import pytest
 
 from aiodefer import AiodeferError, Cron, Debounce, Every
 from aiodefer.durable import DurableScheduler, StoreError
-from aiodefer.durable._postgres import PostgresStore
-from aiodefer.durable._sqlite import SqliteStore
+from aiodefer.durable._store.postgres import PostgresStore
+from aiodefer.durable._store.sqlite import SqliteStore
 
 from .support import ONE_LOOP, elapsed, recorder
 

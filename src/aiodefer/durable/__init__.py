@@ -1,14 +1,14 @@
 """Jobs that survive a restart and run once across workers, kept in SQLite or PostgreSQL."""
 
-from ..integrations._extras import missing_extra as _missing_extra
+from aiodefer.integrations._extras import missing_extra as _missing_extra
 
 try:
     import pydantic as _pydantic  # noqa: F401
 except ImportError as error:
     raise _missing_extra("aiodefer.durable", "pydantic", "durable") from error
 
-from ._row import StoredJob
+from ._rules.row import StoredJob
 from ._scheduler import DurableScheduler
-from ._store import StoreError
+from ._store.base import StoreError
 
 __all__ = ["DurableScheduler", "StoreError", "StoredJob"]

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from .._checks import show
+from aiodefer._checks import show
 
 MAX_PAYLOAD = 1024 * 1024
 

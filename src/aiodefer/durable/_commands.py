@@ -14,8 +14,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from typing import TypeVar
 
-from .._errors import AiodeferError
-from ._row import StoredJob
+from aiodefer._errors import AiodeferError
+
+from ._rules.row import StoredJob
 from ._scheduler import DurableScheduler
 
 T = TypeVar("T")

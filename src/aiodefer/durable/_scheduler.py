@@ -10,24 +10,25 @@ from typing import Any, Literal, Self, TypeVar, TypeVarTuple
 
 import anyio
 
-from .._callbacks import name_of, place_of
-from .._checks import Duration, check_choice, check_count, show, to_seconds
-from .._clock import Clock, to_clock
-from .._options import OnConflict
-from .._runtime import trio_task
-from .._triggers import Cron, Debounce, Every, Retry
-from .._work import JobState
-from ._changes import Cancel, Delete, Revive
-from ._clerk import Clerk
-from ._peers import tell_peers
-from ._queries import count_rows, find_row, list_rows, newest_live_row
-from ._row import Micros, Row, RowState, StoredJob, StoreStatistics
-from ._shift import Shift
-from ._store import StoreError
+from aiodefer._callbacks import name_of, place_of
+from aiodefer._checks import Duration, check_choice, check_count, show, to_seconds
+from aiodefer._clock import Clock, to_clock
+from aiodefer._options import OnConflict
+from aiodefer._policy import Cron, Debounce, Every, Retry
+from aiodefer._runtime import trio_task
+from aiodefer._work import JobState
+
+from ._rules.requests import Cancel, Delete, Revive
+from ._rules.row import Micros, Row, RowState, StoredJob, StoreStatistics
+from ._store.base import StoreError
+from ._store.queries import count_rows, find_row, list_rows, newest_live_row
+from ._store.thread import Clerk
+from ._store.url import to_store_factory
 from ._tasks import Tasks, check_text
-from ._url import to_store_factory
-from ._verdicts import ErrorHandler, Reporter
-from ._worker import Settings, Worker
+from ._worker.driver import Shift
+from ._worker.outcomes import ErrorHandler, Reporter
+from ._worker.peers import tell_peers
+from ._worker.worker import Settings, Worker
 
 F = TypeVar("F", bound=Callable[..., Any])
 Ts = TypeVarTuple("Ts")

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from .._callbacks import discard, name_of
-from .._checks import Duration, check_choice, show, to_moment, to_seconds
-from .._options import OnConflict, to_options
-from .._triggers import Cron, Debounce, Every, Retry
-from ._changes import Declare, Enqueue
+from aiodefer._callbacks import discard, name_of
+from aiodefer._checks import Duration, check_choice, show, to_moment, to_seconds
+from aiodefer._options import OnConflict, to_options
+from aiodefer._policy import Cron, Debounce, Every, Retry
+
 from ._codec import Codec, plain_values
-from ._row import Micros, Row, StoredJob, span
-from ._series import dump_trigger
+from ._rules.requests import Declare, Enqueue
+from ._rules.row import Micros, Row, StoredJob, span
+from ._rules.series import dump_trigger
 
 MAX_TEXT_LENGTH = 1000
 

@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import TypeAlias
 
-from .._checks import show
-from .._scheduler import Scheduler
+from aiodefer._checks import show
+from aiodefer._scheduler import Scheduler
 
 # Known by its protocol alone, so that a `DurableScheduler` fits without being imported.
 Member: TypeAlias = AbstractAsyncContextManager[object]

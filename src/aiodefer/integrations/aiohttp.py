@@ -3,9 +3,10 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
 
-from .._checks import show
-from .._events import logger
-from .._scheduler import Scheduler
+from aiodefer._checks import show
+from aiodefer._events import logger
+from aiodefer._scheduler import Scheduler
+
 from ._extras import missing_extra
 from ._lineup import Lineup, Member, check_members
 

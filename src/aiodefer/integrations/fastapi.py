@@ -4,8 +4,9 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
-from .._checks import show
-from .._scheduler import Scheduler
+from aiodefer._checks import show
+from aiodefer._scheduler import Scheduler
+
 from ._extras import missing_extra
 from ._lineup import Lineup, Member, check_members
 

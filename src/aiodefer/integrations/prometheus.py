@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from .._checks import show
-from .._scheduler import Scheduler
+from aiodefer._checks import show
+from aiodefer._scheduler import Scheduler
+
 from ._extras import missing_extra
 
 try:

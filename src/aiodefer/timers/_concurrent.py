@@ -4,7 +4,8 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar, TypeVarTuple
 
-from .._checks import show
+from aiodefer._checks import show
+
 from ._metrics import TimerMetrics
 from ._table import V
 from ._wheels import Wheel

@@ -4,8 +4,9 @@ from datetime import UTC, datetime
 from math import inf, ulp
 from typing import Generic
 
-from .._checks import Duration, show, to_moment
-from .._clock import Calendar, Clock, to_clock
+from aiodefer._checks import Duration, show, to_moment
+from aiodefer._clock import Calendar, Clock, to_clock
+
 from ._heap import TimerHeap
 from ._table import IdMap, TimerTable, V
 from ._timeline import TimerStructure

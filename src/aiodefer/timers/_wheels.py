@@ -5,8 +5,9 @@ from abc import abstractmethod
 from fractions import Fraction
 from typing import Any, Generic, NoReturn, Self
 
-from .._checks import MAX_SECONDS, Duration, check_count, show, to_seconds
-from .._errors import DelayTooLongError
+from aiodefer._checks import MAX_SECONDS, Duration, check_count, show, to_seconds
+from aiodefer._errors import DelayTooLongError
+
 from ._grid import Grid, SecondsGrid, TickGrid
 from ._hashed import HashedTimeline
 from ._hierarchical import SLOTS_PER_LEVEL, HierarchicalTimeline

@@ -1,0 +1,9 @@
+"""Decisions that memory and the stores share. Free of I/O, locks and clocks of their own."""
+
+from .cron.trigger import Cron
+from .debounce import Debounce
+from .every import Every
+from .recurring import Recurring
+from .retry import Retry
+
+__all__ = ["Cron", "Debounce", "Every", "Recurring", "Retry"]

@@ -1,0 +1,1 @@
+"""What requests, claims and outcomes do to rows. Free of I/O."""

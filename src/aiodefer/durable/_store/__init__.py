@@ -1,0 +1,1 @@
+"""The databases: their statements, their connections, and the thread that uses them."""

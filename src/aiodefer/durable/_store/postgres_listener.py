@@ -1,0 +1,74 @@
+"""Hearing at once of jobs that other processes store."""
+
+import logging
+import selectors
+import socket
+import threading
+from collections.abc import Callable
+
+import psycopg
+
+from aiodefer.durable._rules.row import Micros
+
+from .postgres_server import Connection, Server
+
+CHANNEL = "aiodefer"
+
+_RECONNECT_AFTER = 1.0
+
+logger = logging.getLogger("aiodefer")
+
+
+def _is_pooled(connection: Connection) -> bool:
+    """Whether it ends at a pooler, which makes up the process id that it tells its clients."""
+    return connection.execute("SELECT pg_backend_pid()").fetchone() != (
+        connection.info.backend_pid,
+    )
+
+
+class Listener:
+    """A thread with a connection of its own, on which it does nothing but LISTEN."""
+
+    def __init__(self, server: Server, on_news: Callable[[Micros], None]) -> None:
+        self._server = server
+        self._on_news = on_news
+        self._closed = threading.Event()
+        self._alarm, self._alarm_button = socket.socketpair()
+        threading.Thread(target=self._run, name="aiodefer-listener", daemon=True).start()
+
+    def close(self) -> None:
+        """Have the thread end. Does not wait, because it may be in the middle of connecting."""
+        # Unlike close(), this is heard even if a forked child has a copy of the socket.
+        self._alarm_button.shutdown(socket.SHUT_WR)
+        self._alarm_button.close()
+        self._closed.set()
+
+    def _run(self) -> None:
+        with self._alarm:
+            while not self._closed.is_set():
+                try:
+                    self._listen()
+                except psycopg.Error as error:
+                    # The worker's own calls report an outage, and polling covers for this one.
+                    logger.debug("Not listening for new jobs: %s", self._server.explain(error))
+                self._closed.wait(_RECONNECT_AFTER)
+
+    def _listen(self) -> None:
+        with self._server.connect() as connection, selectors.DefaultSelector() as selector:
+            if _is_pooled(connection):
+                # The LISTEN would stay on a shared session, and its news go to other clients.
+                logger.info("Polling for new jobs, since %s is a pooler", self._server.label)
+                self._closed.set()
+                return
+            connection.execute(f"LISTEN {CHANNEL}")
+            selector.register(connection.fileno(), selectors.EVENT_READ)
+            selector.register(self._alarm, selectors.EVENT_READ)
+            self._on_news(0)  # Anything may have been stored while nobody listened.
+            while not any(ready.fileobj is self._alarm for ready, _ in selector.select()):
+                for news in connection.notifies(timeout=0):
+                    self._on_news(_to_time(news.payload))
+
+
+def _to_time(payload: str) -> Micros:
+    """The time that was announced. A bare NOTIFY, from an operator's script, means now."""
+    return int(payload) if payload.isdecimal() and len(payload) < 20 else 0

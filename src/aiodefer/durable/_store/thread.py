@@ -1,0 +1,238 @@
+"""The thread that talks to a store, so that no event loop waits for a database.
+
+Whatever changes queue up during one commit go into the next, together.
+"""
+
+import logging
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Generic, TypeAlias, TypeVar, cast
+
+from aiodefer._clock import Clock
+from aiodefer._errors import KeyConflictError
+from aiodefer._runtime import BaseSignal, Host, Signal, new_host
+from aiodefer.durable._rules.requests import Change, Enqueue
+from aiodefer.durable._rules.row import Micros
+
+from .base import PATIENCE, RejectedError, Store, StoreError
+from .transactions import commit_changes
+
+T = TypeVar("T")
+
+Work: TypeAlias = Change[T] | Callable[[Store], T]
+
+_MAX_BATCH = 500
+_MAX_BATCH_CHARACTERS = 4_000_000
+# Longer than every timeout of the stores: it is for a server that has frozen, timeouts and all.
+_CALL_TIMEOUT = 6 * PATIENCE
+# How long the thread and its connection stay after a call, unless something holds them.
+_LINGER = 1.0
+
+logger = logging.getLogger("aiodefer")
+
+
+class Request(Generic[T]):
+    def __init__(self, work: Work[T], on_done: Callable[[], None] | None = None) -> None:
+        self.work = work
+        self.on_done = on_done
+        self.waiter: tuple[Host, BaseSignal] | None = None
+        self.answer: T | Exception | None = None
+        self.is_done = False
+        self.is_withdrawn = False
+
+    def result(self) -> T:
+        if isinstance(self.answer, Exception):
+            raise self.answer
+        return cast(T, self.answer)
+
+
+class Clerk:
+    """Does work on its store in order. Its methods can be called from any thread.
+
+    Args:
+        on_news: Told, on the clerk's thread, when the jobs that a batch has stored are due.
+    """
+
+    def __init__(
+        self, store: Store, clock: Clock | None, on_news: Callable[[Micros], None]
+    ) -> None:
+        self.store = store
+        self._clock = clock
+        self._on_news = on_news
+        self._reset()
+        _clerks.add(self)
+
+    def _reset(self) -> None:
+        self._changed = threading.Condition()
+        self._queue: deque[Request[Any]] = deque()
+        self._urgent: deque[Request[Any]] = deque()
+        self._holders: set[object] = set()
+        self._has_thread = False
+        self._is_busy = False
+        self._linger = _LINGER
+
+    def hold(self, holder: object) -> None:
+        """Stay connected between calls, until `let_go(holder)`."""
+        with self._changed:
+            self._holders.add(holder)
+
+    def let_go(self, holder: object) -> None:
+        with self._changed:
+            self._holders.discard(holder)
+            self._linger = 0
+            self._changed.notify()
+
+    def is_idle(self) -> bool:
+        return not (self._has_work() or self._is_busy)
+
+    def submit(self, request: Request[Any], *, urgent: bool = False) -> None:
+        """An urgent request waits for one batch at most, however many are queued."""
+        with self._changed:
+            if not self._has_thread:
+                threading.Thread(target=self._serve, name="aiodefer-store", daemon=True).start()
+                self._has_thread, self._linger = True, _LINGER
+            (self._urgent if urgent else self._queue).append(request)
+            self._changed.notify()
+
+    async def call(self, work: Work[T], timeout: float = _CALL_TIMEOUT) -> T:
+        """Do `work`. It goes ahead, whole, even if the caller is cancelled."""
+        request, signal = Request(work), Signal()
+        request.waiter = new_host(), signal
+        self.submit(request)
+        try:
+            await signal.wait_for(timeout)
+        except BaseException:
+            request.on_done = lambda: _log_if_lost(request)
+            raise
+        return self._collect(request, timeout)
+
+    def call_blocking(self, work: Work[T]) -> T:
+        done = threading.Event()
+        request = Request(work, done.set)
+        self.submit(request)
+        done.wait(_CALL_TIMEOUT)
+        return self._collect(request, _CALL_TIMEOUT)
+
+    def call_later(self, work: Work[Any]) -> None:
+        """Do `work` with nobody waiting for it."""
+        request: Request[Any] = Request(work, lambda: _log_if_lost(request))
+        self.submit(request)
+
+    async def disconnect(self, timeout: float) -> None:
+        """Finish what is queued and close the connection. The next call makes another."""
+        if self._has_thread:
+            await self.call(lambda store: store.close(), timeout)
+
+    def _collect(self, request: Request[T], timeout: float) -> T:
+        if not request.is_done:
+            request.is_withdrawn = True
+            raise StoreError(
+                f"the store at {self.store.label} has not answered in {timeout:g} s; check the "
+                "database, then try again"
+            )
+        return request.result()
+
+    # The rest runs on the clerk's thread.
+
+    def _serve(self) -> None:
+        while self._wait_for_work():
+            self._is_busy = True
+            if self._urgent:
+                self._run([self._urgent.popleft()])
+            if batch := self._take_batch():
+                self._run(batch)
+            self._is_busy = False
+
+    def _wait_for_work(self) -> bool:
+        with self._changed:
+            while self._holders and not self._has_work():
+                self._changed.wait()
+            if not self._has_work():
+                self._changed.wait(self._linger)
+            if self._has_work() or self._holders:
+                return True
+        self.store.close()  # It can take a while, so callers must not find the lock held.
+        with self._changed:
+            self._has_thread = self._has_work()
+            return self._has_thread
+
+    def _has_work(self) -> bool:
+        return bool(self._queue or self._urgent)
+
+    def _take_batch(self) -> list[Request[Any]]:
+        """The changes at the front of the queue, or else one piece of other work."""
+        batch: list[Request[Any]] = []
+        characters = 0
+        while self._queue and len(batch) < _MAX_BATCH and characters < _MAX_BATCH_CHARACTERS:
+            work = self._queue[0].work
+            if batch and not (isinstance(work, Change) and isinstance(batch[0].work, Change)):
+                break
+            if not (request := self._queue.popleft()).is_withdrawn:
+                batch.append(request)
+                characters += len(work.args) if isinstance(work, Enqueue) else 0
+        return batch
+
+    def _run(self, batch: list[Request[Any]]) -> None:
+        for request, answer in zip(batch, self._answer([each.work for each in batch]), strict=True):
+            request.answer, request.is_done = answer, True
+            if request.on_done is not None:
+                request.on_done()
+        _wake_waiters(batch)
+
+    def _answer(self, works: list[Any]) -> list[Any]:
+        try:
+            if not isinstance(works[0], Change):
+                return [works[0](self.store)]
+            answers, visible_at = commit_changes(self.store, self._clock, works)
+        except StoreError as error:
+            if not isinstance(error, RejectedError) or len(works) == 1:
+                # New errors, with no way back to the driver's, whose frames hold the password.
+                return [StoreError(*error.args) for _ in works]
+        except Exception as error:
+            return [error] * len(works)
+        else:
+            if visible_at is not None:
+                self._on_news(visible_at)
+            return answers
+        # Any one of them may be what the database refused, and it must fail alone.
+        return [self._answer([work])[0] for work in works]
+
+
+def _wake_waiters(batch: list[Request[Any]]) -> None:
+    """With one wake for each loop: a few hundred would fill its pipe, and it would lose signals."""
+    loops: dict[int, list[tuple[Host, BaseSignal]]] = {}
+    for request in batch:
+        if request.waiter is not None:
+            loops.setdefault(request.waiter[0].thread, []).append(request.waiter)
+    for waiters in loops.values():
+
+        def set_all(waiters: list[tuple[Host, BaseSignal]] = waiters) -> None:
+            for _, signal in waiters:
+                signal.set()
+
+        newest_host, _ = waiters[-1]  # An older one's loop may have closed since.
+        newest_host.call_soon(set_all)
+
+
+def _log_if_lost(request: Request[Any]) -> None:
+    work, answer = request.work, request.answer
+    if isinstance(work, Enqueue) and isinstance(answer, StoreError | KeyConflictError):
+        logger.warning(
+            "Could not store a job of task %r, and no caller knows: %s", work.name, answer
+        )
+
+
+_clerks: weakref.WeakSet[Clerk] = weakref.WeakSet()
+
+
+def _after_fork_in_child() -> None:
+    # The threads did not come along, and what was queued is the parent's to commit.
+    for clerk in _clerks:
+        clerk._reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -1,0 +1,1 @@
+"""Claiming due rows, running them under a lease, and recording how they ended."""

@@ -1,0 +1,158 @@
+"""A worker's life, from one start to its stop: the thin layer that waits and spawns."""
+
+import atexit
+import os
+import threading
+from collections.abc import Callable, Collection
+from contextlib import AsyncExitStack, ExitStack
+from functools import partial
+from math import inf
+from typing import Literal
+
+import anyio
+
+from aiodefer._clock import Activity, Clock, VirtualClock, to_clock
+from aiodefer._runtime import BaseSignal, Signal, new_host
+from aiodefer.durable._store.base import PATIENCE
+from aiodefer.durable._store.thread import Clerk
+
+from .peers import join_peers
+from .worker import Worker
+
+# The least time that a stop gives `on_error`, so that the last failures are not lost.
+_HANDLER_GRACE = 1.0
+
+
+class Shift:
+    """Steps a worker on the loop, and afterwards in a thread if it still holds anything."""
+
+    def __init__(self, worker: Worker, clerk: Clerk, clock: Clock | None) -> None:
+        self.worker = worker
+        self.pid = os.getpid()
+        self._host = new_host()
+        self._clerk = clerk
+        self._clock = clock
+        self._contexts = AsyncExitStack()
+        self._must_leave_loop = False
+        self._has_left_loop = False
+        self._watchers: set[BaseSignal] = set()
+
+    def is_on_loop(self) -> bool:
+        return not (self._has_left_loop or self._host.is_dead())
+
+    async def open(self) -> None:
+        worker, host = self.worker, self._host
+        await self._contexts.enter_async_context(worker.handlers)
+        await self._contexts.enter_async_context(worker.runs)
+        self._clerk.hold(self)
+        subscriptions = ExitStack()
+        subscriptions.callback(self._clerk.store.watch(worker.hear))
+        if isinstance(self._clock, VirtualClock):
+            subscriptions.callback(self._clock._follow(self))
+            subscriptions.callback(join_peers(self._clock, worker.hear))
+        worker.poke()
+        await host.open(self._step_on_loop, lambda: self._leave_loop(subscriptions))
+        self._contexts.push_async_callback(host.close)
+
+    async def stop(self, mode: Literal["drain", "cancel"], timeout: float | None) -> None:
+        """Any number of tasks may call this, and so may a run."""
+        self.worker.stop_claiming()
+        try:
+            await self._wind_down(mode, timeout)
+        except anyio.get_cancelled_exc_class():
+            with anyio.CancelScope(shield=True):
+                await self._wind_down("cancel", None)
+            raise
+
+    async def _wind_down(self, mode: Literal["drain", "cancel"], timeout: float | None) -> None:
+        worker, monotonic = self.worker, to_clock(self._clock).monotonic
+        began = monotonic()
+        await worker.runs.stop(mode, timeout)
+        await self._wait_until(worker.has_recorded_all, PATIENCE)
+        if mode == "cancel":
+            timeout = 0
+        if timeout is not None:
+            timeout = max(_HANDLER_GRACE, timeout - (monotonic() - began))
+        await worker.handlers.stop("drain", timeout)
+        self._must_leave_loop = True
+        worker.wake()
+        await self.stopped()
+
+    async def stopped(self) -> None:
+        await self._wait_until(lambda: self._has_left_loop, inf)
+
+    async def close(self) -> None:
+        """After `stop`, on trio, in the task that called `open`."""
+        self._must_leave_loop = True  # In case a KeyboardInterrupt cut the stop short.
+        self.worker.wake()
+        await self._contexts.aclose()
+
+    async def _wait_until(self, condition: Callable[[], bool], timeout: float) -> None:
+        give_up_at = anyio.current_time() + timeout
+        while True:
+            # The signal comes before the look, because the worker may be on another thread's loop.
+            self._watchers.add(signal := Signal())
+            try:
+                if condition() or not self.is_on_loop() or anyio.current_time() >= give_up_at:
+                    return
+                await signal.wait_for(give_up_at - anyio.current_time())
+            finally:
+                self._watchers.discard(signal)
+
+    def _tell_watchers(self) -> None:
+        for signal in self._watchers.copy():
+            signal.set()
+
+    async def _step_on_loop(self) -> None:
+        while not self._must_leave_loop:
+            # The new signal comes first, so that what happens during the step is not slept through.
+            signal = Signal()
+            self.worker.wake = signal.set
+            pause = self.worker.step()
+            self._tell_watchers()
+            await signal.wait_for(pause)
+
+    def _leave_loop(self, subscriptions: ExitStack) -> None:
+        subscriptions.close()
+        self.worker.stop_claiming()
+        if self.worker.is_finished():
+            self._clerk.let_go(self)
+        else:
+            # A thread has outlived the stop, or the store is slow. Releasing a job that still
+            # runs would let another worker run its key beside it, and the loop may close now.
+            threading.Thread(
+                target=self._step_in_thread, name="aiodefer-leases", daemon=True
+            ).start()
+        self._has_left_loop = True
+        self._tell_watchers()
+
+    def _step_in_thread(self) -> None:
+        # Python joins a run's thread first, and calls this next, which leaves time to release it.
+        wait_at_exit = partial(threading.current_thread().join, PATIENCE)
+        atexit.register(wait_at_exit)
+        try:
+            while True:
+                event = threading.Event()
+                self.worker.wake = event.set
+                pause = self.worker.step()
+                if self.worker.is_finished():
+                    return
+                event.wait(min(pause, PATIENCE))
+        finally:
+            self._clerk.let_go(self)
+            atexit.unregister(wait_at_exit)
+
+    # As a `Follower` of a virtual clock.
+
+    def poke(self) -> None:
+        self.worker.poke()
+
+    def is_idle(self) -> bool:
+        # The clerk first: it tells the worker of a new job before it counts as idle.
+        return self._clerk.is_idle() and self.worker.is_idle()
+
+    def next_deadline(self) -> float:
+        return self.worker.next_deadline()
+
+    def active_runs(self) -> Collection[Activity]:
+        return ()  # The scheduler that runs them follows the clock too.

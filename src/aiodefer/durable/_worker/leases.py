@@ -1,0 +1,153 @@
+"""What a worker holds, and when it must next go to the store. Free of I/O.
+
+Times in seconds are on the worker's monotonic clock. It never trusts its own wall clock: it only
+measures how long ago the database told the time.
+
+A job that kills its worker makes its neighbours' leases lapse too, so a suspect, a job on its last
+lease, starts apart from all others. Claims pause before it and after it until the worker is calm:
+each run has ended, or has lasted a whole lease. That bound keeps a long run from idling the worker.
+"""
+
+from collections.abc import Collection
+from math import inf
+
+from aiodefer.durable._rules.claims import Verdict
+from aiodefer.durable._rules.row import Micros, Row, span
+from aiodefer.durable._store.transactions import Reply, Turn
+
+# Shares of a lease. Between them is the time for renewals to fail and be tried again, and after
+# them the time for an interrupted run to clean up.
+_RENEW_AT = 1 / 3
+_GIVE_UP_AT = 4 / 5
+
+# A bound on the size of one transaction.
+_MAX_CLAIMS = 500
+# A claimable row was locked. Whoever had it may leave it be, and would announce nothing.
+_LOCKED_ROW_PAUSE = 0.02
+
+
+class Lease:
+    """A claim whose run has not yet let go."""
+
+    __slots__ = ("claim", "claimed_at", "granted_at", "is_given_up", "is_lost", "was_neglected")
+
+    def __init__(self, claim: Row, granted_at: float) -> None:
+        self.claim = claim
+        self.claimed_at = self.granted_at = granted_at
+        self.is_given_up = False  # Its run must end. It is still renewed until then, if possible.
+        self.is_lost = False  # Another worker has the job.
+        self.was_neglected = False  # The worker stalled, and never asked to renew it.
+
+
+class Agenda:
+    def __init__(self, lease: float, capacity: int, look_ahead: float) -> None:
+        self.leases: set[Lease] = set()
+        self.verdicts: list[Verdict] = []  # Until they are known to be committed.
+        self.is_claiming = True
+        self._lease = lease
+        self._capacity = capacity
+        self._look_ahead = span(look_ahead)
+        self._look_at = -inf  # When there may be something to claim.
+        self._anchor: tuple[Micros, float] | None = None  # One moment, on both clocks.
+        self._renewing: list[Lease] = []
+        self._awaits_calm = False
+        # The other jobs get a turn after each suspect, or a crowd of suspects would starve them.
+        self._took_suspect_last = False
+
+    def look_now(self) -> None:
+        self._look_at = -inf
+
+    def expect(self, visible_at: Micros) -> None:
+        """A job becomes claimable at this time of the database's."""
+        self._look_at = min(self._look_at, self._to_monotonic(visible_at))
+
+    def end(self, lease: Lease, verdict: Verdict) -> None:
+        self.leases.discard(lease)
+        self.verdicts.append(verdict)
+
+    def next_turn_at(self) -> float:
+        if self.verdicts:
+            return -inf
+        look_at = max(self._look_at, self._resume_at()) if self._room() else inf
+        return min(self._next_renewal_at(), look_at)
+
+    def next_give_up_at(self) -> float:
+        granted = (lease.granted_at for lease in self.leases if not lease.is_given_up)
+        return min(granted, default=inf) + self._lease * _GIVE_UP_AT
+
+    def give_up(self, now: float) -> list[Lease]:
+        """The leases that have just come too near their end. Their runs must be interrupted."""
+        ending = [
+            lease
+            for lease in self.leases
+            if not lease.is_given_up and lease.granted_at + self._lease * _GIVE_UP_AT <= now
+        ]
+        for lease in ending:
+            lease.is_given_up = True
+        return ending
+
+    def begin_turn(self, now: float, names: Collection[str]) -> Turn:
+        # All are renewed together, so that a worker needs three renewals a lease, not three a job.
+        is_renewal_due = self._next_renewal_at() <= now
+        self._renewing = [lease for lease in self.leases if is_renewal_due and not lease.is_lost]
+        if room := (self._room() if self._resume_at() <= now else 0):
+            self._look_at = inf  # The reply will say, and so will any news from here on.
+        return Turn(
+            verdicts=tuple(self.verdicts),
+            renewals=[lease.claim for lease in self._renewing],
+            lease=span(self._lease),
+            names=names,
+            room=room,
+            held={lease.claim.id: lease.claim.token for lease in self.leases if not lease.is_lost},
+            suspects=not (
+                self._took_suspect_last or any(lease.claim.is_suspect for lease in self.leases)
+            ),
+            is_calm=self._calm_at() <= now,
+            look_ahead=self._look_ahead,
+        )
+
+    def end_turn(self, turn: Turn, reply: Reply) -> tuple[list[Lease], list[Lease]]:
+        """Returns the leases that were gained, and those that were found to be lost."""
+        self._anchor = reply.now, reply.after_now
+        del self.verdicts[: len(turn.verdicts)]
+
+        lost = []
+        for lease, is_renewed in zip(self._renewing, reply.renewed, strict=True):
+            if is_renewed:
+                lease.granted_at = reply.before_now
+            elif lease in self.leases:
+                lease.is_lost = lease.is_given_up = True
+                lost.append(lease)
+
+        if len(reply.claims) == turn.room or reply.has_met_suspect or self._took_suspect_last:
+            self.look_now()
+        elif reply.next_visible is not None:
+            is_passed_over = reply.next_visible <= reply.now
+            self.expect(
+                reply.now + span(_LOCKED_ROW_PAUSE) if is_passed_over else reply.next_visible
+            )
+        if turn.room:
+            self._awaits_calm = reply.has_met_suspect
+            self._took_suspect_last = reply.has_met_suspect and bool(reply.claims)
+        gained = [Lease(claim, reply.before_now) for claim in reply.claims]
+        self.leases.update(gained)
+        return gained, lost
+
+    def _room(self) -> int:
+        return min(self._capacity - len(self.leases), _MAX_CLAIMS) if self.is_claiming else 0
+
+    def _calm_at(self) -> float:
+        return max((lease.claimed_at for lease in self.leases), default=-inf) + self._lease
+
+    def _resume_at(self) -> float:
+        return self._calm_at() if self._awaits_calm else -inf
+
+    def _next_renewal_at(self) -> float:
+        granted = (lease.granted_at for lease in self.leases if not lease.is_lost)
+        return min(granted, default=inf) + self._lease * _RENEW_AT
+
+    def _to_monotonic(self, stored_time: Micros) -> float:
+        if self._anchor is None:
+            return -inf
+        stored_then, then = self._anchor
+        return then + (stored_time - stored_then) / span(1)
