@@ -6,7 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from aiodefer._callbacks import is_fatal
 from aiodefer._checks import Duration, check_count, show, to_seconds
+from aiodefer._log import Subject, logger
 
 from .recurring import entropy, set_fields
 
@@ -78,6 +80,25 @@ class Retry:
         except OverflowError:
             wait = self.max_backoff if self.backoff else 0.0
         return entropy.uniform(wait / 2, wait) if self.randomize else wait
+
+
+def wait_before_retry(
+    retry: Retry | None, attempt: int, error: Exception, subject: Subject
+) -> float | None:
+    """The wait after this failed attempt, or None if it was the last.
+
+    Runs the user's predicate. If that raises there is no retry, and only an exit propagates.
+    """
+    try:
+        if retry is not None and retry._allows(attempt, error):
+            return retry._wait_after(attempt)
+    except BaseException as raised:
+        logger.exception(
+            "the retry predicate of %s failed on %s", subject, show(error), extra=subject.extra
+        )
+        if is_fatal(raised):
+            raise
+    return None
 
 
 def _to_filter(on: object) -> object:
