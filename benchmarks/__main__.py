@@ -4,8 +4,11 @@ Each contender runs in a fresh process, taking turns, for several rounds. A rati
 the rounds' ratios, followed by their range. The exit status is 1 if a contender failed; a missed
 target is only reported.
 
-To profile one contender:
+With no name it runs the quick cases, in under five minutes. The name `all` adds the opt-in ones.
 
+To try a change against another checkout, and to profile one contender:
+
+    python -m benchmarks batches --targets --only asyncio --before ../released/src
     python -m cProfile -s tottime -m benchmarks burst --solo aiodefer/uvloop
 """
 
@@ -15,12 +18,14 @@ import logging
 import sys
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from math import inf
 from pathlib import Path
 
-from .harness.cases import Case
+from .contenders import is_ours
+from .harness.cases import Case, Row
 from .harness.machine import describe_machine
-from .harness.running import PROJECT, run_here, run_rounds
+from .harness.running import run_here, run_rounds
 from .harness.tables import to_table
 from .suites import CASES, SUITES
 
@@ -28,20 +33,26 @@ from .suites import CASES, SUITES
 def main(argv: list[str] | None = None) -> int:
     parser = _build_parser()
     options = parser.parse_args(argv)
-    if unknown := [name for name in options.names if name not in SUITES and name not in CASES]:
+    groups = {"all": list(CASES.values()), **SUITES, **{name: [CASES[name]] for name in CASES}}
+    if unknown := [name for name in options.names if name not in groups]:
         parser.error(f"no suite or case is called {unknown[0]!r}; see --list")
+    if options.before and not (options.before / "aiodefer" / "__init__.py").is_file():
+        parser.error(f"{options.before} holds no package aiodefer; give --before a checkout's src")
+    if options.before and options.solo:
+        parser.error("--solo runs in this process; set PYTHONPATH instead of --before")
     if not 0 < options.scale < inf or (options.rounds is not None and options.rounds < 1):
         parser.error("--scale and --rounds must be positive")
-    named = (SUITES.get(name) or [CASES[name]] for name in options.names or SUITES)
-    cases = list(dict.fromkeys(case for group in named for case in group))
+    cases = list(dict.fromkeys(case for name in options.names for case in groups[name]))
+    cases = cases or [case for case in CASES.values() if options.list or not case.is_opt_in]
+    cases = [replace(case, rows=rows) for case in cases if (rows := _choose_rows(case, options))]
+    if not cases:
+        parser.error("no row is left to measure; see --list")
 
     if options.list:
         _list(cases)
         return 0
     if options.solo is None:
-        # A trial at another scale must not replace the published chart.
-        published = PROJECT / "docs" / "timers.svg" if options.scale == 1 else None
-        return _compare(cases, options.rounds, options.scale, options.chart or published)
+        return _compare(cases, options.rounds, options.scale, options.chart)
 
     if len(cases) != 1:
         parser.error("--solo needs exactly one case")
@@ -62,20 +73,35 @@ def _build_parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("names", nargs="*", metavar="SUITE or CASE", help=f"by default {', '.join(SUITES)}")
+    add("names", nargs="*", metavar="SUITE or CASE", help=f"{', '.join(SUITES)}, a case, or all")
     add("--rounds", type=int, metavar="N", help="by default each case has its own number")
     add("--scale", type=float, default=1.0, metavar="F", help="multiply every workload by this")
+    add("--targets", action="store_true", help="only the rows that have a target")
+    add("--only", metavar="PART", help="only these contenders' rows: uvloop, aiodefer/trio, 10000")
+    add("--before", type=Path, metavar="SRC", help="measure this source too, in the same rounds")
     add("--list", action="store_true", help="show the cases and their contenders")
     add("--solo", metavar="NAME[/LOOP[/SIZE]]", help="run one contender here, once; print JSON")
-    add("--chart", type=Path, metavar="SVG", help="by default docs/timers.svg, at full scale only")
+    add("--chart", type=Path, metavar="SVG", help="where wheel_or_heap draws its chart")
     return parser
 
 
+def _choose_rows(case: Case, options: argparse.Namespace) -> tuple[Row, ...]:
+    rows = case.rows
+    if options.targets:
+        rows = [row for row in rows if row.target]
+    if options.only:
+        rows = [row for row in rows if f"/{options.only}/" in f"/{row.subject}/"]
+    if options.before:
+        rows = [row.with_before(options.before.resolve(), is_ours) for row in rows]
+    return tuple(rows)
+
+
 def _list(cases: list[Case]) -> None:
-    for suite, members in SUITES.items():
-        for case in filter(cases.__contains__, members):
-            print(f"{suite} {case.name}: {case.summary}")
-            print(f"    {' '.join(map(str, case.entrants))}")
+    suite_of = {case.name: suite for suite, members in SUITES.items() for case in members}
+    for case in cases:
+        note = " Opt-in." if case.is_opt_in else ""
+        print(f"{suite_of[case.name]} {case.name}: {case.summary}{note}")
+        print(f"    {' '.join(map(str, case.entrants))}")
 
 
 def _compare(cases: list[Case], rounds: int | None, scale: float, chart: Path | None) -> int:
@@ -95,8 +121,8 @@ def _compare(cases: list[Case], rounds: int | None, scale: float, chart: Path | 
                 print(f"{case.name}: {entrant} failed: {reason}", file=sys.stderr)
                 has_failed = True
             if case.draw and chart and not outcome.failures:
-                scaled = {each.scaled(scale): value for each, value in outcome.readings.items()}
-                case.draw(scaled, chart)
+                current = (each for each in case.entrants if each.source is None)
+                case.draw({each.scaled(scale): outcome.readings[each] for each in current}, chart)
     return int(has_failed)
 
 

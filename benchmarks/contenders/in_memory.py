@@ -12,6 +12,7 @@ from datetime import UTC, datetime, timedelta
 
 from aiodefer import Debounce, Scheduler
 
+from ..harness.cases import require
 from ..workloads import settle
 from .structures import STRUCTURES
 
@@ -59,13 +60,27 @@ class Aiodefer:
             await schedule(Debounce(wait), callback, key, value, key=key)
 
 
+@asynccontextmanager
+async def _open_with_listener() -> AsyncIterator[Aiodefer]:
+    has_heard = False
+
+    def listen(event) -> None:
+        nonlocal has_heard
+        has_heard = True
+
+    async with Aiodefer.open() as contender:
+        contender.scheduler.add_listener(listen)
+        yield contender
+    require(has_heard, "the listener heard nothing")
+
+
 class CallLater:
     """The least that a correct program does: `call_later`, `create_task`, and a set of tasks."""
 
     def __init__(self) -> None:
         self._loop = loop = asyncio.get_running_loop()
         self._tasks = tasks = set()
-        self._debounced = {}
+        self._by_key = {}
 
         def spawn(callback, *args) -> None:
             task = loop.create_task(callback(*args))
@@ -92,6 +107,17 @@ class CallLater:
         for delay in delays:
             call_later(delay, spawn, asyncio.to_thread, callback)
 
+    async def schedule_keyed(self, delays, keys, timeout, callback) -> None:
+        call_later, fire, handles = self._loop.call_later, self._fire_timed, self._by_key
+        for delay, key in zip(delays, keys, strict=True):
+            if (handle := handles.get(key)) is not None:
+                handle.cancel()
+            handles[key] = call_later(delay, fire, callback, key, timeout)
+
+    def _fire_timed(self, callback, key, timeout) -> None:
+        del self._by_key[key]
+        self._spawn(_run_with_timeout, timeout, callback)
+
     def schedule_from_thread(self, delays, callback) -> None:
         post = self._loop.call_soon_threadsafe
         call_later, spawn = self._loop.call_later, self._spawn
@@ -109,15 +135,36 @@ class CallLater:
             handles[index] = call_later(delay, spawn, callback)
 
     async def debounce(self, calls, wait, callback) -> None:
-        call_later, fire, handles = self._loop.call_later, self._fire, self._debounced
+        call_later, fire, handles = self._loop.call_later, self._fire, self._by_key
         for key, value in calls:
             if (handle := handles.get(key)) is not None:
                 handle.cancel()
             handles[key] = call_later(wait, fire, callback, key, value)
 
     def _fire(self, callback, key, value) -> None:
-        del self._debounced[key]
+        del self._by_key[key]
         self._spawn(callback, key, value)
+
+
+class EagerCallLater(CallLater):
+    """From Python 3.12 a task can start eagerly, and only one that suspends needs keeping."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        loop, tasks, make_task = self._loop, self._tasks, asyncio.Task
+
+        def spawn(callback, *args) -> None:
+            task = make_task(callback(*args), loop=loop, eager_start=True)
+            if not task.done():
+                tasks.add(task)
+                task.add_done_callback(tasks.discard)
+
+        self._spawn = spawn
+
+
+async def _run_with_timeout(timeout: float, callback) -> None:
+    async with asyncio.timeout(timeout):
+        await callback()
 
 
 async def _sleep_then_run(deadline: float, callback) -> None:
@@ -232,13 +279,15 @@ class APScheduler:
         return self._date_trigger(datetime.now(UTC) + timedelta(seconds=delay), UTC)
 
 
-_BY_NAME = {
-    "aiodefer": Aiodefer,
-    "call_later": CallLater,
-    "sleeping-task": SleepingTasks,
-    "trio-task": TrioTasks,
-    "aiojobs": Aiojobs,
-    "APScheduler": APScheduler,
+_OPENERS = {
+    "aiodefer": Aiodefer.open,
+    "listening": _open_with_listener,
+    "call_later": CallLater.open,
+    "eager": EagerCallLater.open,
+    "sleeping-task": SleepingTasks.open,
+    "trio-task": TrioTasks.open,
+    "aiojobs": Aiojobs.open,
+    "APScheduler": APScheduler.open,
 }
 
 
@@ -246,4 +295,4 @@ def open_contender(name: str):
     """The name of a timer structure stands for a `Scheduler` on it."""
     if name in STRUCTURES:
         return Aiodefer.open(timers=STRUCTURES[name]())
-    return _BY_NAME[name].open()
+    return _OPENERS[name]()

@@ -27,6 +27,7 @@ class Entrant:
         size: How many jobs, calls or timers.
         loop: `"asyncio"`, `"uvloop"`, `"trio"`, or `"none"` if the case never awaits.
         backlog: How many more jobs are stored, and not due.
+        source: Where its process imports the library from, if not from where this one does.
     """
 
     name: str
@@ -34,6 +35,7 @@ class Entrant:
     loop: str = "asyncio"
     workers: int = 1
     backlog: int = 0
+    source: Path | None = None
 
     def scaled(self, scale: float) -> Self:
         return replace(self, size=ceil(self.size * scale), backlog=ceil(self.backlog * scale))
@@ -41,7 +43,8 @@ class Entrant:
     def __str__(self) -> str:
         workers = f"/workers={self.workers}" if self.workers > 1 else ""
         backlog = f"/backlog={self.backlog}" if self.backlog else ""
-        return f"{self.name}/{self.loop}/{self.size}{workers}{backlog}"
+        source = f" from {self.source}" if self.source else ""
+        return f"{self.name}/{self.loop}/{self.size}{workers}{backlog}{source}"
 
 
 @dataclass(frozen=True)
@@ -66,13 +69,34 @@ class Target:
 
 @dataclass(frozen=True)
 class Row:
-    """One line of a table. The baseline's figure is the subject's, unless another is named."""
+    """One line of a table.
+
+    Attributes:
+        baseline_figure: The subject's, unless another is named.
+        before: The same comparison, made with another checkout's source.
+    """
 
     figure: Figure
     subject: Entrant
     baseline: Entrant | None = None
     target: Target | None = None
     baseline_figure: Figure | None = None
+    before: "Row | None" = None
+
+    @property
+    def entrants(self) -> list[Entrant]:
+        others = self.before.entrants if self.before else []
+        return [each for each in (self.subject, self.baseline, *others) if each]
+
+    def with_before(self, source: Path, is_ours: Callable[[Entrant], bool]) -> Self:
+        """A baseline that is not ours is measured once, and serves both comparisons."""
+        if not is_ours(self.subject):
+            return self
+        subject, baseline = (
+            replace(each, source=source) if each and is_ours(each) else each
+            for each in (self.subject, self.baseline)
+        )
+        return replace(self, before=replace(self, subject=subject, baseline=baseline))
 
 
 Reading = dict[Figure, float]
@@ -86,7 +110,8 @@ class Case:
     """A measurement and its table.
 
     Attributes:
-        rounds: How many it gets by default. The long cases get few, to keep a full run short.
+        rounds: How many it gets by default.
+        is_opt_in: Left out of a plain run, which has to stay under five minutes.
         setting: Entered once around all the rounds, for what the entrants share.
         draw: Draws the readings to a file.
     """
@@ -94,6 +119,7 @@ class Case:
     measure: Measure
     rows: tuple[Row, ...]
     rounds: int = 3
+    is_opt_in: bool = False
     setting: Callable[[], AbstractContextManager[object]] = nullcontext
     draw: Callable[[Readings, Path], None] | None = None
 
@@ -107,8 +133,7 @@ class Case:
 
     @property
     def entrants(self) -> list[Entrant]:
-        named = (each for row in self.rows for each in (row.subject, row.baseline))
-        return list(dict.fromkeys(filter(None, named)))
+        return list(dict.fromkeys(each for row in self.rows for each in row.entrants))
 
 
 def case(*rows: Iterable[Row], **options) -> Callable[[Measure], Case]:

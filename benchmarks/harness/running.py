@@ -3,9 +3,10 @@
 import asyncio
 import gc
 import json
+import os
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import anyio.lowlevel
@@ -69,10 +70,14 @@ def run_rounds(case: Case, rounds: int, scale: float) -> Outcome:
 
 def _run_apart(case: Case, entrant: Entrant, scale: float) -> dict[str, float]:
     command = [sys.executable, "-m", "benchmarks", case.name]
-    command += [f"--solo={entrant}", f"--scale={scale}"]
+    command += [f"--solo={replace(entrant, source=None)}", f"--scale={scale}"]
+    environment = dict(os.environ)
+    if entrant.source:
+        paths = [str(entrant.source), environment.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     try:
         child = subprocess.run(
-            command, cwd=PROJECT, capture_output=True, text=True, timeout=_PATIENCE
+            command, cwd=PROJECT, env=environment, capture_output=True, text=True, timeout=_PATIENCE
         )
     except subprocess.TimeoutExpired:
         raise _ProcessError(f"not finished after {_PATIENCE} s") from None

@@ -6,21 +6,43 @@ from statistics import median
 
 from .cases import Case, Entrant, Figure, Readings, Row
 
-_HEADER = """\
-| Figure | Loop | Contender (size) | Median | Against | Median | Ratio (range) | Target | Result |
-|---|---|---|---:|---|---:|---|---|---|"""
+_HEADER = ("Figure", "Loop", "Contender (size)", "Median", "Against", "Median", "Ratio (range)")
 _PER_SECOND = {"ms": 1e3, "µs": 1e6}
 
 
 def to_table(case: Case, readings: Readings, scale: float) -> str:
-    lines = (" | ".join(_to_cells(row, readings, scale)) for row in case.rows)
-    return "\n".join([_HEADER, *(f"| {line} |" for line in lines)])
+    """Every row of a case, with its range and its target."""
+    header = [*_HEADER, "Target", "Result"]
+    lines = [_to_cells(row, readings, scale) for row in case.rows]
+    if any(row.before for row in case.rows):
+        header += ["Median before", "Ratio before (range)"]
+        for row, cells in zip(case.rows, lines, strict=True):
+            cells += _cells_before(row.before, readings) if row.before else ["", ""]
+    return to_markdown(header, lines)
+
+
+def to_markdown(header: list[str], lines: list[list[str]]) -> str:
+    first, *rest = (f"| {' | '.join(cells)} |" for cells in (header, *lines))
+    return "\n".join([first, "|---" * len(header) + "|", *rest])
+
+
+def _series(row: Row, readings: Readings) -> tuple[list[float], list[float]]:
+    """The subject's figure in each round, and the baseline's. A failed entrant has none."""
+    baseline_figure = row.baseline_figure or row.figure
+    return (
+        [each[row.figure.label] for each in readings.get(row.subject, ())],
+        [each[baseline_figure.label] for each in readings.get(row.baseline, ())],
+    )
+
+
+def _cells_before(row: Row, readings: Readings) -> list[str]:
+    ours, theirs = _series(row, readings)
+    return [_show_median(ours, row.figure), _judge(row, ours, theirs)[0]]
 
 
 def _to_cells(row: Row, readings: Readings, scale: float) -> list[str]:
     baseline_figure = row.baseline_figure or row.figure
-    ours = [each[row.figure.label] for each in readings.get(row.subject, ())]
-    theirs = [each[baseline_figure.label] for each in readings.get(row.baseline, ())]
+    ours, theirs = _series(row, readings)
     against = ["", ""]
     if row.baseline is not None:
         name = _describe(row.baseline.scaled(scale))

@@ -31,15 +31,79 @@ from .rows import CPU, CPU_PER_CALL, LATENESS, LOOPS, MEMORY, on_both_loops
 WALL = Figure("Time per job", "µs")
 EARLY = Figure("Jobs started early")
 
+_FROM_3_13 = sys.version_info >= (3, 13)
+
+
+def _on_trio(figure: Figure, size: int) -> Row:
+    return Row(figure, Entrant("aiodefer", size, "trio"), Entrant("trio-task", size, "trio"))
+
 
 def also_shown(figure: Figure, size: int) -> Iterator[Row]:
     """Trio, and the alternatives on asyncio. To save time, cases give them less to do."""
-    yield Row(figure, Entrant("aiodefer", size, "trio"), Entrant("trio-task", size, "trio"))
+    yield _on_trio(figure, size)
     for name in ("sleeping-task", "aiojobs", "APScheduler"):
         yield Row(figure, Entrant(name, size), Entrant("call_later", size))
 
 
-@case(on_both_loops(CPU, 100_000, (1.0, 1.1)), also_shown(CPU, 10_000))
+def _against_eager(size: int) -> Iterator[Row]:
+    if sys.version_info >= (3, 12):
+        yield from on_both_loops(CPU, size, against="eager")
+
+
+async def _run_batches(entrant: Entrant, counter: RunCounter, callback) -> Reading:
+    async with open_contender(entrant.name) as contender:
+        watch = Stopwatch()
+        for done in range(0, entrant.size, 100):
+            batch = min(100, entrant.size - done)
+            await contender.schedule([0.001] * batch, callback)
+            await counter.wait_for(done + batch)
+    cpu = watch.cpu()
+    counter.require(entrant.size)
+    return {CPU: cpu / entrant.size}
+
+
+@case(
+    on_both_loops(CPU, 100_000, (0.85 if _FROM_3_13 else 1.1, 1.7)),
+    _against_eager(100_000),
+    also_shown(CPU, 10_000),
+)
+async def batches(entrant: Entrant) -> Reading:
+    """CPU to schedule and run jobs in batches of 100, each due in 1 ms.
+
+    A batch is registered when the last job of the one before has run.
+    """
+    counter = RunCounter()
+    return await _run_batches(entrant, counter, counter.job)
+
+
+@case(on_both_loops(CPU, 30_000), _against_eager(30_000))
+async def suspending(entrant: Entrant) -> Reading:
+    """As `batches`, with a callback that suspends once, which no eager start can finish."""
+    counter = RunCounter()
+
+    async def suspend_then_count() -> None:
+        await asyncio.sleep(0)
+        await counter.job()
+
+    return await _run_batches(entrant, counter, suspend_then_count)
+
+
+@case(
+    Row(CPU, Entrant("listening", 30_000, on), Entrant("aiodefer", 30_000, on), Target("≤", 1.3))
+    for on in LOOPS
+)
+async def listener(entrant: Entrant) -> Reading:
+    """As `batches`, with a listener that only sets a flag, against a scheduler that has none."""
+    counter = RunCounter()
+    return await _run_batches(entrant, counter, counter.job)
+
+
+@case(
+    on_both_loops(CPU, 100_000, (0.5, 0.5) if _FROM_3_13 else (0.7, 0.9)),
+    on_both_loops(CPU, 10_000),
+    _against_eager(100_000),
+    [_on_trio(CPU, 10_000)],
+)
 async def burst(entrant: Entrant) -> Reading:
     """CPU to schedule and run 100,000 jobs that are due within 0.5 s.
 
@@ -56,25 +120,7 @@ async def burst(entrant: Entrant) -> Reading:
     return {CPU: cpu / entrant.size}
 
 
-@case(on_both_loops(CPU, 100_000, (1.2, 2.0)), also_shown(CPU, 10_000))
-async def batches(entrant: Entrant) -> Reading:
-    """CPU to schedule and run 100,000 jobs in batches of 100, each due in 1 ms.
-
-    A batch is registered when the last job of the one before has run.
-    """
-    counter = RunCounter()
-    async with open_contender(entrant.name) as contender:
-        watch = Stopwatch()
-        for done in range(0, entrant.size, 100):
-            batch = min(100, entrant.size - done)
-            await contender.schedule([0.001] * batch, counter.job)
-            await counter.wait_for(done + batch)
-    cpu = watch.cpu()
-    counter.require(entrant.size)
-    return {CPU: cpu / entrant.size}
-
-
-@case(on_both_loops(MEMORY, 100_000, (1.2, 0.7)), also_shown(MEMORY, 40_000), rounds=1)
+@case(on_both_loops(MEMORY, 100_000, (1.05, 0.55)), also_shown(MEMORY, 40_000), rounds=1)
 async def memory(entrant: Entrant) -> Reading:
     """Memory per pending job.
 
@@ -95,7 +141,7 @@ async def memory(entrant: Entrant) -> Reading:
     return {MEMORY: growth / entrant.size}
 
 
-@case(on_both_loops(CPU_PER_CALL, 200_000, (0.3, 0.4)))
+@case(on_both_loops(CPU_PER_CALL, 200_000, (0.3, 0.4)), is_opt_in=True)
 async def reset(entrant: Entrant) -> Reading:
     """CPU of `Job.reset()`, against cancelling a handle and calling `call_later` again.
 
@@ -127,7 +173,7 @@ async def reset(entrant: Entrant) -> Reading:
     return {CPU_PER_CALL: cpu / (sweeps * len(indices))}
 
 
-@case(on_both_loops(CPU_PER_CALL, 50_000))
+@case(on_both_loops(CPU_PER_CALL, 50_000, (1.5, 2.0)))
 async def cancel(entrant: Entrant) -> Reading:
     """CPU to cancel a pending job and be rid of it.
 
@@ -160,6 +206,7 @@ def _none_early() -> Iterator[Row]:
     on_both_loops(LATENESS, 1000, (0.001, 0.001), of="excess"),
     also_shown(LATENESS, 1000),
     _none_early(),
+    is_opt_in=True,
 )
 async def lateness(entrant: Entrant) -> Reading:
     """Lateness of 1,000 jobs that are due at random over one second.
@@ -184,12 +231,15 @@ async def lateness(entrant: Entrant) -> Reading:
     return {LATENESS: percentile(latenesses, 99), EARLY: early}
 
 
-@case(on_both_loops(CPU, 10_000, (0.25, 0.25), against="APScheduler"))
+@case(
+    on_both_loops(CPU, 10_000, (1.2, 1.6)),
+    [Row(CPU, Entrant("aiodefer", 10_000), Entrant("APScheduler", 10_000), Target("≤", 0.25))],
+)
 async def keyed(entrant: Entrant) -> Reading:
-    """CPU to schedule and run jobs that each have a key and a timeout, against APScheduler 3.
+    """CPU of jobs that each have a key and a timeout, against a dict and `asyncio.timeout`.
 
-    As `burst`, with 10,000 jobs, since APScheduler's sorted list slows down with more. It takes
-    the key as the job's id. It has no timeouts, so its callback uses `asyncio.timeout`.
+    As `burst`, with 10,000 jobs. The baseline keeps each pending handle under its key. APScheduler
+    takes the key as the job's id, and having no timeouts, uses `asyncio.timeout` too.
     """
     delays, counter = burst_delays(entrant.size), RunCounter()
     keys = [f"job:{number}" for number in range(entrant.size)]
@@ -202,7 +252,7 @@ async def keyed(entrant: Entrant) -> Reading:
     return {CPU: cpu / entrant.size}
 
 
-@case(on_both_loops(CPU, 10_000), on_both_loops(WALL, 10_000))
+@case(on_both_loops(CPU, 10_000, (1.0, 1.0)), on_both_loops(WALL, 10_000))
 async def sync(entrant: Entrant) -> Reading:
     """Cost of sync callbacks, against `call_later` with a task that awaits `asyncio.to_thread`.
 
@@ -224,7 +274,7 @@ async def sync(entrant: Entrant) -> Reading:
     return reading
 
 
-@case(on_both_loops(CPU, 40_000), on_both_loops(WALL, 40_000))
+@case(on_both_loops(CPU, 40_000), on_both_loops(WALL, 40_000), is_opt_in=True)
 async def threads(entrant: Entrant) -> Reading:
     """Cost of jobs registered from 4 threads, against `call_soon_threadsafe` of `call_later`.
 
@@ -242,4 +292,16 @@ async def threads(entrant: Entrant) -> Reading:
     return reading
 
 
-CASES = [burst, batches, memory, reset, cancel, lateness, keyed, sync, threads]
+CASES = [
+    batches,
+    suspending,
+    burst,
+    memory,
+    cancel,
+    sync,
+    keyed,
+    listener,
+    reset,
+    lateness,
+    threads,
+]

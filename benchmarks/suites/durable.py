@@ -58,15 +58,6 @@ async def _work(name: str, url: str, runs, barrier) -> float:
         Row(DRAIN_RATE, _draining(SQLITE), _draining("PgQueuer")),
         Row(DRAIN_RATE, _draining("Procrastinate", size=500), _draining("PgQueuer")),
     ],
-    (
-        Row(DRAIN_RATE, _draining(name, backlog=1_000_000), _draining(name), Target("≥", 0.8))
-        for name in STORES
-    ),
-    (
-        Row(DRAIN_RATE, _draining(name, workers=workers), _draining(name))
-        for name in STORES
-        for workers in (2, 4)
-    ),
     rounds=2,
     setting=shared_cluster,
 )
@@ -105,6 +96,25 @@ async def drain(entrant: Entrant) -> Reading:
     require(set(runs) == {1}, "a job ran more than once")
     require(left == entrant.backlog, f"{left} rows are left, where {entrant.backlog} should be")
     return {DRAIN_RATE: entrant.size / duration}
+
+
+@case(
+    (
+        Row(DRAIN_RATE, _draining(name, backlog=1_000_000), _draining(name), Target("≥", 0.8))
+        for name in STORES
+    ),
+    (
+        Row(DRAIN_RATE, _draining(name, workers=workers), _draining(name))
+        for name in STORES
+        for workers in (2, 4)
+    ),
+    rounds=2,
+    is_opt_in=True,
+    setting=shared_cluster,
+)
+async def drain_at_scale(entrant: Entrant) -> Reading:
+    """As `drain`, with a million rows that are not due, and with several workers."""
+    return await drain.measure(entrant)
 
 
 @case(
@@ -179,4 +189,4 @@ async def stored_lateness(entrant: Entrant) -> Reading:
     return {LATENESS: percentile(latenesses, 99), MEDIAN_LATENESS: percentile(latenesses, 50)}
 
 
-CASES = [drain, enqueue, stored_lateness]
+CASES = [drain, drain_at_scale, enqueue, stored_lateness]

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from math import ceil
 
+from ..contenders import is_ours
 from ..contenders.in_memory import Aiodefer, open_contender
 from ..contenders.structures import STRUCTURES, WHEELS, SkippingClock
 from ..harness.cases import Entrant, Figure, Reading, Row, Target, case, require
@@ -46,9 +47,59 @@ EARLY_PEAK = Figure("Peak memory per live job, first tenth", "B")
 PEAK = Figure("Peak memory per live job", "B")
 
 
+async def _stall_while_cancelling(contender, handles: list) -> float:
+    size = len(handles)
+    cancelled = size * 9 // 10
+    async with watch_for_stalls() as stall:
+        await cancel_last(handles, cancelled)
+        await asyncio.sleep(0.5 * size / MILLION)  # A purge that is put off must still be seen.
+        await settle()
+    if isinstance(contender, Aiodefer):
+        counted = contender.scheduler.statistics().cancelled
+        require(counted == cancelled, f"{counted} of {cancelled} jobs were cancelled")
+    return stall.longest
+
+
 @case(
-    Row(STALL, Entrant(name, 100_000), Entrant("call_later", 100_000), Target("≤", 0.05))
-    for name in STRUCTURES
+    (
+        Row(STALL, Entrant(name, MILLION), Entrant("call_later", MILLION), Target("≤", 0.1))
+        for name in ("cancel", "stop")
+    ),
+    rounds=1,
+)
+async def stalls(entrant: Entrant) -> Reading:
+    """Longest stall while 90% of 1,000,000 jobs are cancelled, and while a stop drops them all.
+
+    The scheduler has its default heap, and the collector is off. The jobs are cancelled in random
+    order, 100 in a turn of the loop, and the caller lets go of each handle. The baseline of both
+    rows is asyncio's own purge under that treatment. Before `stop("cancel")` the caller has no
+    handles. It keeps the report until the watch is over, since freeing that is its own doing.
+    """
+    delays, counter = random_delays(entrant.size, HOUR, 2 * HOUR), RunCounter()
+    with collector_off():
+        async with open_contender("aiodefer" if is_ours(entrant) else entrant.name) as contender:
+            if entrant.name == "stop":
+                await contender.schedule(delays, counter.job)
+                await settle()
+                async with watch_for_stalls() as stall:
+                    report = await contender.scheduler.stop("cancel")
+                    await settle()
+                longest, dropped = stall.longest, len(report.dropped)
+                require(dropped == entrant.size, f"{dropped} of {entrant.size} jobs were dropped")
+            else:
+                handles = shuffled(await contender.make_handles(delays, counter.job))
+                await settle()
+                longest = await _stall_while_cancelling(contender, handles)
+    counter.require(0)
+    return {STALL: longest}
+
+
+@case(
+    (
+        Row(STALL, Entrant(name, 100_000), Entrant("call_later", 100_000), Target("≤", 0.05))
+        for name in STRUCTURES
+    ),
+    is_opt_in=True,
 )
 async def due_together(entrant: Entrant) -> Reading:
     """Longest stall of another task while 100,000 jobs fall due together, collector off.
@@ -81,6 +132,7 @@ def _against_a_tenth(figure: Figure, bound: float) -> Iterator[Row]:
     _against_a_tenth(STOP, 15),
     (Row(CPU, Entrant(name, MILLION), Entrant("heap", MILLION)) for name in WHEELS),
     rounds=2,
+    is_opt_in=True,
 )
 async def million(entrant: Entrant) -> Reading:
     """CPU, memory and `stop("cancel")` at 1,000,000 pending jobs, against a tenth as many.
@@ -118,30 +170,29 @@ async def million(entrant: Entrant) -> Reading:
     return {CPU: registering / size + running / soon, MEMORY: growth / size, STOP: stopping}
 
 
-def _against_purge(figure: Figure, name: str, target: Target | None) -> Row:
+def _against_purge(figure: Figure, name: str, target: Target) -> Row:
     other_figure = None if figure is CANCEL_STALL else CANCEL_STALL
     return Row(figure, Entrant(name, MILLION), Entrant("call_later", MILLION), target, other_figure)
 
 
 @case(
-    [_against_purge(CANCEL_STALL, "heap", None)],
     (_against_purge(CANCEL_STALL, name, Target("≤", 0.25)) for name in WHEELS),
     [_against_purge(CASCADE_STALL, "hierarchical", Target("≤", 0.25))],
     rounds=2,
+    is_opt_in=True,
 )
 async def mass_cancel(entrant: Entrant) -> Reading:
-    """Longest stall while 90% of 1,000,000 jobs are cancelled, and while a wheel cascades them.
+    """Longest stall on a wheel while 90% of 1,000,000 jobs are cancelled, and while they cascade.
 
-    The collector is off. The jobs are cancelled in random order, 100 in a turn of the loop, and
-    the caller lets go of each handle. The baseline is asyncio, treated the same way.
+    The cancelling and the baseline are those of `stalls`, and the collector is off.
 
     On the hierarchical wheel all the jobs wait in one upper slot. Before the cancelling, its clock
     skips to that slot, and the stall is timed until a job that is due then has run. The wheel's
-    metrics must show that every job cascaded. The other structures have no cascades.
+    metrics must show that every job cascaded. The hashed wheel has no cascades.
     """
     slot = 64**3 * 0.001  # The span of a slot on the wheel's fourth level.
     delays, counter = random_delays(entrant.size, 1.3 * slot, 1.7 * slot), RunCounter()
-    cancelled, reading = entrant.size * 9 // 10, {}
+    reading = {}
     if cascades := entrant.name == "hierarchical":
         clock, wheel = SkippingClock(), STRUCTURES[entrant.name]()
         opening = Aiodefer.open(timers=wheel, clock=clock, max_pending=entrant.size + 2)
@@ -162,14 +213,9 @@ async def mass_cancel(entrant: Entrant) -> Reading:
                     await counter.wait_for(2)
                 require(wheel.metrics().cascades >= entrant.size, "not every job cascaded")
                 reading[CASCADE_STALL] = stall.longest
-            async with watch_for_stalls() as stall:
-                await cancel_last(handles, cancelled)
-                await settle()
-            if isinstance(contender, Aiodefer):
-                counted = contender.scheduler.statistics().cancelled
-                require(counted == cancelled, f"{counted} of {cancelled} jobs were cancelled")
+            reading[CANCEL_STALL] = await _stall_while_cancelling(contender, handles)
     counter.require(2 if cascades else 0)
-    return reading | {CANCEL_STALL: stall.longest}
+    return reading
 
 
 @case(
@@ -179,6 +225,7 @@ async def mass_cancel(entrant: Entrant) -> Reading:
     ),
     *(on_both_loops(each, 200_000) for each in (LONGEST_PAUSE, MEDIAN_LATENESS, LATENESS)),
     rounds=2,
+    is_opt_in=True,
 )
 async def flood(entrant: Entrant) -> Reading:
     """Whether due jobs keep starting, and how late, while 4 threads register as fast as they can.
@@ -220,7 +267,7 @@ def _stays_flat(name: str) -> Row:
     return Row(PEAK, entrant, entrant, Target("≤", 1.1), EARLY_PEAK)
 
 
-@case(map(_stays_flat, STRUCTURES), rounds=1)
+@case(map(_stays_flat, STRUCTURES), rounds=1, is_opt_in=True)
 async def churn(entrant: Entrant) -> Reading:
     """Memory over 5,000,000 schedule, reset and cancel operations, with 10,000 jobs live.
 
@@ -253,4 +300,4 @@ async def churn(entrant: Entrant) -> Reading:
     return {PEAK: peak / live, EARLY_PEAK: early_peak / live}
 
 
-CASES = [due_together, million, mass_cancel, flood, churn]
+CASES = [stalls, due_together, million, mass_cancel, flood, churn]

@@ -63,6 +63,7 @@ def _time_lives(live_once: Callable[[], Reading], size: int) -> Reading:
         for figure in OPERATIONS
     ),
     rounds=2,
+    is_opt_in=True,
 )
 async def wheel_operations(entrant: Entrant) -> Reading:
     """CPU per operation on a wheel by itself, at 1,000,000 timers against 10,000.
@@ -97,6 +98,7 @@ def _draw(readings: Readings, path: Path) -> None:
         for name in WHEELS
     ),
     rounds=2,
+    is_opt_in=True,
     draw=_draw,
 )
 async def wheel_or_heap(entrant: Entrant) -> Reading:

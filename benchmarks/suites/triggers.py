@@ -20,7 +20,7 @@ DURATION = Figure("Time for all runs", "ms")
 _asking = partial(Entrant, loop="none")
 
 
-@case(on_both_loops(CPU_PER_CALL, 100_000, (1.5, 1.5)))
+@case(on_both_loops(CPU_PER_CALL, 100_000, (0.9, 1.8)))
 async def debounce(entrant: Entrant) -> Reading:
     """CPU of 100,000 debounce calls over 1,000 keys, against a dict of `call_later` handles.
 
@@ -47,7 +47,10 @@ async def debounce(entrant: Entrant) -> Reading:
     return {CPU_PER_CALL: cpu / entrant.size}
 
 
-@case([Row(CPU_PER_CALL, _asking("aiodefer", 10_000), _asking("cronsim", 10_000), Target("≤", 2))])
+@case(
+    [Row(CPU_PER_CALL, _asking("aiodefer", 10_000), _asking("cronsim", 10_000), Target("≤", 2))],
+    is_opt_in=True,
+)
 async def next_after(entrant: Entrant) -> Reading:
     """CPU of `Cron.next_after` for `*/5 * * * *` in UTC, against plain cronsim.
 
@@ -76,8 +79,11 @@ _MOMENTS = {
 
 
 @case(
-    Row(CPU_PER_CALL, _asking(name, 7200), _asking("ordinary-day", 7200), Target("≤", 10))
-    for name in ("spring-gap", "autumn-fold")
+    (
+        Row(CPU_PER_CALL, _asking(name, 7200), _asking("ordinary-day", 7200), Target("≤", 10))
+        for name in ("spring-gap", "autumn-fold")
+    ),
+    is_opt_in=True,
 )
 async def clock_change(entrant: Entrant) -> Reading:
     """CPU of `next_after` for a per-second expression beside a clock change, against a plain day.
@@ -95,7 +101,7 @@ async def clock_change(entrant: Entrant) -> Reading:
     return {CPU_PER_CALL: cpu}
 
 
-@case(Row(DURATION, Entrant(name, 365 * 24)) for name in ("Every", "Cron"))
+@case((Row(DURATION, Entrant(name, 365 * 24)) for name in ("Every", "Cron")), is_opt_in=True)
 async def simulated_year(entrant: Entrant) -> Reading:
     """Real time that a year of an hourly job takes on `ManualClock`.
 
