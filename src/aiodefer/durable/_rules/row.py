@@ -1,20 +1,28 @@
 """A job as the store holds it, and the snapshot that users see."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
+from aiodefer._checks import MAX_SECONDS, show
 from aiodefer._work import JobState
 
 # Stored times are whole microseconds since 1970, so that slots add up exactly.
 Micros: TypeAlias = int
 
-# Besides the three that users know, two states leave a trace of a job that is over:
+# Two states are the trace of a job that is over:
 #   cancelled  it was removed during a run, and holds its key until that run has ended
 #   finished   a series has run out, and declaring it again unchanged must not restart it
 RowState: TypeAlias = Literal["pending", "running", "failed", "cancelled", "finished"]
 
 MAX_LAPSES = 3
+
+# Arguments can be a mebibyte, so a row that keeps its own is written with these in their place.
+SAME_ARGS = ""
+
+# How `last_error` begins in a row that must fail. Unlike the damage, it survives a write.
+DAMAGED = "[damaged] "
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -28,6 +36,7 @@ def to_micros(instant: datetime) -> Micros:
     return (instant - _EPOCH) // _MICROSECOND
 
 
+START_OF_TIME = to_micros(datetime.min.replace(tzinfo=UTC))
 END_OF_TIME = to_micros(datetime.max.replace(tzinfo=UTC))
 
 
@@ -36,7 +45,7 @@ def to_datetime(micros: Micros) -> datetime:
 
 
 class Row(NamedTuple):
-    """One row of `aiodefer_jobs`. docs/durable.md describes the columns."""
+    """One row of `aiodefer_jobs`. docs/stores.md describes the columns."""
 
     id: int
     name: str
@@ -66,6 +75,15 @@ class Row(NamedTuple):
         return self.state in ("running", "cancelled")
 
     @property
+    def is_withdrawn(self) -> bool:
+        """Whether it was cancelled, replaced or deleted in mid-run. It never starts again."""
+        return self.state == "cancelled" or not self.may_retry
+
+    @property
+    def is_damaged(self) -> bool:
+        return self.last_error is not None and self.last_error.startswith(DAMAGED)
+
+    @property
     def is_suspect(self) -> bool:
         """Whether one more lapse fails it. It may be what has been killing its workers."""
         return self.lapses == MAX_LAPSES - 1
@@ -74,6 +92,74 @@ class Row(NamedTuple):
     def lapses_if_claimed(self) -> int:
         """A running row can be claimed only because its lease has lapsed."""
         return self.lapses + (self.state == "running")
+
+
+# Far enough inside each column's type that no rule's arithmetic can overflow it.
+_TIMES = range(START_OF_TIME, END_OF_TIME + span(2 * MAX_SECONDS))
+_COUNTS = range(2**62)
+_RANGES = {
+    "id": range(-(2**63), 2**63),
+    **dict.fromkeys(("due_at", "visible_at", "first_call_at", "slot_at"), _TIMES),
+    **dict.fromkeys(("token", "attempts", "runs", "max_lateness"), _COUNTS),
+    "lapses": range(2**30),
+}
+_FLAGS = ("may_retry", "is_behind")
+_STATES = get_args(RowState)
+# For each column: its name, its range if it holds a number, and whether it may be null.
+_COLUMNS = [
+    (name, _RANGES.get(name), name == "key" or Row._field_defaults.get(name, ...) is None)
+    for name in Row._fields
+]
+
+
+def row_from_columns(values: Sequence[object]) -> Row:
+    """The row with these raw values, in the order of `Row._fields`. Never raises.
+
+    A value that aiodefer cannot have written gets a harmless stand-in, and the row `is_damaged`.
+    Text that is not UTF-8 may be given as bytes, or with surrogate escapes.
+    """
+    fields: list[Any] = list(values)
+    problems = []
+    for index, (name, numbers, is_optional) in enumerate(_COLUMNS):
+        value = fields[index]
+        if value is None:
+            is_sound = is_optional
+        elif numbers is not None:
+            is_sound = type(value) is int and value in numbers
+        elif name in _FLAGS:
+            is_sound, fields[index] = value in (0, 1), value != 0
+        elif name == "state":
+            is_sound = value in _STATES
+        else:
+            is_sound = type(value) is str and to_storable(value) == value
+        if not is_sound:
+            problems.append(f"{name} is {show(value)}")
+            fields[index] = _stand_in(name, value)
+    row = Row._make(fields)
+    if row.is_leased and row.visible_at is None:
+        problems.append("its lease has no end")
+        row = row._replace(visible_at=0)
+    if row.series is not None and row.slot_at is None:
+        problems.append("its series has no slot")
+    return row._replace(last_error=DAMAGED + ", ".join(problems)) if problems else row
+
+
+def _stand_in(name: str, value: object) -> object:
+    if name == "state":
+        return "pending"
+    if name in ("id", "due_at", "visible_at"):
+        return 0
+    if name in _RANGES or name in _FLAGS:
+        return Row._field_defaults[name]
+    if isinstance(value, bytes):
+        value = value.decode(errors="backslashreplace")
+    return to_storable(str(value))
+
+
+def to_storable(text: str) -> str:
+    """`text`, with what a database cannot hold escaped: NULs and lone surrogates."""
+    text = text.replace("\0", "\\x00")
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,11 +172,11 @@ class StoredJob:
         key: Its key, if it has one.
         args: Its arguments, restored to their annotated types. They are plain JSON values if
             this process does not know the task, or if they no longer fit it.
-        state: `pending`, `running` or `failed`; or `expired` for a series that had no slot left
-            when it was scheduled.
+        state: `pending`, `running` or `failed`; `cancelled` while the run of a removed job goes on;
+            or `expired` for a series that had no slot left when it was scheduled.
         due_at: When its current or next attempt is due, in UTC.
         attempts: How many attempts have begun. For a series, those of the current slot.
-        last_error: The type and message of the last failure.
+        last_error: The type and message of the last failure, and of its causes.
     """
 
     id: int

@@ -9,9 +9,7 @@ or ends a keyed row locks the key, and `close` then restores the invariant.
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from aiodefer.durable._store.base import SAME_ARGS
-
-from .row import Micros, Row, span
+from .row import SAME_ARGS, Micros, Row, span
 
 
 class Writes(NamedTuple):
