@@ -32,3 +32,17 @@ if sys.version_info >= (3, 12):
 @pytest.fixture(params=BACKENDS)
 def anyio_backend(request):
     return BACKENDS[request.param]
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """A PostgreSQL server of this process's own, which a test may stop and start."""
+    from .durable.cluster import Cluster, find_binaries  # The core's tests need no driver.
+    from .durable.conftest import skip_for_want_of
+
+    if find_binaries() is None:
+        skip_for_want_of(
+            "PostgreSQL's initdb is not installed; install it, or set AIODEFER_TEST_POSTGRES"
+        )
+    with Cluster() as cluster:
+        yield cluster

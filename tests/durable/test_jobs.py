@@ -1,8 +1,6 @@
 """One-shot jobs: storing, running, failing and looking."""
 
 import dataclasses
-import logging
-import threading
 from datetime import timedelta
 
 import anyio
@@ -66,24 +64,6 @@ async def test_by_the_database_s_clock_a_job_is_never_early(db):
     assert started[0] - called_at >= 0.099  # uvloop's clock moves in milliseconds.
 
 
-async def test_a_sync_task_runs_in_a_thread_and_knows_its_run(jobs, clock):
-    seen = []
-
-    @jobs.task("look", retry=Retry(2, backoff=5, randomize=False))
-    def look():
-        run = current_run()
-        seen.append((run.job.name, run.job.key, run.attempt, run.due_at))
-        assert threading.current_thread() is not threading.main_thread()
-        if run.attempt == 1:
-            raise OSError
-
-    async with jobs:
-        await jobs.schedule(10, look, key="k")
-        await clock.advance(60)
-        assert await jobs.jobs() == []
-    assert seen == [("look", "k", 1, at(10)), ("look", "k", 2, at(15))]
-
-
 async def test_a_job_out_of_attempts_is_kept_and_can_be_retried(jobs, clock, errors):
     times = []
 
@@ -114,45 +94,23 @@ async def test_a_job_out_of_attempts_is_kept_and_can_be_retried(jobs, clock, err
         assert await jobs.jobs() == []
 
 
-@pytest.mark.parametrize("on", [KeyError, lambda error: 1 / 0], ids=["other", "raises"])
-async def test_an_error_that_is_not_worth_retrying_is_final(jobs, clock, errors, on):
-    @jobs.task("bad", retry=Retry(5, on=on))
-    async def bad():
-        raise OSError
+async def test_a_failure_is_committed_before_it_is_reported(deploy, clock):
+    reports = []
 
-    async with jobs:
-        await jobs.schedule(0, bad)
-        await clock.advance(100)
-    assert [(job.attempts, job.last_error) for job, _ in errors] == [(1, "OSError")]
-
-
-async def test_a_timeout_fails_the_attempt(jobs, clock, errors):
-    slow, runs = recorder(jobs, clock, takes=60, timeout=10, retry=Retry(2, backoff=0))
-    async with jobs:
-        await jobs.schedule(0, slow)
-        await clock.advance(100)
-    assert runs == [(0,), (10,)]
-    assert [type(error) for _, error in errors] == [TimeoutError]
-
-
-async def test_failures_are_logged_and_a_failing_handler_is_contained(deploy, clock, caplog):
     async def on_error(job, error):
-        assert await handled.delete(job.id)  # The failure has been committed by now.
-        raise LookupError
+        reports.append((job.attempts, job.last_error, await jobs.jobs() == [job]))
+        assert await jobs.delete(job.id)
 
+    jobs = deploy(on_error=on_error)
+
+    @jobs.task("bad", retry=Retry(5, on=KeyError))
     async def bad():
         raise OSError
 
-    logged, handled = deploy(on_error=None), deploy(on_error=on_error)
-    for name, jobs in [("logged", logged), ("handled", handled)]:
-        jobs.task(name)(bad)
-        async with jobs:
-            await jobs.schedule(1, bad)
-            await jobs.schedule(2, bad)
-            await clock.advance(2)
-    assert [job.name for job in await logged.jobs()] == ["logged", "logged"]
-    raised = [record.exc_info[0] for record in caplog.records if record.levelno == logging.ERROR]
-    assert raised == [OSError, OSError, LookupError, LookupError]
+    async with jobs:
+        await jobs.schedule(1, bad)
+        await clock.advance(100)
+    assert (reports, await jobs.jobs()) == ([(1, "OSError", True)], [])
 
 
 async def test_a_job_is_claimed_only_when_a_slot_is_free(deploy, clock):
@@ -169,18 +127,6 @@ async def test_a_job_is_claimed_only_when_a_slot_is_free(deploy, clock):
         await clock.advance(60)
         assert (await jobs.statistics()).succeeded == 5
     assert runs == [(1, 1), (2, 2), (11, 3), (12, 4), (21, 5)]
-
-
-async def test_a_job_that_is_too_late_is_dropped_counted_and_logged(db, jobs, clock, caplog):
-    note, runs = recorder(jobs, clock)
-    await jobs.schedule(10, note, "stale", max_lateness=49)
-    await jobs.schedule(10, note, "just in time", max_lateness=50)
-    clock.jump(60)
-    async with jobs:
-        await clock.advance(0)
-        assert (await jobs.statistics()).expired == 1
-    assert (runs, db.count()) == ([(60, "just in time")], 0)
-    assert "50.000 s late" in caplog.text
 
 
 async def test_delete_removes_a_job_and_its_id_is_never_used_again(jobs, clock):
@@ -224,21 +170,6 @@ async def test_a_process_that_is_no_worker_only_stores(deploy, clock):
             await anyio.to_thread.run_sync(web.schedule_blocking, 10, note, 2)
             await clock.advance(60)
     assert (web_runs, runs) == ([], [(5, 1), (15, 2)])
-
-
-async def test_a_task_can_schedule_its_own_follow_up(jobs, clock):
-    times = []
-
-    @jobs.task("count-down")
-    async def count_down(left: int):
-        times.append(elapsed(clock))
-        if left:
-            await jobs.schedule(60, count_down, left - 1, key="k")
-
-    async with jobs:
-        await jobs.schedule(60, count_down, 2, key="k")
-        await clock.advance(900)
-    assert times == [60, 120, 180]
 
 
 async def test_a_job_stored_in_mid_advance_for_another_scheduler_runs_on_time(deploy, clock):

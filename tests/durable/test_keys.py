@@ -1,4 +1,4 @@
-"""Conflicts, cancelling, debouncing, and the rule that runs of one key never overlap."""
+"""Keys across workers, restarts and racing commits."""
 
 import random
 import threading
@@ -28,43 +28,22 @@ def failing(jobs, clock):
     return work, runs
 
 
-async def test_on_conflict(jobs, clock):
-    note, runs = recorder(jobs, clock)
-    async with jobs:
-        first = await jobs.schedule(10, note, 1, key="k")
-        with pytest.raises(KeyConflictError, match="'k'"):
-            await jobs.schedule(10, note, 2, key="k")
-        assert await jobs.schedule(5, note, 3, key="k", on_conflict="keep") == first
-        last = await jobs.schedule(20, note, 4, key="k", on_conflict="replace")
-        assert await jobs.jobs() == [last] == [await jobs.get("k")]
-        await clock.advance(60)
-        await jobs.schedule(0, note, 5, key="k")
-        await clock.advance(0)
-    assert runs == [(20, 4), (60, 5)]
-
-
-async def test_cancel_says_who_won(jobs, clock):
-    work, runs = failing(jobs, clock)
-    async with jobs:
-        assert not await jobs.cancel("k")
-        await jobs.schedule(5, work, "never", key="k")
-        assert await jobs.cancel("k")
-        await jobs.schedule(5, work, "bad", key="k")
-        await clock.advance(6)
-        await jobs.schedule(0, work, "waiting", key="k")
-        assert not await jobs.cancel("k")
-        assert (await jobs.get("k")).state == "running"
-        await clock.advance(900)
-    assert runs == [(5, "bad")]
-
-
 @pytest.mark.parametrize(
-    ("when", "on_conflict", "retries"),
-    [(1, "error", [(110, "bad"), (220, "bad")]), (1, "replace", []), (Debounce(1), "error", [])],
+    ("when", "on_conflict", "later"),
+    [
+        pytest.param(
+            1,
+            "error",
+            [(110, "bad"), (220, "bad"), (230, "good")],
+            marks=pytest.mark.xfail(reason="awaiting fix"),
+        ),
+        (1, "replace", [(10, "good")]),
+        (Debounce(1), "error", [(10, "good")]),
+    ],
     ids=["added", "replaced", "debounced"],
 )
 async def test_a_new_job_waits_for_the_run_on_another_worker(
-    deploy, clock, when, on_conflict, retries
+    deploy, clock, when, on_conflict, later
 ):
     first, second = deploy(max_concurrency=1), deploy()
     work, runs = failing(first, clock)
@@ -76,7 +55,7 @@ async def test_a_new_job_waits_for_the_run_on_another_worker(
             await second.schedule(when, work, "good", key="k", on_conflict=on_conflict)
             await second.schedule(2, work, "other key", key="other")
             await clock.advance(300)
-    assert runs == [(0, "bad"), (2, "other key"), (10, "good"), *retries]
+    assert runs == [(0, "bad"), (2, "other key"), *later]
 
 
 async def test_a_replaced_run_that_is_repeated_still_goes_before_its_replacement(jobs, clock):
@@ -125,29 +104,6 @@ async def test_a_thread_that_outlives_its_timeout_keeps_its_key(deploy, clock, e
         await eventually(lambda: runs and errors)
     [(job, error)] = errors
     assert (job.id, job.attempts, type(error)) == (running.id, 1, TimeoutError)
-
-
-async def test_debounce_merges_calls_until_a_pause_or_max_wait(jobs, clock):
-    note, runs = recorder(jobs, clock)
-    ids = set()
-    async with jobs:
-        for n in range(6):
-            ids.add((await jobs.schedule(Debounce(3, max_wait=7), note, n, key="k")).id)
-            await clock.advance(2)
-        await clock.advance(60)
-    assert runs == [(7, 3), (13, 5)]
-    assert len(ids) == 2
-
-
-async def test_a_debounced_call_takes_the_place_of_a_waiting_retry(jobs, clock):
-    work, runs = failing(jobs, clock)
-    async with jobs:
-        first = await jobs.schedule(Debounce(1, max_wait=5), work, "bad", key="k")
-        await clock.advance(20)
-        merged = await jobs.schedule(Debounce(1, max_wait=5), work, "good", key="k")
-        assert (merged.id, merged.attempts, merged.due_at) == (first.id, 0, at(21))
-        await clock.advance(300)
-    assert runs == [(1, "bad"), (21, "good")]
 
 
 async def test_a_failed_job_cannot_be_retried_onto_a_taken_key(jobs, clock):

@@ -1,8 +1,8 @@
-"""Stored series: their slots, their options, and declaring them again."""
+"""Stored series: across workers, restarts and new declarations."""
 
 import time
 from contextlib import AsyncExitStack
-from datetime import timedelta, timezone
+from datetime import timedelta
 
 import pytest
 
@@ -39,46 +39,6 @@ async def test_four_workers_run_each_slot_once(db, deploy, clock):
 
 
 @pytest.mark.parametrize(*ONE_LOOP)
-@pytest.mark.parametrize(
-    ("trigger", "takes", "expected"),
-    [
-        (Every(30), 7, [30, 60, 90]),
-        (Every(30, first=0), 0, [0, 30, 60, 90]),
-        (Every(30, first=at(5)), 0, [5, 35, 65, 95]),
-        (Every(30, first=at(-65)), 0, [0, 25, 55, 85]),
-        (Every(30, mode="delay"), 7, [30, 67]),
-        (Every(10, times=3), 0, [10, 20, 30]),
-        (Every(10, until=at(30)), 0, [10, 20, 30]),
-        (Every(10, until=at(5)), 0, []),
-        (Every(10, times=3), 25, [10, 40, 70]),
-        (Every(10, times=3, missed="all"), 25, [10, 40, 70]),
-        (Every(10, overlap="queue"), 25, [10, 35, 60, 85]),
-        (Every(10, overlap="queue", until=at(30)), 25, [10, 35]),
-        (Cron("*/20 * * * * *"), 25, [20, 60, 100]),
-        (Cron("1 1 * * *", tz="Europe/Berlin"), 0, [60]),
-        (Cron("31 5 * * *", tz=timezone(timedelta(hours=5.5))), 0, [60]),
-    ],
-    ids=str,
-)
-async def test_slots(jobs, clock, trigger, takes, expected):
-    runs = declare(jobs, clock, trigger, takes=takes)
-    async with jobs:
-        await clock.advance(100)
-        await jobs.stop("cancel")
-    assert runs == expected
-
-
-async def test_jitter_never_shifts_later_slots(jobs, clock):
-    runs = declare(jobs, clock, Every(10, jitter=5))
-    async with jobs:
-        await clock.advance(109)
-    delays = [start - 10 * n for n, start in enumerate(runs, 1)]
-    assert len(delays) == 10
-    assert all(0 <= delay <= 5 for delay in delays)
-    assert len(set(delays)) > 1
-
-
-@pytest.mark.parametrize(*ONE_LOOP)
 @pytest.mark.parametrize("kind", [Every, Cron])
 @pytest.mark.parametrize(
     ("options", "slots"),
@@ -104,14 +64,6 @@ async def test_slots_missed_while_no_worker_was_up(jobs, clock, kind, options, s
     async with jobs:
         await clock.advance(50)
     assert seen == slots
-
-
-async def test_a_slot_that_is_too_late_is_dropped_but_the_series_goes_on(jobs, clock):
-    runs = declare(jobs, clock, Every(60, times=2), max_lateness=5)
-    async with jobs:
-        clock.jump(70)
-        await clock.advance(300)
-    assert runs == [120, 180]
 
 
 async def test_declaring_it_again_unchanged_keeps_an_overdue_run(db, deploy, clock):

@@ -13,7 +13,7 @@ import pytest
 
 from aiodefer import Retry, current_run
 
-from .support import Gate, messages, noop, turns, until
+from .support import Gate, turns, until
 
 pytestmark = pytest.mark.anyio
 
@@ -213,13 +213,6 @@ async def test_sys_exit_in_a_thread_fails_its_job_alone(scheduler):
         await job.result()
 
 
-async def test_a_failure_is_logged_with_its_traceback_by_default(build, log, caplog):
-    async with build(on_error=None) as scheduler:
-        await scheduler.schedule(0, log.fail, "boom", name="mailer")
-    assert messages(caplog, "ERROR") == ["job 'mailer' failed"]
-    assert "raise OSError(value)" in caplog.text
-
-
 async def test_an_async_handler_holds_no_slot_and_sees_the_arguments(build, clock, log):
     async def on_error(job, error):
         await clock.sleep(10)
@@ -234,33 +227,6 @@ async def test_an_async_handler_holds_no_slot_and_sees_the_arguments(build, cloc
         await clock.advance(10)
         assert log.entries[1:] == [(1, "next"), (10, ("failed", ("boom",), "A"))]
         assert job.args == ()
-
-
-@pytest.mark.parametrize("fail", [throw, throw_on_loop])
-async def test_a_broken_handler_loses_neither_error(build, log, caplog, fail):
-    async with build(on_error=lambda job, error: fail(KeyError("handler"))) as scheduler:
-        await scheduler.schedule(0, log.fail, "boom")
-        await scheduler.join()
-        await (await scheduler.schedule(0, noop)).result()
-    assert [type(record.exc_info[1]) for record in caplog.records] == [OSError, KeyError]
-
-
-async def test_a_timeout_counts_from_the_start_and_follows_cleanup(scheduler, clock, log, errors):
-    async def slow():
-        try:
-            await clock.sleep(60)
-        finally:
-            with anyio.CancelScope(shield=True):
-                await clock.sleep(2)
-            log.note_sync("cleaned up")
-
-    job = await scheduler.schedule(5, slow, timeout=10)
-    quick = await scheduler.schedule(5, log.work, 9.99, timeout=10)
-    await clock.advance(16)
-    assert (job.state, quick.state) == ("running", "succeeded")
-    await clock.advance(1)
-    assert (log.entries[-1], job.state) == ((17, "cleaned up"), "failed")
-    assert [type(error) for error in errors] == [TimeoutError]
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])

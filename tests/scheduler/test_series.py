@@ -1,4 +1,4 @@
-"""Every and Cron, under a scheduler."""
+"""Every and Cron, where memory goes beyond what the conformance suite asks."""
 
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
@@ -9,7 +9,6 @@ from aiodefer import (
     Cron,
     Every,
     JobCancelledError,
-    JobExpiredError,
     KeyConflictError,
     Retry,
     Scheduler,
@@ -29,27 +28,6 @@ def starts(log):
     return [time for time, value in log.entries if value == "work began"]
 
 
-@pytest.mark.parametrize(
-    ("every", "expected"),
-    [
-        (Every(10), [10, 20, 30]),
-        (Every(10, first=0), [0, 10, 20, 30]),
-        (Every(10, first=datetime(2000, 1, 1, 0, 0, 7, tzinfo=UTC)), [7, 17, 27]),
-        (Every(10, mode="delay"), [10, 23]),
-        (Every(10, times=2), [10, 20]),
-        (Every(10, until=datetime(2000, 1, 1, 0, 0, 20, tzinfo=UTC)), [10, 20]),
-        (Every(5, mode="delay", until=datetime(2000, 1, 1, 0, 0, 21, tzinfo=UTC)), [5, 13, 21]),
-        (Cron("*/15 * * * * *"), [15, 30]),
-        (Cron("*/5 * * * * *", until=datetime(2000, 1, 1, 0, 0, 10, tzinfo=UTC)), [5, 10]),
-    ],
-    ids=repr,
-)
-async def test_slots(scheduler, clock, log, every, expected):
-    await scheduler.schedule(every, log.work, 3)
-    await clock.advance(35)
-    assert starts(log) == expected
-
-
 async def test_a_late_run_shifts_no_later_slot(scheduler, clock, log):
     await scheduler.schedule(Every(10), log.note)
     clock.jump(17)
@@ -62,16 +40,6 @@ async def test_tenths_do_not_drift(scheduler, clock, log):
     await scheduler.schedule(Every(0.1), log.note_sync, inline=True)
     await clock.advance(10)
     assert log.times == [round(n / 10, 6) for n in range(1, 101)]
-
-
-@pytest.mark.parametrize("trigger", [Every(10, jitter=4), Cron("*/10 * * * * *", jitter=4)])
-async def test_jitter_delays_each_run_but_no_slot(scheduler, clock, log, trigger):
-    await scheduler.schedule(trigger, log.note)
-    await clock.advance(205)
-    delays = [time - 10 * slot for slot, time in enumerate(log.times, 1)]
-    assert len(delays) == 20
-    assert len(set(delays)) > 1
-    assert all(0 <= delay <= 4.01 for delay in delays)
 
 
 @pytest.mark.parametrize(
@@ -116,30 +84,6 @@ async def test_missed_slots_can_all_run_in_turn(scheduler, clock, log, kind, ove
     assert (starts(log), scheduler.statistics().skipped) == ([45, 46, 47, 48, 50], 0)
 
 
-async def test_catching_up_stops_at_until(scheduler, clock, log):
-    job = await scheduler.schedule(Every(10, until=clock.now() + timedelta(seconds=30)), log.note)
-    clock.jump(100)
-    await clock.advance(100)
-    assert (log.times, scheduler.statistics().skipped, job.state) == ([100], 2, "succeeded")
-
-
-async def test_a_slot_past_max_lateness_is_skipped_and_costs_no_run(scheduler, clock, log):
-    await scheduler.schedule(Every(10, times=2), log.note, max_lateness=1)
-    clock.jump(15)
-    await clock.advance(60)
-    assert (log.times, scheduler.statistics().skipped) == ([20, 30], 1)
-
-
-async def test_a_failed_run_does_not_end_the_series(scheduler, clock, log, errors):
-    async def fail_first():
-        return await (log.note(len(log.entries)) if log.entries else log.fail())
-
-    job = await scheduler.schedule(Every(1, times=3), fail_first)
-    await clock.advance(10)
-    assert (log.times, len(errors), await job.result()) == ([1, 2, 3], 1, 2)
-    assert job.callback is None
-
-
 async def test_the_last_run_gives_the_outcome_and_its_handler_the_arguments(build, clock, log):
     async def on_error(job, error):
         await clock.sleep(1)
@@ -151,22 +95,6 @@ async def test_the_last_run_gives_the_outcome_and_its_handler_the_arguments(buil
         assert log.values == ["boom", ("boom",)]
         with pytest.raises(OSError, match="boom"):
             await job.result()
-
-
-async def test_a_series_without_a_slot_expires(scheduler, clock):
-    job = await scheduler.schedule(Every(10, until=clock.now()), noop)
-    with pytest.raises(JobExpiredError):
-        await job.result()
-
-
-@pytest.mark.parametrize(
-    ("mode", "expected"), [("rate", [10, 16, 22, 30, 36, 42]), ("delay", [10, 16, 22, 32, 38, 44])]
-)
-async def test_retries_belong_to_their_run(scheduler, clock, log, errors, mode, expected):
-    retry = Retry(3, backoff=6, factor=1, randomize=False)
-    await scheduler.schedule(Every(10, mode=mode, times=2), log.fail, retry=retry)
-    await clock.advance(100)
-    assert (log.times, len(errors)) == (expected, 2)
 
 
 async def test_a_retry_may_tie_with_the_next_slot(scheduler, clock, log):
@@ -189,16 +117,6 @@ async def test_cancel_ends_a_running_series(scheduler, clock, log, interrupt, la
         await job.result()
 
 
-async def test_a_running_series_conflicts_and_its_replacement_waits(scheduler, clock, log):
-    await scheduler.schedule(Every(10), log.work, 5, key="k")
-    await clock.advance(11)
-    with pytest.raises(KeyConflictError):
-        await scheduler.schedule(0, noop, key="k")
-    await scheduler.schedule(Every(100, first=0), log.note, "new", key="k", on_conflict="replace")
-    await clock.advance(50)
-    assert log.entries[1:] == [(15, "work ended"), (15, "new")]
-
-
 async def test_a_timed_out_thread_still_counts_as_the_last_run(scheduler, clock):
     gate = Gate()
     await scheduler.schedule(Every(10, first=0), gate, timeout=1)
@@ -218,14 +136,6 @@ async def test_a_series_cannot_be_moved_and_is_not_joined(scheduler):
         with pytest.raises(TypeError, match="series"):
             move()
     await scheduler.join()
-
-
-async def test_cron_repeats_nothing_when_the_wall_clock_goes_back(scheduler, clock, log):
-    await scheduler.schedule(Cron("* * * * *"), log.note)
-    await clock.advance(70)
-    clock.step_wall(-30)
-    await clock.advance(90)
-    assert log.times == [60, 150]
 
 
 @pytest.mark.parametrize(("day", "hours"), [((3, 27), [24, 23.5, 23.5]), ((10, 23), [24, 24, 25])])
@@ -251,12 +161,6 @@ async def test_a_declared_series_is_armed_at_every_start(build, clock, log):
         async with scheduler:
             await clock.advance(25)
     assert log.times == [10, 20, 35, 45]
-
-
-async def test_a_series_declared_while_running_is_armed_at_once(scheduler, clock, log):
-    scheduler.scheduled(Every(10))(log.note)
-    await clock.advance(10)
-    assert log.times == [10]
 
 
 async def test_a_conflict_over_a_declared_key_starts_nothing(build):
@@ -285,24 +189,6 @@ async def test_an_interrupted_series_lets_go_of_its_call(scheduler, clock):
     job.cancel(interrupt=True)
     await clock.advance(0)
     assert is_collected(reference)
-
-
-async def test_the_key_is_free_when_the_last_failure_is_reported(build, clock, log):
-    async def on_error(job, error):
-        await scheduler.schedule(1, log.note, "successor", key=job.key)
-
-    async with build(on_error=on_error) as scheduler:
-        await scheduler.schedule(Every(1, times=1), log.fail, key="k")
-        await clock.advance(2)
-    assert log.entries[-1] == (2, "successor")
-
-
-async def test_a_run_that_is_too_late_to_start_displaces_no_slot(build, clock, log):
-    async with build(max_concurrency=1) as scheduler:
-        await scheduler.schedule(0, clock.sleep, 51)
-        await scheduler.schedule(Every(10), log.note, max_lateness=5)
-        await clock.advance(55)
-        assert (log.times, scheduler.statistics().skipped) == ([51], 4)
 
 
 async def test_a_series_as_fast_as_its_wheel_runs_on_every_tick(clock, log):

@@ -1,15 +1,15 @@
 """When one-shot jobs run, and in what order."""
 
 import random
-from datetime import timedelta, timezone
+from datetime import timedelta
 from fractions import Fraction
 
 import pytest
 
-from aiodefer import JobExpiredError, Scheduler
+from aiodefer import Scheduler
 from aiodefer.timers import HierarchicalTimerWheel, TimerWheel
 
-from .support import messages, noop, turns
+from .support import noop, turns
 
 pytestmark = pytest.mark.anyio
 
@@ -66,51 +66,6 @@ async def test_a_job_due_now_is_not_behind_many_due_later(build, clock, log):
         await scheduler.schedule(0, log.note)
         await turns(8)
         assert log.times == [0]
-
-
-async def test_a_stall_makes_a_job_late_not_lost(scheduler, clock, log):
-    await scheduler.schedule(1, log.note)
-    clock.jump(3)
-    await clock.advance(0)
-    assert log.times == [3]
-    assert scheduler.statistics().lateness_max == 2
-
-
-async def test_a_job_past_max_lateness_expires(scheduler, clock, log, caplog):
-    dropped = await scheduler.schedule(1, log.note, "dropped", max_lateness=1.5, name="stale")
-    await scheduler.schedule(1, log.note, "just in time", max_lateness=2)
-    clock.jump(3)
-    await clock.advance(0)
-    assert log.values == ["just in time"]
-    assert scheduler.statistics().expired == 1
-    assert "'stale'" in messages(caplog, "WARNING")[0]
-    with pytest.raises(JobExpiredError):
-        await dropped.result()
-
-
-async def test_waiting_for_a_slot_counts_as_lateness(build, clock, log):
-    async with build(max_concurrency=1) as scheduler:
-        await scheduler.schedule(0, log.work, 10)
-        job = await scheduler.schedule(1, log.note, max_lateness=5)
-        await clock.advance(10)
-        assert job.state == "expired"
-
-
-async def test_a_datetime_runs_at_that_instant_in_any_zone(scheduler, clock, log):
-    instant = (clock.now() + timedelta(hours=1)).astimezone(timezone(timedelta(hours=3)))
-    job = await scheduler.schedule(instant, log.note, max_lateness=0)
-    assert (job.due_at, job.due_at.utcoffset(), job.remaining) == (instant, timedelta(), 3600)
-    await clock.advance(7200)
-    assert log.times == [3600]
-
-
-async def test_a_past_datetime_runs_at_once_and_that_late(scheduler, clock, log):
-    past = clock.now() - timedelta(minutes=1)
-    await scheduler.schedule(past, log.note, "late")
-    too_late = await scheduler.schedule(past, log.note, "too late", max_lateness=30)
-    await clock.advance(0)
-    assert (log.entries, too_late.state) == ([(0, "late")], "expired")
-    assert scheduler.statistics().lateness_max == 60
 
 
 async def test_equal_datetimes_run_in_order_of_registration(scheduler, clock, log):

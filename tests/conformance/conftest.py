@@ -1,0 +1,68 @@
+"""What memory and the stores share. docs/differences.md lists what they do not."""
+
+from pathlib import Path
+
+import pytest
+
+from aiodefer.testing import ManualClock
+
+from ..durable.conftest import postgres, sqlite  # noqa: F401
+from ..durable.support import START
+from ..scheduler.support import TIMERS, Log
+from .backends import Memory, Stored
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not is_a_repeat(item)]
+
+
+def is_a_repeat(item):
+    """A store works in a thread and never meets the loop, so a test needs each, not each pair."""
+    if item.path.parent != Path(__file__).parent or not hasattr(item, "callspec"):
+        return False
+    params = item.callspec.params
+    if params.get("build") not in ("sqlite", "postgres"):
+        return False
+    return (params["build"] == "postgres") != (params["anyio_backend"] == "asyncio")
+
+
+@pytest.fixture
+def clock():
+    return ManualClock(START)
+
+
+@pytest.fixture
+def log(clock):
+    return Log(clock)
+
+
+@pytest.fixture
+def errors():
+    """What `on_error` was given."""
+    return []
+
+
+@pytest.fixture(params=[*TIMERS, "sqlite", "postgres"])
+def build(request, clock, errors, caplog):
+    """Builds backends on the manual clock: in memory on each timer structure, and on each store."""
+    db = None if request.param in TIMERS else request.getfixturevalue(request.param)
+    in_memory = []
+
+    def build(**options):
+        options = {"clock": clock, "on_error": lambda job, error: errors.append(error)} | options
+        if db is not None:
+            return Stored(db, **options)
+        in_memory.append(Memory(timers=TIMERS[request.param](), **options))
+        return in_memory[-1]
+
+    yield build
+    for backend in in_memory:
+        backend.audit()
+    assert not [r for r in caplog.get_records("call") if "dispatcher failed" in r.getMessage()]
+
+
+@pytest.fixture
+async def jobs(build):
+    async with build() as jobs:
+        yield jobs
+        await jobs.stop("cancel")
