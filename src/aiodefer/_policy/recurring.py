@@ -1,11 +1,14 @@
-"""What `Every` and `Cron` have in common."""
+"""The options of a series, and all that a trigger must answer."""
 
 import random
+from abc import abstractmethod
 from dataclasses import dataclass, fields
 from datetime import datetime
-from typing import Literal, TypeAlias, TypedDict
+from typing import Any, ClassVar, Literal, Self, TypeAlias, TypedDict
 
 from aiodefer._checks import Duration, check_choice, check_count, to_seconds, to_utc
+
+from .timescales import Timescale
 
 Overlap: TypeAlias = Literal["skip", "queue", "allow"]
 Missed: TypeAlias = Literal["coalesce", "all"]
@@ -30,13 +33,59 @@ def set_fields(frozen: object, **values: object) -> None:
 
 @dataclass(frozen=True, init=False, repr=False)
 class Recurring:
-    """A trigger that makes a series: one job with many runs."""
+    """A trigger that makes a series: one job with many runs.
+
+    A kind of trigger says where its slots lie, and how it is stored. `Slots` does the rest. Times
+    are numbers on `scale`; `origin` is any slot, and None means that no slot is left.
+    """
+
+    # In memory. A stored series always does.
+    _follows_wall_clock: ClassVar[bool] = True
 
     jitter: float = 0.0
     times: int | None = None
     until: datetime | None = None
     overlap: Overlap = "skip"
     missed: Missed = "coalesce"
+
+    @abstractmethod
+    def _slot_after(self, scale: Timescale, origin: float, moment: float) -> float | None:
+        """The first slot strictly later than `moment`."""
+
+    @abstractmethod
+    def _count_slots(
+        self, scale: Timescale, origin: float, slot: float, moment: float
+    ) -> tuple[int, float]:
+        """How many slots follow `slot` up to and at `moment`, and the latest, or else `slot`."""
+
+    @abstractmethod
+    def _to_stored(self) -> dict[str, object]:
+        """Its own fields, for JSON. The first names its kind."""
+
+    @classmethod
+    @abstractmethod
+    def _from_stored(cls, value: Any, fields: dict[str, Any]) -> Self:
+        """The trigger with this `value` in its first field, and these other `fields`."""
+
+    def _first_slot(self, scale: Timescale, now: float) -> float | None:
+        """Where a new series begins. That may be in the past."""
+        return self._upcoming_slot(scale, now)
+
+    def _upcoming_slot(self, scale: Timescale, now: float) -> float | None:
+        """Where a series that has run goes on, if its earlier slots are no guide."""
+        return self._slot_after(scale, now, now)
+
+    @property
+    def _counts_from_run_end(self) -> bool:
+        """Whether the next slot is unknown until the last run ends, so that none is missed."""
+        return False
+
+    def _skips_slot(self, *, is_busy: bool, is_one_waiting: bool) -> bool:
+        """Whether a slot gets no run, if an earlier run is unfinished, or has not even started."""
+        return is_one_waiting or (is_busy and self.overlap == "skip")
+
+    def _is_used_up(self, runs: int) -> bool:
+        return self.times is not None and runs >= self.times
 
     def _set_series_options(self, options: SeriesOptions) -> None:
         for name in options:

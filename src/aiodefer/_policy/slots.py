@@ -1,154 +1,153 @@
-"""Cursors over the slots of a series."""
+"""A cursor over the slots of a series: the same for any trigger, in memory and in a store."""
 
 import math
-from abc import ABC, abstractmethod
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
+from typing import Protocol
 
 from aiodefer._checks import to_seconds
-from aiodefer._clock import Calendar, Clock
+from aiodefer._clock import Clock
+from aiodefer._log import Subject, logger
 
-from .cron.trigger import Cron
-from .every import Every
 from .recurring import Recurring
+from .timescales import MonotonicScale, Timescale, WallScale, to_micros
 
-# A datetime cannot tell apart two times that are closer than this.
-_HALF_A_MICROSECOND = 5e-7
-_SHORTEST_PERIOD = 1e-9
+# A wall clock set back by up to this many seconds repeats no slot. Beyond that, it was wrong.
+LONGEST_CLOCK_STEP = 3 * 3600
 
 
-class Slots(ABC):
-    """Points at one slot of a series. `lag` is how long after each slot its run is due."""
+class Slots:
+    """Points at one slot of a series. `lag` is how many seconds after each slot its run is due."""
 
-    @abstractmethod
+    _slot: float | None
+
+    def __init__(self, trigger: Recurring, scale: Timescale, slot: float | None) -> None:
+        self._trigger = trigger
+        self._scale = scale
+        self._start_at(slot)
+
+    @classmethod
+    def begin(cls, trigger: Recurring, scale: Timescale) -> "Slots":
+        """At the first slot of a series that starts now."""
+        now = scale.now()
+        # Slots before the registration count as missed only for a series that is not yet over.
+        is_over = now > scale.end_at(trigger.until)
+        return cls(trigger, scale, None if is_over else trigger._first_slot(scale, now))
+
+    @property
+    def slot(self) -> float | None:
+        """On the timescale. None if there is no slot, or none until a run ends."""
+        return self._slot if self._slot is not None and self._slot <= self._end() else None
+
     def due(self, lag: float) -> float | datetime | None:
         """When the run of this slot is due, monotonic or wall. None if there is no slot."""
+        slot, scale = self.slot, self._scale
+        return None if slot is None else scale.to_deadline(slot + scale.length_of(lag))
 
-    @abstractmethod
     def step(self) -> None:
         """Move to the next slot."""
+        if (slot := self._slot) is not None:
+            self._previous = slot
+            self._awaits_run = self._trigger._counts_from_run_end
+            # After the slot, not after now, so that a wall clock set back repeats nothing.
+            self._slot = None if self._awaits_run else self._after(slot)
 
-    @abstractmethod
     def is_behind(self, lag: float) -> bool:
         """Whether the next slot has passed as well."""
-
-    @abstractmethod
-    def catch_up(self, lag: float) -> int:
-        """Move to the latest slot that has passed, and return how many were left behind."""
-
-    def resume(self) -> None:  # noqa: B027
-        """Note that no run is unfinished."""
-
-    def is_spent(self) -> bool:
-        """Whether there will never be another slot."""
-        return self.due(0) is None
-
-
-class _RateSlots(Slots):
-    def __init__(self, every: Every, clock: Clock, calendar: Calendar) -> None:
-        self._clock = clock
-        self._calendar = calendar
-        self._until = every.until
-        self._period = max(every.period, _SHORTEST_PERIOD)
-        self._index = 0
-        if isinstance(every.first, datetime):
-            to_seconds(max(every.first - clock.now(), timedelta()), "the time until first")
-            self._first = calendar.to_monotonic(every.first)
-        else:
-            self._first = clock.monotonic() + (every.period if every.first is None else every.first)
-
-    def _slot(self, index: int) -> float:
-        # From the first slot, not the last, so that rounding never adds up.
-        return self._first + index * self._period
-
-    def _end(self) -> float:
-        if self._until is None:
-            return math.inf
-        return self._calendar.to_monotonic(self._until) + _HALF_A_MICROSECOND
-
-    def _horizon(self, lag: float) -> float:
-        return min(self._clock.monotonic() - lag, self._end())
-
-    def due(self, lag: float) -> float | None:
-        slot = self._slot(self._index)
-        return slot + lag if slot <= self._end() else None
-
-    def step(self) -> None:
-        self._index += 1
-
-    def is_behind(self, lag: float) -> bool:
-        return self._slot(self._index + 1) <= self._horizon(lag)
-
-    def catch_up(self, lag: float) -> int:
-        horizon = self._horizon(lag)
-        latest = round((horizon - self._first) / self._period)
-        if self._slot(latest) > horizon:
-            latest -= 1
-        skipped = max(0, latest - self._index)
-        self._index += skipped
-        return skipped
-
-
-class _DelaySlots(_RateSlots):
-    """The next slot is unknown until the last run ends, so none is ever missed."""
-
-    def due(self, lag: float) -> float | None:
-        return None if self._index else super().due(lag)
-
-    def is_behind(self, lag: float) -> bool:
-        return False
-
-    def catch_up(self, lag: float) -> int:
-        return 0
-
-    def resume(self) -> None:
-        if self._index:
-            self._first = self._clock.monotonic() + self._period
-            self._index = 0
-
-    def is_spent(self) -> bool:
-        if self._index:
-            return self._clock.monotonic() + self._period > self._end()
-        return super().is_spent()
-
-
-class _CronSlots(Slots):
-    def __init__(self, cron: Cron, clock: Clock) -> None:
-        self._cron = cron
-        self._clock = clock
-        self._slot = self._after(clock.now())
-
-    def _after(self, instant: datetime) -> datetime | None:
-        try:
-            slot = self._cron.next_after(instant).astimezone(UTC)
-        except (ValueError, OverflowError):  # The calendar has run out.
-            return None
-        return slot if self._cron.until is None or slot <= self._cron.until else None
-
-    def _horizon(self, lag: float) -> datetime:
-        now = self._clock.now().astimezone(UTC) - timedelta(seconds=lag)
-        return now if self._cron.until is None else min(now, self._cron.until)
-
-    def due(self, lag: float) -> datetime | None:
-        return self._slot and self._slot + timedelta(seconds=lag)
-
-    def step(self) -> None:
-        # After the slot, not after now, so that a wall clock set back repeats nothing.
-        self._slot = self._slot and self._after(self._slot)
-
-    def is_behind(self, lag: float) -> bool:
-        following = self._slot and self._after(self._slot)
+        if self._slot is None or self._trigger._counts_from_run_end:
+            return False
+        following = self._after(self._slot)
         return following is not None and following <= self._horizon(lag)
 
     def catch_up(self, lag: float) -> int:
-        if self._slot is None or (horizon := self._horizon(lag)) <= self._slot:
+        """Move to the latest slot that has passed, and return how many were left behind."""
+        slot, horizon = self._slot, self._horizon(lag)
+        if slot is None or horizon <= slot or self._trigger._counts_from_run_end:
             return 0
-        skipped, self._slot = self._cron._slots_passed(self._slot, horizon)
+        skipped, self._slot = self._trigger._count_slots(self._scale, self._origin, slot, horizon)
         return skipped
 
+    def resume(self) -> None:
+        """Note that no run is unfinished."""
+        if self._awaits_run:
+            self._start_at(self._trigger._upcoming_slot(self._scale, self._scale.now()))
 
-def slots_of(trigger: Recurring, clock: Clock, calendar: Calendar) -> Slots:
-    """A cursor at the first slot of a series that starts now."""
-    if isinstance(trigger, Cron):
-        return _CronSlots(trigger, clock)
-    assert isinstance(trigger, Every)
-    return (_RateSlots if trigger.mode == "rate" else _DelaySlots)(trigger, clock, calendar)
+    def is_spent(self) -> bool:
+        """Whether there will never be another slot."""
+        if not self._awaits_run:
+            return self.slot is None
+        slot = self._trigger._upcoming_slot(self._scale, self._scale.now())
+        return slot is None or slot > self._end()
+
+    def rebase(self) -> float:
+        """Come back from where a wrong clock led. Returns how many seconds that was, or 0."""
+        # Cheap, for it is asked at every look at the clock.
+        if self._previous <= self._scale.now() + self._scale.length_of(LONGEST_CLOCK_STEP):
+            return 0.0
+        return self.pull_back()
+
+    def pull_back(self) -> float:
+        """As `rebase`, for a series that is known to have run, though not when."""
+        trigger, scale, slot = self._trigger, self._scale, self._slot
+        now, margin = scale.now(), scale.length_of(LONGEST_CLOCK_STEP)
+        proper = trigger._upcoming_slot(scale, now)
+        # A step of one second, back over a daily slot, puts `proper` a whole day before `slot`.
+        excusable = trigger._upcoming_slot(scale, now + margin)
+        if slot is None or proper is None or excusable is None:
+            return 0.0
+        if slot <= max(proper + margin, excusable):
+            return 0.0
+        self._start_at(proper)
+        self._previous = now
+        return (slot - proper) / scale.length_of(1)
+
+    def _start_at(self, slot: float | None) -> None:
+        self._slot = slot
+        self._origin = slot or 0
+        self._previous = -math.inf
+        self._awaits_run = False
+
+    def _after(self, slot: float) -> float | None:
+        return self._trigger._slot_after(self._scale, self._origin, slot)
+
+    def _end(self) -> float:
+        return self._scale.end_at(self._trigger.until)
+
+    def _horizon(self, lag: float) -> float:
+        return min(self._scale.now() - self._scale.length_of(lag), self._end())
+
+
+class _Anchor(Protocol):
+    def to_monotonic(self, instant: datetime, /) -> float: ...
+
+
+def slots_of(trigger: Recurring, clock: Clock, anchor: _Anchor) -> Slots:
+    """A cursor at the first slot of a series that starts now, in memory."""
+    if trigger._follows_wall_clock:
+        return Slots.begin(trigger, WallScale(lambda: to_micros(clock.now())))
+    slots = Slots.begin(trigger, MonotonicScale(clock.monotonic, anchor.to_monotonic))
+    wait = max(0, slots._origin - clock.monotonic())
+    to_seconds(timedelta(seconds=wait), "the time until first")
+    return slots
+
+
+def warn_of_displaced(subject: Subject, before: int, after: int) -> None:
+    """Warn if the count of slots that one run has displaced has just reached 3, 30, 300..."""
+    threshold = 3
+    while threshold <= before:
+        threshold *= 10
+    if after >= threshold:
+        logger.warning(
+            "one run of %s has displaced %d slots of its series so far; "
+            "if it hangs, give it a timeout, and if it is slow, a longer period",
+            *(subject, after),
+            extra=subject.extra,
+        )
+
+
+def warn_of_rebase(subject: Subject, seconds: float) -> None:
+    logger.warning(
+        "the next slot of %s lay %s beyond where its trigger puts it, so the clock must have "
+        "been ahead; the series goes on from now",
+        *(subject, timedelta(seconds=round(seconds))),
+        extra=subject.extra,
+    )

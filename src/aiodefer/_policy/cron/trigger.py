@@ -2,17 +2,18 @@
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, tzinfo
-from typing import Unpack
+from typing import Any, Self, Unpack
 from zoneinfo import ZoneInfo
 
 from aiodefer._checks import show, to_utc
 from aiodefer._errors import CronError
 from aiodefer._policy.recurring import Recurring, SeriesOptions, set_fields
+from aiodefer._policy.timescales import Timescale, to_datetime, to_micros
 
 from .pattern import Pattern
 from .syntax import parse, tidy
 from .timetable import END_OF_CALENDAR, Timetable, from_instant, to_instant
-from .zone import to_zone
+from .zone import dump_zone, load_zone, to_zone
 
 # Every date falls on every weekday in these years, and every zone is down to its standing rule.
 _TRIAL_START = to_instant(datetime(2101, 1, 1, tzinfo=UTC))
@@ -82,6 +83,25 @@ class Cron(Recurring):
                 "year 9999; pass an earlier time"
             )
         return from_instant(slot).astimezone(self.tz)
+
+    def _slot_after(self, scale: Timescale, origin: float, moment: float) -> float | None:
+        try:
+            return to_micros(self.next_after(to_datetime(int(moment))))
+        except (ValueError, OverflowError):  # The calendar has run out.
+            return None
+
+    def _count_slots(
+        self, scale: Timescale, origin: float, slot: float, moment: float
+    ) -> tuple[int, float]:
+        count, latest = self._slots_passed(to_datetime(int(slot)), to_datetime(int(moment)))
+        return count, to_micros(latest)
+
+    def _to_stored(self) -> dict[str, object]:
+        return {"cron": self.expression, "tz": dump_zone(self.tz)}
+
+    @classmethod
+    def _from_stored(cls, value: Any, fields: dict[str, Any]) -> Self:
+        return cls(value, tz=load_zone(fields.pop("tz")), **fields)
 
     def _slots_passed(self, slot: datetime, now: datetime) -> tuple[int, datetime]:
         """How many slots lie after `slot` and at or before `now`, and the latest of them.

@@ -1,9 +1,9 @@
-"""Finding the time zone that a user means."""
+"""Finding the time zone that a user means, and writing one down for a store."""
 
 import difflib
 import re
 import zoneinfo
-from datetime import UTC, datetime, tzinfo
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
 
 from aiodefer._checks import show
 from aiodefer._errors import CronError
@@ -24,6 +24,22 @@ def to_zone(tz: object) -> tzinfo:
     if offset is None or offset.microseconds:
         raise CronError(f"tz {show(tz)} must be a whole number of seconds from UTC; {_EXAMPLE}")
     return tz
+
+
+def dump_zone(zone: tzinfo) -> str | float:
+    """Its name, or its fixed offset in seconds."""
+    if isinstance(zone, timezone):
+        return zone.utcoffset(None).total_seconds() or "UTC"
+    if isinstance(zone, zoneinfo.ZoneInfo) and zone.key:
+        return zone.key
+    raise TypeError(
+        f"the time zone {show(zone)} cannot be stored, because other workers could not look it "
+        "up; pass an IANA name such as 'Europe/Berlin', a ZoneInfo or a datetime.timezone"
+    )
+
+
+def load_zone(stored: str | float) -> tzinfo:
+    return to_zone(stored) if isinstance(stored, str) else timezone(timedelta(seconds=stored))
 
 
 def _look_up(name: str) -> tzinfo:

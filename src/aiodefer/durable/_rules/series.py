@@ -1,139 +1,119 @@
-"""The slots of a stored series, and its trigger as text. Free of I/O."""
+"""A stored series as a row, moved by the cursor that memory uses. Free of I/O.
 
-import functools
-import json
-from datetime import datetime, timedelta, timezone, tzinfo
-from typing import Any, TypeAlias
-from zoneinfo import ZoneInfo
+Nobody watches the slots of a stored series go by. So what memory decides at each slot is decided
+here afterwards: missed slots at a claim, and overlap at the end of a run.
 
-from aiodefer._checks import show
-from aiodefer._policy import Cron, Every
+A run that `overlap="queue"` has kept is due at the first slot that was displaced, and the series
+goes on after the last: `due_at` lies before `slot_at`. Version 0.1 would take that for a negative
+jitter as it coalesces. So under `missed="coalesce"` such a row waits at the first slot, marked
+`is_behind`, and only its claim moves `slot_at`.
+"""
 
-from .row import END_OF_TIME, Micros, Row, span, to_datetime, to_micros
+from aiodefer._policy import Recurring
+from aiodefer._policy.slots import Slots
+from aiodefer._policy.stored import from_text, to_text
+from aiodefer._policy.timescales import Micros, WallScale, span
 
-Trigger: TypeAlias = Every | Cron
+from .row import Row
 
 
-def dump_trigger(trigger: Trigger) -> str:
+def dump_trigger(trigger: Recurring) -> str:
     if trigger.overlap == "allow":
         raise ValueError(
             f"{trigger!r} cannot be stored: a stored series always has a key, and runs that "
             "share a key never overlap; use overlap='skip' or 'queue', or have each run "
             "schedule a job of its own"
         )
-    fields: dict[str, Any]
-    if isinstance(trigger, Cron):
-        fields = {"cron": trigger.expression, "tz": _dump_zone(trigger.tz)}
-    else:
-        fields = {"every": trigger.period, "first": trigger.first, "mode": trigger.mode}
-    for option in ("jitter", "times", "until", "overlap", "missed"):
-        fields[option] = getattr(trigger, option)
-    return json.dumps(fields, default=datetime.isoformat)
+    return to_text(trigger)
 
 
-@functools.lru_cache(maxsize=256)
-def _load_trigger(text: str) -> Trigger:
-    fields = json.loads(text)
-    for option in ("first", "until"):
-        if isinstance(fields.get(option), str):
-            fields[option] = datetime.fromisoformat(fields[option])
-    if "every" in fields:
-        return Every(fields.pop("every"), **fields)
-    if not isinstance(fields["tz"], str):
-        fields["tz"] = timezone(timedelta(seconds=fields["tz"]))
-    return Cron(fields.pop("cron"), **fields)
-
-
-def _dump_zone(zone: tzinfo) -> str | float:
-    if isinstance(zone, timezone):
-        return zone.utcoffset(None).total_seconds() or "UTC"
-    if isinstance(zone, ZoneInfo) and zone.key:
-        return zone.key
-    raise TypeError(
-        f"the time zone {show(zone)} cannot be stored, because other workers could not look it "
-        "up; pass an IANA name such as 'Europe/Berlin', a ZoneInfo or a datetime.timezone"
-    )
-
-
-def begin_series(row: Row, trigger: Trigger, now: Micros) -> Row:
-    """`row`, waiting for its first slot."""
-    if isinstance(trigger, Cron) or trigger.first is None:
-        slot = _slot_after(trigger, now, now)
-    elif isinstance(trigger.first, datetime):
-        slot = to_micros(trigger.first)
-    else:
-        slot = now + span(trigger.first)
-    return _wait_for(row, trigger, slot)
-
-
-def trigger_of(row: Row) -> Trigger:
+def trigger_of(row: Row) -> Recurring:
     """Raises, with any exception, if this process cannot follow the series in `row`."""
     if row.series is None or row.slot_at is None:
         raise ValueError("the row has no trigger, or no slot")
-    return _load_trigger(row.series)
+    return from_text(row.series)
 
 
-def catch_up(row: Row, trigger: Trigger, now: Micros) -> Row:
+def begin_series(row: Row, trigger: Recurring, now: Micros) -> Row:
+    """`row`, waiting for its first slot."""
+    slots = Slots.begin(trigger, WallScale(lambda: now))
+    return _wait_for(row, trigger, slots.slot, trigger._draw_jitter())
+
+
+def catch_up(row: Row, trigger: Recurring, now: Micros) -> Row:
     """`row`, about to run, having dealt with the slots that came while no worker took it."""
     assert row.slot_at is not None
-    if _waits_between_runs(trigger):
-        return row
+    slots = _cursor(row, trigger, now)
     if row.attempts == 0 and trigger.missed == "coalesce":
-        jitter = row.due_at - row.slot_at
-        slot = _latest_slot(trigger, row.slot_at, now - jitter)
-        return row._replace(slot_at=slot, due_at=slot + jitter)
-    following = _slot_after(trigger, row.slot_at, row.due_at if row.attempts else row.slot_at)
-    return row._replace(is_behind=row.is_behind or (following is not None and following <= now))
+        lag = max(0, row.due_at - row.slot_at) / span(1)
+        slots.catch_up(lag)
+        return _run_once(row, slots, lag, is_queued=row.is_behind)
+    if row.attempts:  # Slots up to the time of this attempt were displaced, not missed.
+        slots.catch_up((now - row.due_at) / span(1))
+    return row._replace(is_behind=row.is_behind or slots.is_behind(0))
 
 
-def advance(row: Row, trigger: Trigger, now: Micros, *, ran: bool) -> Row:
+def advance(row: Row, trigger: Recurring, now: Micros, *, ran: bool) -> Row:
     """`row`, whose slot is over, waiting for the next."""
-    assert row.slot_at is not None
-    slot = _slot_after(trigger, row.slot_at, row.slot_at)
-    if _waits_between_runs(trigger):
-        slot = _slot_after(trigger, now, now)
-    elif ran and not row.is_behind and slot is not None and slot < now:
-        # These slots were not missed: they found the run unfinished.
-        if trigger.overlap == "skip":
-            slot = _slot_after(trigger, slot, now - 1)
-        else:
-            slot = _latest_slot(trigger, slot, now)
+    slots, lag = _cursor(row, trigger, now), trigger._draw_jitter()
+    slots.step()
+    slots.resume()
+    could_displace = ran and not row.is_behind
     row = row._replace(runs=row.runs + ran, attempts=0, lapses=0, is_behind=False)
-    return _wait_for(row, trigger, slot)
+    following = _wait_for(row, trigger, slots.slot, lag)
+    if not (could_displace and following.state == "pending" and following.due_at < now):
+        return following
+    slots.catch_up(lag + 1e-6)  # A slot that is due this very microsecond finds the run over.
+    if trigger._skips_slot(is_busy=True, is_one_waiting=False):
+        slots.step()
+        return _wait_for(row, trigger, slots.slot, lag)
+    if trigger.missed == "coalesce":
+        return following._replace(is_behind=True)
+    return _run_once(following, slots, lag, is_queued=True)
 
 
-def _wait_for(row: Row, trigger: Trigger, slot: Micros | None) -> Row:
-    used_up = trigger.times is not None and row.runs >= trigger.times
-    if used_up or slot is None or slot > _last_moment(trigger):
+def release(row: Row) -> Row:
+    """`row`, given back by its worker. A queued run becomes that of the last slot before it."""
+    return row if row.slot_at is None else row._replace(due_at=max(row.due_at, row.slot_at))
+
+
+def count_displaced(row: Row, trigger: Recurring, now: Micros) -> int:
+    """How many slots have gone without a run because that of the claimed `row` is unfinished."""
+    if row.is_behind or trigger._is_used_up(row.runs + 1):
+        return 0
+    passed = _cursor(row, trigger, now).catch_up(0)
+    is_one_queued = passed and not trigger._skips_slot(is_busy=True, is_one_waiting=False)
+    return passed - is_one_queued
+
+
+def rebase(row: Row, trigger: Recurring, now: Micros) -> Row:
+    """`row`, based on now again if a clock that was far ahead left it there. Else `row` itself.
+
+    Only the slot is judged: jitter and the wait for a retry may put `due_at` anywhere.
+    """
+    slots = _cursor(row, trigger, now)
+    if row.state != "pending" or not (row.runs or row.attempts) or not slots.pull_back():
+        return row
+    row = row._replace(attempts=0, lapses=0, is_behind=False)
+    return _wait_for(row, trigger, slots.slot, trigger._draw_jitter())
+
+
+def _cursor(row: Row, trigger: Recurring, now: Micros) -> Slots:
+    return Slots(trigger, WallScale(lambda: now), row.slot_at)
+
+
+def _wait_for(row: Row, trigger: Recurring, slot: float | None, lag: float) -> Row:
+    if slot is None or trigger._is_used_up(row.runs):
         return row._replace(state="finished")
-    return row._replace(state="pending", slot_at=slot, due_at=slot + span(trigger._draw_jitter()))
+    return row._replace(state="pending", slot_at=int(slot), due_at=int(slot) + span(lag))
 
 
-def _slot_after(trigger: Trigger, known_slot: Micros, moment: Micros) -> Micros | None:
-    if isinstance(trigger, Every):
-        return moment - (moment - known_slot) % _period(trigger) + _period(trigger)
-    try:
-        return to_micros(trigger.next_after(to_datetime(moment)))
-    except ValueError:
-        return None  # The calendar has ended.
-
-
-def _latest_slot(trigger: Trigger, known_slot: Micros, moment: Micros) -> Micros:
-    """The last slot from `known_slot` up to `moment`, and up to `until`."""
-    moment = max(known_slot, min(moment, _last_moment(trigger)))
-    if isinstance(trigger, Every):
-        return moment - (moment - known_slot) % _period(trigger)
-    _, latest = trigger._slots_passed(to_datetime(known_slot), to_datetime(moment))
-    return to_micros(latest)
-
-
-def _period(trigger: Every) -> Micros:
-    return max(1, span(trigger.period))
-
-
-def _last_moment(trigger: Trigger) -> Micros:
-    return END_OF_TIME if trigger.until is None else to_micros(trigger.until)
-
-
-def _waits_between_runs(trigger: Trigger) -> bool:
-    return isinstance(trigger, Every) and trigger.mode == "delay"
+def _run_once(row: Row, slots: Slots, lag: float, *, is_queued: bool) -> Row:
+    """`row`, with one run for all the slots from its own to the cursor's."""
+    assert slots.slot is not None
+    slot = int(slots.slot)
+    due_at = slot + span(lag)
+    # A queued run that could no longer start in time gives way to a later slot.
+    if is_queued and (row.max_lateness is None or due_at - row.due_at <= row.max_lateness):
+        due_at = row.due_at
+    return row._replace(slot_at=slot, due_at=due_at, is_behind=False)

@@ -1,0 +1,90 @@
+"""The two ways in which a series counts time: wall microseconds, and monotonic seconds."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from typing import TypeAlias
+
+# Whole microseconds since 1970, so that slots add up exactly.
+Micros: TypeAlias = int
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+
+
+def span(seconds: float) -> Micros:
+    return round(seconds * 1_000_000)
+
+
+def to_micros(instant: datetime) -> Micros:
+    return (instant - _EPOCH) // _MICROSECOND
+
+
+END_OF_TIME = to_micros(datetime.max.replace(tzinfo=UTC))
+
+
+def to_datetime(micros: Micros) -> datetime:
+    return _EPOCH + min(micros, END_OF_TIME) * _MICROSECOND
+
+
+class Timescale(ABC):
+    """A clock whose times are plain numbers."""
+
+    now: Callable[[], float]
+    shortest_period: float
+
+    @abstractmethod
+    def length_of(self, seconds: float) -> float: ...
+
+    @abstractmethod
+    def time_of(self, instant: datetime) -> float: ...
+
+    @abstractmethod
+    def end_at(self, until: datetime | None) -> float:
+        """The last time that is not after `until`."""
+
+    @abstractmethod
+    def to_deadline(self, time: float) -> float | datetime:
+        """`time` as the scheduler takes it: monotonic seconds, or a wall-clock instant."""
+
+
+class WallScale(Timescale):
+    """For every stored series, and for those in memory that follow the wall clock."""
+
+    shortest_period = 1
+
+    def __init__(self, now: Callable[[], Micros]) -> None:
+        self.now = now
+
+    def length_of(self, seconds: float) -> Micros:
+        return span(seconds)
+
+    def time_of(self, instant: datetime) -> Micros:
+        return to_micros(instant)
+
+    def end_at(self, until: datetime | None) -> Micros:
+        return END_OF_TIME if until is None else to_micros(until)
+
+    def to_deadline(self, time: float) -> datetime:
+        return to_datetime(int(time))
+
+
+class MonotonicScale(Timescale):
+    shortest_period = 1e-9
+
+    def __init__(self, now: Callable[[], float], to_monotonic: Callable[[datetime], float]) -> None:
+        self.now = now
+        self._to_monotonic = to_monotonic
+
+    def length_of(self, seconds: float) -> float:
+        return seconds
+
+    def time_of(self, instant: datetime) -> float:
+        return self._to_monotonic(instant)
+
+    def end_at(self, until: datetime | None) -> float:
+        # A datetime cannot tell apart two times that are within half a microsecond.
+        return float("inf") if until is None else self._to_monotonic(until) + 5e-7
+
+    def to_deadline(self, time: float) -> float:
+        return time
