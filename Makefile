@@ -17,6 +17,7 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# The quick cases. ARGS=all adds the long ones, and ARGS=--help lists the options.
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 

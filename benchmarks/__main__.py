@@ -27,6 +27,7 @@ from .harness.cases import Case, Row
 from .harness.machine import describe_machine
 from .harness.running import run_here, run_rounds
 from .harness.tables import to_table
+from .page import rows_on_page, to_page
 from .suites import CASES, SUITES
 
 
@@ -43,8 +44,11 @@ def main(argv: list[str] | None = None) -> int:
     if not 0 < options.scale < inf or (options.rounds is not None and options.rounds < 1):
         parser.error("--scale and --rounds must be positive")
     cases = list(dict.fromkeys(case for name in options.names for case in groups[name]))
-    cases = cases or [case for case in CASES.values() if options.list or not case.is_opt_in]
+    takes_all = options.list or options.page
+    cases = cases or [case for case in CASES.values() if takes_all or not case.is_opt_in]
     cases = [replace(case, rows=rows) for case in cases if (rows := _choose_rows(case, options))]
+    if options.chart and (options.only or not any(case.draw for case in cases)):
+        parser.error("--chart needs the whole of wheel_or_heap")
     if not cases:
         parser.error("no row is left to measure; see --list")
 
@@ -52,15 +56,15 @@ def main(argv: list[str] | None = None) -> int:
         _list(cases)
         return 0
     if options.solo is None:
-        return _compare(cases, options.rounds, options.scale, options.chart)
+        return _compare(cases, options)
 
     if len(cases) != 1:
         parser.error("--solo needs exactly one case")
     [case] = cases
-    matches = [each for each in case.entrants if f"{each}/".startswith(f"{options.solo}/")]
-    if not matches:
-        parser.error(f"{case.name} has only {', '.join(map(str, case.entrants))}")
-    entrant = next((each for each in matches if str(each) == options.solo), matches[0])
+    try:
+        entrant = case.find_entrant(options.solo)
+    except LookupError as error:
+        parser.error(str(error))
     with case.setting():
         print(json.dumps(run_here(case, entrant, options.scale)))
     return 0
@@ -79,6 +83,7 @@ def _build_parser() -> argparse.ArgumentParser:
     add("--targets", action="store_true", help="only the rows that have a target")
     add("--only", metavar="PART", help="only these contenders' rows: uvloop, aiodefer/trio, 10000")
     add("--before", type=Path, metavar="SRC", help="measure this source too, in the same rounds")
+    add("--page", action="store_true", help="only docs/performance.md's rows; end with its tables")
     add("--list", action="store_true", help="show the cases and their contenders")
     add("--solo", metavar="NAME[/LOOP[/SIZE]]", help="run one contender here, once; print JSON")
     add("--chart", type=Path, metavar="SVG", help="where wheel_or_heap draws its chart")
@@ -86,7 +91,7 @@ def _build_parser() -> argparse.ArgumentParser:
 
 
 def _choose_rows(case: Case, options: argparse.Namespace) -> tuple[Row, ...]:
-    rows = case.rows
+    rows = rows_on_page(case) if options.page else case.rows
     if options.targets:
         rows = [row for row in rows if row.target]
     if options.only:
@@ -104,16 +109,18 @@ def _list(cases: list[Case]) -> None:
         print(f"    {' '.join(map(str, case.entrants))}")
 
 
-def _compare(cases: list[Case], rounds: int | None, scale: float, chart: Path | None) -> int:
+def _compare(cases: list[Case], options: argparse.Namespace) -> int:
+    scale, chart = options.scale, options.chart
     print(describe_machine())
     if scale != 1:
         print(f"\nWorkloads are scaled by {scale:g}. The targets are meant for full scale.")
-    has_failed = False
+    has_failed, readings = False, {}
     with ExitStack() as settings:
         for case in cases:
             settings.enter_context(case.setting())
-            began, count = time.monotonic(), rounds or case.rounds
+            began, count = time.monotonic(), options.rounds or case.rounds
             outcome = run_rounds(case, count, scale)
+            readings[case.name] = outcome.readings
             print(f"\n### {case.name}\n\n{case.summary} Rounds: {count}.\n")
             print(to_table(case, outcome.readings, scale), flush=True)
             print(f"{case.name} took {time.monotonic() - began:.0f} s", file=sys.stderr)
@@ -123,6 +130,8 @@ def _compare(cases: list[Case], rounds: int | None, scale: float, chart: Path | 
             if case.draw and chart and not outcome.failures:
                 current = (each for each in case.entrants if each.source is None)
                 case.draw({each.scaled(scale): outcome.readings[each] for each in current}, chart)
+    if options.page:
+        print("\n# For docs/performance.md", *to_page(readings), sep="\n\n")
     return int(has_failed)
 
 

@@ -1,15 +1,20 @@
 """The benchmark at a tiny scale. Its cases check their own work; nothing here judges speed."""
 
+import asyncio
 import json
+import sys
+import time
 from dataclasses import replace
 from math import isfinite
+from unittest.mock import MagicMock
 
 import pytest
 
 from benchmarks.__main__ import main
-from benchmarks.contenders.in_memory import Aiodefer
+from benchmarks.contenders import is_ours
+from benchmarks.contenders.in_memory import Aiodefer, open_contender
 from benchmarks.harness.cases import Case, Entrant, Figure, Row, Target, WorkNotDoneError
-from benchmarks.harness.running import run_here
+from benchmarks.harness.running import PROJECT, Outcome, run_here
 from benchmarks.harness.tables import to_table
 from benchmarks.suites import CASES
 
@@ -107,6 +112,112 @@ def test_solo_runs_one_contender_in_this_process(monkeypatch, capsys):
     assert json.loads(capsys.readouterr().out).keys() == {"CPU per job"}
 
 
+def test_before_imports_the_other_source_for_our_contenders_alone(tmp_path, capsys):
+    (tmp_path / "aiodefer").mkdir()
+    (tmp_path / "aiodefer" / "__init__.py").write_text("raise ImportError('the other source')")
+
+    assert main(["next_after", "--rounds=1", "--scale=0.01", f"--before={tmp_path}"]) == 1
+
+    printed = capsys.readouterr()
+    *now, median_before, _ = printed.out.splitlines()[-1].strip("|").split("|")
+    assert "failed" not in "".join(now)
+    assert median_before.strip() == "failed"
+    assert printed.err.count("ImportError: the other source") == 1
+    assert f"aiodefer/none/10000 from {tmp_path.resolve()} failed" in printed.err
+
+
+@pytest.mark.parametrize(("baseline", "ratio"), [("call_later", "4.00x"), ("aiodefer", "2.00x")])
+def test_before_shares_a_baseline_unless_that_is_ours_too(tmp_path, baseline, ratio):
+    row = Row(TIME, Entrant("listening", 10), Entrant(baseline, 10)).with_before(tmp_path, is_ours)
+    readings = {
+        each: [{"Time": (0.002 if each.source else 0.001) * (2 if each.name != baseline else 1)}]
+        for each in row.entrants
+    }
+    assert to_table(Case(None, (row,)), readings, 1).endswith(
+        f"| 2.00x |  |  | 4.00 ms | {ratio} |"
+    )
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="eager tasks came with Python 3.12")
+def test_the_eager_baseline_runs_a_callback_within_its_timer():
+    async def find_order(name):
+        order, loop = [], asyncio.get_running_loop()
+
+        async def job():
+            order.append("job")
+
+        async with open_contender(name) as contender:
+            await contender.schedule([0], job)
+            loop.call_later(1e-6, order.append, "next timer")
+            time.sleep(0.02)  # Both are due in the same turn.
+            await asyncio.sleep(0.01)
+        return order
+
+    assert asyncio.run(find_order("eager")) == ["job", "next timer"]
+    assert asyncio.run(find_order("call_later")) == ["next timer", "job"]
+
+
+@pytest.fixture
+def measured(monkeypatch):
+    """The cases that `main` ran. In their readings aiodefer takes 3 µs, and any other 2 µs."""
+    cases = {}
+
+    def make_up_readings(case, rounds, scale):
+        cases[case.name] = case
+        labels = [
+            each.label for row in case.rows for each in (row.figure, row.baseline_figure) if each
+        ]
+        readings = {
+            each: [dict.fromkeys(labels, 3e-6 if is_ours(each) else 2e-6)] for each in case.entrants
+        }
+        return Outcome(readings, {})
+
+    monkeypatch.setattr("benchmarks.__main__.run_rounds", make_up_readings)
+    monkeypatch.setattr("benchmarks.__main__.ExitStack", MagicMock)  # Starts no database.
+    return cases
+
+
+def test_long_cases_are_opt_in(measured):
+    main([])
+    assert next(iter(measured)) == "batches"
+    assert {"stalls", "drain"} <= measured.keys()
+    assert not {"million", "drain_at_scale"} & measured.keys()
+    main(["all"])
+    assert measured.keys() == CASES.keys()
+
+
+def test_rows_can_be_narrowed(measured):
+    main(["burst", "--targets", "--only=uvloop"])
+    entrants = measured["burst"].entrants
+    assert list(map(str, entrants)) == ["aiodefer/uvloop/100000", "call_later/uvloop/100000"]
+
+
+def test_the_page_leaves_out_what_was_not_measured(measured, capsys):
+    main(["--page", "cancel"])
+    cell = "3.00 µs, 1.50\N{MULTIPLICATION SIGN}"
+    assert capsys.readouterr().out.endswith(
+        "# For docs/performance.md\n\n## Features\n\n"
+        f"|  | asyncio | uvloop |\n|---|---|---|\n| Cancel | {cell} | {cell} |\n"
+    )
+
+
+def test_the_benchmark_prints_every_published_line(measured, capsys):
+    def find_lines(text):
+        sections = (each.partition("\n") for each in text.split("\n## ")[1:])
+        return {
+            (title, line.split("|")[1], line.count("|"))
+            for title, _, body in sections
+            if title != "Eager tasks" or sys.version_info >= (3, 12)
+            for line in body.splitlines()
+            if line.startswith("|")
+        }
+
+    main(["--page"])
+    published = find_lines((PROJECT / "docs" / "performance.md").read_text(encoding="utf-8"))
+    assert published
+    assert published <= find_lines(capsys.readouterr().out)
+
+
 def test_list_takes_suites_and_cases(capsys):
     assert main(["--list", "triggers", "churn"]) == 0
     listed = capsys.readouterr().out
@@ -116,7 +227,17 @@ def test_list_takes_suites_and_cases(capsys):
 
 
 @pytest.mark.parametrize(
-    "arguments", [["nothing"], ["--scale=0"], ["--rounds=0"], ["core", "--solo=aiodefer"]]
+    "arguments",
+    [
+        ["nothing"],
+        ["--scale=0"],
+        ["--rounds=0"],
+        ["core", "--solo=aiodefer"],
+        ["burst", "--solo=nobody"],
+        ["burst", "--only=nobody"],
+        ["burst", "--before=nowhere"],
+        ["burst", "--chart=chart.svg"],
+    ],
 )
 def test_bad_arguments_are_refused(arguments):
     with pytest.raises(SystemExit, match="2"):

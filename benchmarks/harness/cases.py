@@ -40,6 +40,10 @@ class Entrant:
     def scaled(self, scale: float) -> Self:
         return replace(self, size=ceil(self.size * scale), backlog=ceil(self.backlog * scale))
 
+    def answers_to(self, name: str) -> bool:
+        """Whether `name` is its whole `str`, or that up to a slash."""
+        return f"{self}/".startswith(f"{name}/")
+
     def __str__(self) -> str:
         workers = f"/workers={self.workers}" if self.workers > 1 else ""
         backlog = f"/backlog={self.backlog}" if self.backlog else ""
@@ -134,6 +138,13 @@ class Case:
     @property
     def entrants(self) -> list[Entrant]:
         return list(dict.fromkeys(each for row in self.rows for each in row.entrants))
+
+    def find_entrant(self, name: str) -> Entrant:
+        """The one that is called exactly that, or else the first that answers to it."""
+        matches = [each for each in self.entrants if each.answers_to(name)]
+        if not matches:
+            raise LookupError(f"{self.name} has only {', '.join(map(str, self.entrants))}")
+        return next((each for each in matches if str(each) == name), matches[0])
 
 
 def case(*rows: Iterable[Row], **options) -> Callable[[Measure], Case]:

@@ -7,6 +7,7 @@ from statistics import median
 from .cases import Case, Entrant, Figure, Readings, Row
 
 _HEADER = ("Figure", "Loop", "Contender (size)", "Median", "Against", "Median", "Ratio (range)")
+_TIMES = "\N{MULTIPLICATION SIGN}"
 _PER_SECOND = {"ms": 1e3, "µs": 1e6}
 
 
@@ -19,6 +20,15 @@ def to_table(case: Case, readings: Readings, scale: float) -> str:
         for row, cells in zip(case.rows, lines, strict=True):
             cells += _cells_before(row.before, readings) if row.before else ["", ""]
     return to_markdown(header, lines)
+
+
+def to_cell(row: Row, readings: Readings) -> str:
+    """A row in brief: its median, and its ratio if it has a baseline."""
+    ours, theirs = _series(row, readings)
+    figure = _show_median(ours, row.figure)
+    if row.baseline is None:
+        return figure
+    return f"{figure}, {_judge(row, ours, theirs)[0].replace('x', _TIMES)}"
 
 
 def to_markdown(header: list[str], lines: list[list[str]]) -> str:

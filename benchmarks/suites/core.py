@@ -31,6 +31,9 @@ from .rows import CPU, CPU_PER_CALL, LATENESS, LOOPS, MEMORY, on_both_loops
 WALL = Figure("Time per job", "µs")
 EARLY = Figure("Jobs started early")
 
+ALTERNATIVES = ("sleeping-task", "aiojobs", "APScheduler")
+HAS_EAGER_TASKS = sys.version_info >= (3, 12)
+
 _FROM_3_13 = sys.version_info >= (3, 13)
 
 
@@ -38,15 +41,13 @@ def _on_trio(figure: Figure, size: int) -> Row:
     return Row(figure, Entrant("aiodefer", size, "trio"), Entrant("trio-task", size, "trio"))
 
 
-def also_shown(figure: Figure, size: int) -> Iterator[Row]:
-    """Trio, and the alternatives on asyncio. To save time, cases give them less to do."""
-    yield _on_trio(figure, size)
-    for name in ("sleeping-task", "aiojobs", "APScheduler"):
+def _alternatives(figure: Figure, size: int) -> Iterator[Row]:
+    for name in ALTERNATIVES:
         yield Row(figure, Entrant(name, size), Entrant("call_later", size))
 
 
 def _against_eager(size: int) -> Iterator[Row]:
-    if sys.version_info >= (3, 12):
+    if HAS_EAGER_TASKS:
         yield from on_both_loops(CPU, size, against="eager")
 
 
@@ -65,7 +66,7 @@ async def _run_batches(entrant: Entrant, counter: RunCounter, callback) -> Readi
 @case(
     on_both_loops(CPU, 100_000, (0.85 if _FROM_3_13 else 1.1, 1.7)),
     _against_eager(100_000),
-    also_shown(CPU, 10_000),
+    [_on_trio(CPU, 10_000)],
 )
 async def batches(entrant: Entrant) -> Reading:
     """CPU to schedule and run jobs in batches of 100, each due in 1 ms.
@@ -120,7 +121,7 @@ async def burst(entrant: Entrant) -> Reading:
     return {CPU: cpu / entrant.size}
 
 
-@case(on_both_loops(MEMORY, 100_000, (1.05, 0.55)), also_shown(MEMORY, 40_000), rounds=1)
+@case(on_both_loops(MEMORY, 100_000, (1.05, 0.55)), [_on_trio(MEMORY, 40_000)], rounds=1)
 async def memory(entrant: Entrant) -> Reading:
     """Memory per pending job.
 
@@ -204,7 +205,8 @@ def _none_early() -> Iterator[Row]:
 
 @case(
     on_both_loops(LATENESS, 1000, (0.001, 0.001), of="excess"),
-    also_shown(LATENESS, 1000),
+    [_on_trio(LATENESS, 1000)],
+    _alternatives(LATENESS, 1000),
     _none_early(),
     is_opt_in=True,
 )
@@ -292,6 +294,18 @@ async def threads(entrant: Entrant) -> Reading:
     return reading
 
 
+@case(_alternatives(CPU, 10_000), is_opt_in=True)
+async def other_batches(entrant: Entrant) -> Reading:
+    """As `batches`, for other ways to run a job later. To save time, they get fewer jobs."""
+    return await batches.measure(entrant)
+
+
+@case(_alternatives(MEMORY, 40_000), rounds=1, is_opt_in=True)
+async def other_memory(entrant: Entrant) -> Reading:
+    """As `memory`, for other ways to run a job later. To save time, they get fewer jobs."""
+    return await memory.measure(entrant)
+
+
 CASES = [
     batches,
     suspending,
@@ -304,4 +318,6 @@ CASES = [
     reset,
     lateness,
     threads,
+    other_batches,
+    other_memory,
 ]

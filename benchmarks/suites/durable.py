@@ -158,6 +158,7 @@ async def enqueue(entrant: Entrant) -> Reading:
     ],
     (Row(MEDIAN_LATENESS, _waiting(name), _waiting("PgQueuer")) for name in STORES),
     rounds=2,
+    is_opt_in=True,
     setting=shared_cluster,
 )
 async def stored_lateness(entrant: Entrant) -> Reading:

@@ -176,19 +176,20 @@ def _against_purge(figure: Figure, name: str, target: Target) -> Row:
 
 
 @case(
+    [_against_purge(CANCEL_STALL, "heap", Target("≤", 0.1))],
     (_against_purge(CANCEL_STALL, name, Target("≤", 0.25)) for name in WHEELS),
     [_against_purge(CASCADE_STALL, "hierarchical", Target("≤", 0.25))],
     rounds=2,
     is_opt_in=True,
 )
 async def mass_cancel(entrant: Entrant) -> Reading:
-    """Longest stall on a wheel while 90% of 1,000,000 jobs are cancelled, and while they cascade.
+    """Longest stall on each structure while 90% of 1,000,000 jobs are cancelled, or cascade.
 
     The cancelling and the baseline are those of `stalls`, and the collector is off.
 
     On the hierarchical wheel all the jobs wait in one upper slot. Before the cancelling, its clock
     skips to that slot, and the stall is timed until a job that is due then has run. The wheel's
-    metrics must show that every job cascaded. The hashed wheel has no cascades.
+    metrics must show that every job cascaded. The other structures have no cascades.
     """
     slot = 64**3 * 0.001  # The span of a slot on the wheel's fourth level.
     delays, counter = random_delays(entrant.size, 1.3 * slot, 1.7 * slot), RunCounter()

@@ -1,0 +1,155 @@
+"""The tables of docs/performance.md, as a choice from the cases' rows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .harness.cases import Case, Figure, Readings, Row
+from .harness.tables import to_cell, to_markdown
+from .suites import core, durable, scale, triggers
+from .suites.rows import CPU, CPU_PER_CALL, LATENESS, LOOPS, MEDIAN_LATENESS, MEMORY
+
+
+@dataclass(frozen=True)
+class Line:
+    """One figure of one case.
+
+    Attributes:
+        cells: For each column a contender as `--solo` names it, or `"contender : baseline"` to
+            show their ratio too. An empty one stays empty.
+    """
+
+    label: str
+    case: Case
+    figure: Figure
+    cells: tuple[str, ...]
+
+    @property
+    def rows(self) -> list[Row | None]:
+        return [self._find(*cell.split(" : ")) if cell else None for cell in self.cells]
+
+    def _find(self, subject: str, baseline: str | None = None) -> Row:
+        if baseline is None:
+            return Row(self.figure, self.case.find_entrant(subject))
+        for row in self.case.rows:
+            is_pair = row.subject.answers_to(subject) and row.baseline.answers_to(baseline)
+            if is_pair and row.figure == self.figure:
+                return row
+        raise LookupError(f"{self.case.name} does not compare {subject} with {baseline}")
+
+
+@dataclass(frozen=True)
+class Table:
+    """`title` is the heading that it stands under."""
+
+    title: str
+    columns: tuple[str, ...]
+    lines: tuple[Line, ...]
+
+
+def _on_loops(subject: str = "aiodefer/{}", baseline: str = "call_later") -> tuple[str, ...]:
+    return tuple(f"{subject.format(loop)} : {baseline}" for loop in LOOPS)
+
+
+def _eager_lines() -> Iterator[Line]:
+    if not core.HAS_EAGER_TASKS:
+        return
+    for label, case in (
+        ("Batches of 100", core.batches),
+        ("Batches, callback suspends", core.suspending),
+        ("Burst of 100,000", core.burst),
+    ):
+        yield Line(f"{label}, against the plain baseline", case, CPU, _on_loops())
+        yield Line(f"{label}, against the eager one", case, CPU, _on_loops(baseline="eager"))
+
+
+_TRIO = "aiodefer/trio : trio-task"
+_NOT_ON_TRIO = (*_on_loops(), "")
+_LIBRARIES = tuple(f"{name} : call_later" for name in core.ALTERNATIVES)
+_STRUCTURES = ("heap", "hashed", "hierarchical")
+_QUEUES = (*durable.STORES, "PgQueuer", "Procrastinate")
+_PUNCTUAL = ("aiodefer/asyncio", "call_later/asyncio", "aiodefer/uvloop", "call_later/uvloop")
+
+
+def _on_stores(variant: str) -> tuple[str, ...]:
+    return (*(f"{store}/uvloop/20000/{variant}" for store in durable.STORES), "", "")
+
+
+_COSTS = (
+    Line("Batches of 100", core.batches, CPU, (*_on_loops(), _TRIO)),
+    Line("Batches, callback suspends", core.suspending, CPU, _NOT_ON_TRIO),
+    Line("Burst of 10,000", core.burst, CPU, (*_on_loops("aiodefer/{}/10000"), _TRIO)),
+    Line("Burst of 100,000", core.burst, CPU, _NOT_ON_TRIO),
+    Line("Memory per pending job", core.memory, MEMORY, (*_on_loops(), _TRIO)),
+)
+_FEATURES = (
+    Line("Cancel", core.cancel, CPU_PER_CALL, _on_loops()),
+    Line("Reset", core.reset, CPU_PER_CALL, _on_loops()),
+    Line("Debounce", triggers.debounce, CPU_PER_CALL, _on_loops()),
+    Line("Key and timeout", core.keyed, CPU, _on_loops()),
+    Line("Sync callback", core.sync, CPU, _on_loops()),
+    Line("From 4 threads", core.threads, CPU, _on_loops()),
+    Line("Idle listener", core.listener, CPU, _on_loops("listening/{}", "aiodefer")),
+)
+_ALTERNATIVES = (
+    Line("Batches of 100", core.other_batches, CPU, _LIBRARIES),
+    Line("Memory per pending job", core.other_memory, MEMORY, _LIBRARIES),
+)
+_LATENESS = (
+    Line("Lateness, p99", core.lateness, LATENESS, _PUNCTUAL),
+    Line("Jobs started early", core.lateness, core.EARLY, _PUNCTUAL),
+)
+_STALLS = tuple(
+    Line(label, case, scale.STALL, (f"{name} : call_later", "call_later"))
+    for label, case, name in (
+        ("100,000 jobs fall due together", scale.due_together, "heap"),
+        ("90% of a million are cancelled", scale.stalls, "cancel"),
+        ("A stop drops a million", scale.stalls, "stop"),
+    )
+)
+_TIMERS = (
+    Line("CPU per job", scale.million, CPU, _STRUCTURES),
+    Line("Memory per pending job", scale.million, MEMORY, _STRUCTURES),
+    Line("Stall while 90% are cancelled", scale.mass_cancel, scale.CANCEL_STALL, _STRUCTURES),
+)
+_STORED = (
+    Line("Drain", durable.drain, durable.DRAIN_RATE, _QUEUES),
+    Line("Drain, 2 workers", durable.drain_at_scale, durable.DRAIN_RATE, _on_stores("workers=2")),
+    Line(
+        "Drain, a million more not due",
+        durable.drain_at_scale,
+        durable.DRAIN_RATE,
+        _on_stores("backlog=1000000"),
+    ),
+    Line("Enqueue", durable.enqueue, durable.ENQUEUE_RATE, _QUEUES),
+    Line("Lateness, p50", durable.stored_lateness, MEDIAN_LATENESS, (*_QUEUES[:3], "")),
+    Line("Lateness, p99", durable.stored_lateness, LATENESS, (*_QUEUES[:3], "")),
+)
+
+TABLES = (
+    Table("A plain job", (*LOOPS, "trio"), _COSTS),
+    Table("Eager tasks", LOOPS, tuple(_eager_lines())),
+    Table("Features", LOOPS, _FEATURES),
+    Table("Alternatives", ("A sleeping task", "aiojobs", "APScheduler"), _ALTERNATIVES),
+    Table("Lateness", ("asyncio", "Its baseline", "uvloop", "Its baseline"), _LATENESS),
+    Table("Stalls", ("aiodefer", "Baseline"), _STALLS),
+    Table("Heap or wheel", ("Heap", "Hashed wheel", "Hierarchical wheel"), _TIMERS),
+    Table("Durable jobs", ("PostgreSQL", "SQLite", "PgQueuer", "Procrastinate"), _STORED),
+)
+
+
+def rows_on_page(case: Case) -> list[Row]:
+    lines = (line for table in TABLES for line in table.lines if line.case is case)
+    return list(dict.fromkeys(row for line in lines for row in line.rows if row))
+
+
+def to_page(readings: dict[str, Readings]) -> Iterator[str]:
+    """Each table under its heading, less the lines that lack a reading. The keys name cases."""
+    for table in TABLES:
+        lines = []
+        for line in table.lines:
+            measured = readings.get(line.case.name, {})
+            if all(each in measured for row in line.rows if row for each in row.entrants):
+                cells = (to_cell(row, measured) if row else "" for row in line.rows)
+                lines.append([line.label, *cells])
+        if lines:
+            yield f"## {table.title}\n\n{to_markdown(['', *table.columns], lines)}"
