@@ -10,6 +10,20 @@ from aiodefer._errors import CronError
 
 _EXAMPLE = "pass an IANA name such as 'Europe/Berlin', or a tzinfo"
 
+# Abbreviations that people pass for a zone, and where they are most used.
+_ABBREVIATIONS = {
+    "PT PST PDT": "America/Los_Angeles",
+    "MT MST MDT": "America/Denver America/Phoenix",
+    "CT CDT": "America/Chicago",
+    "CST": "America/Chicago Asia/Shanghai",
+    "ET EST EDT": "America/New_York",
+    "BST": "Europe/London Asia/Dhaka",
+    "CEST": "Europe/Berlin",
+    "IST": "Asia/Kolkata Asia/Jerusalem Europe/Dublin",
+    "JST": "Asia/Tokyo",
+    "AEST AEDT": "Australia/Sydney Australia/Brisbane",
+}
+
 
 def to_zone(tz: object) -> tzinfo:
     if isinstance(tz, str):
@@ -59,9 +73,32 @@ def _remedy(name: str) -> str:
     zones = sorted(zoneinfo.available_timezones())
     if not zones:
         return "this system has no time zone database, so install the tzdata package"
-    # Among abbreviations a near miss is no guide: 'CEST' is not a misspelling of 'EST'.
-    zones = [zone for zone in zones if not zone.isupper() or zone == name.upper()]
-    spellings = {zone.rpartition("/")[2].lower(): zone for zone in zones}
-    spellings |= {zone.lower(): zone for zone in zones}
-    close = difflib.get_close_matches(name[:100].lower(), spellings, n=1, cutoff=0.8)
-    return f"did you mean {spellings[close[0]]!r}?" if close else _EXAMPLE
+    for abbreviations, examples in _ABBREVIATIONS.items():
+        if name.upper() in abbreviations.split():
+            listed = " or ".join(map(repr, examples.split()))
+            return f"that is an abbreviation, so pass the IANA name of your place, such as {listed}"
+    meant = _zones_meant(name[:100].lower().replace(" ", "_"), zones)
+    return f"did you mean {meant[0]!r}?" if len(meant) == 1 else _EXAMPLE
+
+
+def _zones_meant(name: str, zones: list[str]) -> list[str]:
+    """The zones of which `name` is another spelling. A wrong guess is worse than none."""
+    spellings = {zone.lower(): zone for zone in zones}
+    if name in spellings:
+        return [spellings[name]]
+    region, _, city = name.rpartition("/")
+    meant = []
+    for spelling, zone in spellings.items():
+        its_region, _, its_city = spelling.rpartition("/")
+        if region:
+            # Each part alone, or a shared region would make 'Mumbai' look like 'Dubai'.
+            is_meant = _is_close(region, its_region, 0.75) and _is_close(city, its_city, 0.85)
+        else:
+            is_meant = city == its_city
+        if is_meant and its_region != "etc":  # There, a near miss is another offset.
+            meant.append(zone)
+    return meant
+
+
+def _is_close(typed: str, known: str, likeness: float) -> bool:
+    return bool(difflib.get_close_matches(typed, [known], cutoff=likeness))
