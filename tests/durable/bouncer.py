@@ -1,4 +1,4 @@
-"""A throwaway PgBouncer in transaction mode, in front of a `Cluster`."""
+"""A throwaway PgBouncer, by default in transaction mode, in front of a `Cluster`."""
 
 import shutil
 import subprocess
@@ -8,8 +8,6 @@ import psycopg
 
 _PORT = 6432  # It only names the socket, which is in the cluster's own directory.
 
-# Fewer server connections than any test has clients, handed out in turn, so that no client meets
-# the same session twice running.
 _SETTINGS = """
 [databases]
 * = host={directory} port=5432 user=postgres
@@ -18,13 +16,14 @@ _SETTINGS = """
 unix_socket_dir = {directory}
 listen_port = {port}
 auth_type = any
-pool_mode = transaction
-default_pool_size = 3
-server_round_robin = 1
 max_client_conn = 200
 log_connections = 0
 log_disconnections = 0
 """
+
+# Fewer server connections than any test has clients, handed out in turn, so that no client meets
+# the same session twice running.
+_POOL = {"pool_mode": "transaction", "default_pool_size": 3, "server_round_robin": 1}
 
 
 def find_pgbouncer():
@@ -34,13 +33,14 @@ def find_pgbouncer():
 class Bouncer:
     """Use it with `with`, then connect to `url()`."""
 
-    def __init__(self, cluster):
+    def __init__(self, cluster, **pool):
         self._cluster = cluster
+        self._pool = "".join(f"{name} = {value}\n" for name, value in (_POOL | pool).items())
 
     def __enter__(self):
         directory = self._cluster.directory
         settings, log = directory / "pgbouncer.ini", directory / "pgbouncer.log"
-        settings.write_text(_SETTINGS.format(directory=directory, port=_PORT))
+        settings.write_text(_SETTINGS.format(directory=directory, port=_PORT) + self._pool)
         with log.open("a") as output:
             self._process = subprocess.Popen(
                 [find_pgbouncer(), settings],

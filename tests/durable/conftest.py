@@ -9,7 +9,6 @@ from aiodefer.durable import DurableScheduler
 from aiodefer.testing import ManualClock
 
 from .bouncer import Bouncer, find_pgbouncer
-from .cluster import Cluster, find_binaries
 from .databases import Postgres, Sqlite
 from .support import START, Workers
 
@@ -32,17 +31,6 @@ def skip_for_want_of(reason):
     (pytest.fail if os.environ.get("AIODEFER_TEST_NO_SKIP") == "1" else pytest.skip)(reason)
 
 
-@pytest.fixture(scope="session")
-def cluster():
-    """A server of this process's own, which a test may stop and start."""
-    if find_binaries() is None:
-        skip_for_want_of(
-            "PostgreSQL's initdb is not installed; install it, or set AIODEFER_TEST_POSTGRES"
-        )
-    with Cluster() as cluster:
-        yield cluster
-
-
 @pytest.fixture
 def postgres(request):
     server = os.environ.get("AIODEFER_TEST_POSTGRES") or request.getfixturevalue("cluster").url()
@@ -52,14 +40,14 @@ def postgres(request):
 
 
 @pytest.fixture
-def pooled(cluster):
-    """A database of its own, behind a PgBouncer of its own."""
+def pooled(request, cluster):
+    """A database of its own, behind a PgBouncer of its own. A parameter changes its settings."""
     if find_pgbouncer() is None:
         skip_for_want_of("PgBouncer is not installed")
     name = f"test_{uuid.uuid4().hex}"
     with psycopg.connect(cluster.url(), autocommit=True) as connection:
         connection.execute(f"CREATE DATABASE {name}")
-        with Bouncer(cluster) as bouncer:
+        with Bouncer(cluster, **getattr(request, "param", {})) as bouncer:
             yield Postgres(bouncer.url(name))
         connection.execute(f"DROP DATABASE {name} WITH (FORCE)")
 

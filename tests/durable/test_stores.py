@@ -57,9 +57,7 @@ def all_that_shows(error):
     ("url", "words"),
     [
         ("jobs.db", "scheme"),
-        ("host=localhost password=s3cret", "scheme"),
         ("mysql://me:s3cret@localhost/db", "'mysql'"),
-        ("postgresql+asyncpg://me:s3cret@localhost/db", "write sqlite:///"),
         ("sqlite://", "memory"),
         ("sqlite:///:memory:", "memory"),
         ("sqlite://me:s3cret@localhost/jobs.db", "no host"),

@@ -1,38 +1,23 @@
-"""The store for many hosts: PostgreSQL, through psycopg's blocking API.
+"""The store for many hosts: a connection to PostgreSQL, through psycopg's blocking API.
 
-psycopg's async API needs asyncio; this one serves every loop, from a thread.
+psycopg's async API needs asyncio; this one serves every loop, from a thread. Nothing may outlast
+a transaction on the server's session, which a pooler hands from client to client.
 """
 
-import json
 import os
-import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import psycopg
 
-from aiodefer.durable._rules.row import Micros, Row, RowState
+from aiodefer.durable._rules.row import Micros
 
-from .base import (
-    COLUMNS,
-    IS_SUSPECT,
-    ON_CONFLICT_UPDATE,
-    PATIENCE,
-    RejectedError,
-    Store,
-    StoreError,
-)
+from .base import PATIENCE, VERSION, RejectedError, Store, StoreError
 from .migrations import POSTGRES_MIGRATIONS
-from .postgres_listener import CHANNEL, Listener
+from .postgres_listener import Listener
 from .postgres_server import Connection, Server
-
-# A key may have no row to lock, so it has an advisory lock: (_LOCK_SPACE, its stripe). Stripes
-# keep any number of batches within the server's lock table. Every version of aiodefer that
-# shares a store must agree on these, so they are as frozen as the schema.
-_LOCK_SPACE = 0x61696F64
-_STRIPES = 4096
-_MIGRATION_LOCK = -1
+from .postgres_statements import LOCK_SPACE, MIGRATION_LOCK, PostgresStatements
 
 # A thread cannot be cancelled, so the server must end whatever takes too long. That includes a
 # frozen worker's transaction, whose locks would otherwise stay.
@@ -41,34 +26,31 @@ _BEGIN = f"""BEGIN ISOLATION LEVEL READ COMMITTED;
     SET LOCAL statement_timeout = '{4 * PATIENCE:g}s';
     SET LOCAL idle_in_transaction_session_timeout = '{2 * PATIENCE:g}s';
     SET LOCAL jit = off"""
+# Every other value already waits for the disk, and some for more than `on` does.
+_FLUSH = """SELECT set_config('synchronous_commit', 'on', true)
+    WHERE current_setting('synchronous_commit') = 'off'"""
 # A queue goes from empty to huge faster than its statistics do, so leave the planner no choice.
-_BEGIN_WRITE = f"{_BEGIN}; SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off"
+_BY_INDEX = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off"
+_VERSION_AND_OIDS = f"""SELECT ({VERSION}), 'aiodefer_jobs'::regclass::oid,
+    (SELECT oid FROM pg_catalog.pg_database WHERE datname = current_database())"""
+# Each is one round trip.
+_BEGIN_READ = f"{_BEGIN}; {_VERSION_AND_OIDS}"
+_BEGIN_WRITE = f"{_BEGIN}; {_BY_INDEX}; {_FLUSH}; {_VERSION_AND_OIDS}"
 
-# Lists travel as JSON, which the standard library writes far faster than psycopg writes arrays.
-_TEXTS = "ARRAY(SELECT json_array_elements_text(%s::json))"
-_NUMBERS = "ARRAY(SELECT json_array_elements_text(%s::json)::bigint)"
-_IDS_OF_KEYS = """ARRAY(
-    SELECT found.id FROM json_array_elements_text(%s::json) AS wanted, LATERAL (
-        SELECT id FROM aiodefer_jobs
-        WHERE left(key, 500) = left(wanted, 500) AND key = wanted AND state <> 'failed'
-        OFFSET 0
-    ) AS found)"""
-_BY_IDS_AND_KEYS = f"id = ANY({_NUMBERS} || {_IDS_OF_KEYS}) ORDER BY id"
-_CLAIMABLE = f"""visible_at <= %s::bigint AND (name = ANY({_TEXTS}) OR state = 'cancelled')
-    AND (%s OR NOT {IS_SUSPECT}) ORDER BY visible_at, id"""
-_UPSERT = f"""INSERT INTO aiodefer_jobs ({COLUMNS})
-    SELECT {COLUMNS} FROM json_populate_recordset(NULL::aiodefer_jobs, %s::json)
-    {ON_CONFLICT_UPDATE}"""
+# Besides SELECT on `aiodefer_schema`, without which no transaction begins.
+_GRANTS = [
+    *(("table", "aiodefer_jobs", each) for each in ("SELECT", "INSERT", "UPDATE", "DELETE")),
+    ("sequence", "aiodefer_job_ids", "USAGE, UPDATE"),  # Either will do.
+    ("function", "pg_advisory_xact_lock(integer, integer)", "EXECUTE"),
+    ("function", "pg_notify(text, text)", "EXECUTE"),
+]
 
 # A forked child shares these with its parent, so it may neither use them nor close them.
 _inherited: list[Connection] = []
 
 
-def _to_json(values: Collection[object]) -> str:
-    return json.dumps(list(values), ensure_ascii=False)
-
-
 class PostgresStore(Store):
+    dialect = PostgresStatements
     migrations = POSTGRES_MIGRATIONS
 
     def __init__(self, server: Server) -> None:
@@ -76,73 +58,9 @@ class PostgresStore(Store):
         self._server = server
         self._connection: Connection | None = None
         self._pid = os.getpid()
-
-    def now(self) -> Micros:
-        [(now,)] = self._execute("SELECT (extract(epoch FROM clock_timestamp()) * 1e6)::bigint")
-        return int(now)
-
-    def reserve_ids(self, count: int) -> Sequence[int]:
-        ids = self._execute(
-            "SELECT nextval('aiodefer_job_ids') FROM generate_series(1, %s::integer)", count
-        )
-        return sorted(id for (id,) in ids)
-
-    def lock(self, ids: Collection[int], keys: Collection[str]) -> list[Row]:
-        if keys:
-            # A statement of its own, so that the next one sees what the last holder committed.
-            self._execute(
-                "SELECT pg_advisory_xact_lock(%s::integer, stripe::integer)"
-                " FROM json_array_elements_text(%s::json) AS stripe",
-                _LOCK_SPACE,
-                _to_json(sorted({zlib.crc32(key.encode()) % _STRIPES for key in keys})),
-            )
-        elif not ids:
-            return []
-        return self._select(f"{_BY_IDS_AND_KEYS} FOR UPDATE", _to_json(ids), _to_json(keys))
-
-    def lock_visible(
-        self, names: Collection[str], now: Micros, limit: int, *, suspects: bool
-    ) -> list[Row]:
-        return self._select(
-            f"{_CLAIMABLE} LIMIT %s::bigint FOR UPDATE SKIP LOCKED",
-            *(now, _to_json(names), suspects, limit),
-        )
-
-    def next_visible(
-        self, names: Collection[str], horizon: Micros, *, suspects: bool
-    ) -> Micros | None:
-        found = self._execute(
-            f"SELECT visible_at FROM aiodefer_jobs WHERE {_CLAIMABLE} LIMIT 1",
-            *(horizon, _to_json(names), suspects),
-        )
-        return found[0][0] if found else None
-
-    def write(self, rows: Collection[Row], deleted: Collection[int]) -> None:
-        if deleted:
-            self._execute(
-                f"DELETE FROM aiodefer_jobs WHERE id = ANY({_NUMBERS})", _to_json(deleted)
-            )
-        if rows:
-            self._execute(_UPSERT, _to_json([row._asdict() for row in rows]))
-
-    def find(self, *, id: int | None = None, key: str | None = None) -> list[Row]:
-        ids, keys = [] if id is None else [id], [] if key is None else [key]
-        return self._select(_BY_IDS_AND_KEYS, _to_json(ids), _to_json(keys))
-
-    def soonest(self, states: Collection[RowState], limit: int) -> list[Row]:
-        return self._select(
-            f"state = ANY({_TEXTS}) ORDER BY due_at, id LIMIT %s::bigint", _to_json(states), limit
-        )
-
-    def tally(self, now: Micros) -> list[tuple[RowState, int, int, Micros]]:
-        return self._execute(
-            "SELECT state, count(*), count(*) FILTER (WHERE due_at <= %s), min(due_at)"
-            " FROM aiodefer_jobs GROUP BY state",
-            now,
-        )
-
-    def announce(self, visible_at: Micros) -> None:
-        self._execute("SELECT pg_notify(%s, %s)", CHANNEL, str(visible_at))
+        self._cluster: int | None = None
+        # The cluster, table and database of the last write. A promoted standby has the same.
+        self._identity: tuple[int | None, ...] | None = None
 
     def watch(self, on_news: Callable[[Micros], None]) -> Callable[[], None]:
         return Listener(self._server, on_news).close
@@ -165,19 +83,29 @@ class PostgresStore(Store):
             )
             raise (RejectedError if rejected else StoreError)(self._server.explain(error)) from None
 
-    def _begin(self, *, write: bool) -> None:
-        begin = _BEGIN_WRITE if write else _BEGIN
+    def _begin(self, *, write: bool) -> tuple[int, bool]:
+        [(version, *oids)] = self._execute_or_connect(_BEGIN_WRITE if write else _BEGIN_READ)
+        if not write:
+            return version, False
+        earlier, self._identity = self._identity, (self._cluster, *oids)
+        return version, earlier not in (None, self._identity)
+
+    def _execute_or_connect(self, begin: str) -> list[Any]:
         if self._connection is not None and self._pid == os.getpid():
             try:
-                self._execute(begin)
-                return
+                return self._execute(begin)
             except psycopg.Error:
-                pass  # It died while idle. Nothing has been written, so a new one is as good.
+                # If it died while idle, nothing has been written, so a new one is as good.
+                if not self._connection.closed:
+                    raise
         self.close()
         self._connection, self._pid = self._server.connect(), os.getpid()
         self._check_encoding(self._connection.info.parameter_status("server_encoding"))
-        self._prepare_schema()
-        self._execute(begin)
+        # Two new clusters hand out the same oids. Some hosts withhold what tells them apart.
+        if self._has_grant("function", "pg_control_system()", "EXECUTE"):
+            [(self._cluster,)] = self._execute("SELECT system_identifier FROM pg_control_system()")
+        self._migrate()
+        return self._execute(begin)
 
     def _check_encoding(self, encoding: str | None) -> None:
         if encoding not in ("UTF8", "SQL_ASCII"):
@@ -186,10 +114,28 @@ class PostgresStore(Store):
                 "all text; use a database created with ENCODING 'UTF8'"
             )
 
+    def _obstacle_to_writing(self) -> str | None:
+        [(is_standby, is_read_only)] = self._execute(
+            "SELECT pg_is_in_recovery(), current_setting('transaction_read_only')::boolean"
+        )
+        if is_standby:
+            return "the server is a standby; name the primary in the URL, alone or as well"
+        if is_read_only:
+            return "its transactions are read-only; turn default_transaction_read_only off"
+        missing = [
+            f"GRANT {privilege.partition(',')[0]} ON {kind.upper()} {name}"
+            for kind, name, privilege in _GRANTS
+            if not self._has_grant(kind, name, privilege)
+        ]
+        return f"its role lacks privileges; it needs {' and '.join(missing)}" if missing else None
+
+    def _has_grant(self, kind: str, name: str, privilege: str) -> bool:
+        return bool(self._execute(f"SELECT has_{kind}_privilege('{name}', '{privilege}')")[0][0])
+
     def _begin_migration(self) -> None:
-        self._execute(f"{_BEGIN}; SET LOCAL lock_timeout = 0; SET LOCAL statement_timeout = 0")
         self._execute(
-            "SELECT pg_advisory_xact_lock(%s::integer, %s::integer)", _LOCK_SPACE, _MIGRATION_LOCK
+            f"{_BEGIN}; SET LOCAL lock_timeout = 0; SET LOCAL statement_timeout = 0; {_FLUSH};"
+            f" SELECT pg_advisory_xact_lock({LOCK_SPACE}, {MIGRATION_LOCK})"
         )
         if self._has_schema():
             # Every transaction reads this table first, so this waits for them and holds them off.
@@ -204,14 +150,10 @@ class PostgresStore(Store):
             )
         )
 
-    def _record_version(self, version: int) -> None:
-        self._execute("INSERT INTO aiodefer_schema VALUES (%s)", version)
-
-    def _select(self, condition: str, *parameters: object) -> list[Row]:
-        rows = self._execute(f"SELECT {COLUMNS} FROM aiodefer_jobs WHERE {condition}", *parameters)
-        return list(map(Row._make, rows))
-
-    def _execute(self, sql: str, *parameters: object) -> list[Any]:
+    def _execute(self, sql: str, /, *parameters: object) -> list[Any]:
+        """Without parameters, `sql` may be several statements. The rows are the last one's."""
         assert self._connection is not None
         cursor = self._connection.execute(sql, parameters or None)
+        while cursor.nextset():
+            pass
         return cursor.fetchall() if cursor.rownumber is not None else []

@@ -1,6 +1,5 @@
 """Hearing at once of jobs that other processes store."""
 
-import logging
 import selectors
 import socket
 import threading
@@ -8,22 +7,31 @@ from collections.abc import Callable
 
 import psycopg
 
+from aiodefer._log import logger
 from aiodefer.durable._rules.row import Micros
 
 from .postgres_server import Connection, Server
-
-CHANNEL = "aiodefer"
+from .postgres_statements import CHANNEL
 
 _RECONNECT_AFTER = 1.0
 
-logger = logging.getLogger("aiodefer")
+
+def _session_of(connection: Connection) -> int:
+    [(pid,)] = connection.execute("SELECT pg_backend_pid()").fetchall()
+    return int(pid)
 
 
-def _is_pooled(connection: Connection) -> bool:
-    """Whether it ends at a pooler, which makes up the process id that it tells its clients."""
-    return connection.execute("SELECT pg_backend_pid()").fetchone() != (
-        connection.info.backend_pid,
-    )
+def _keeps_its_session(connection: Connection, server: Server) -> bool:
+    """Whether it ends at the server itself, or at a pooler in session mode."""
+    own = _session_of(connection)
+    if own == connection.info.backend_pid:  # A pooler makes up the one that it tells its clients.
+        return True
+    # In transaction mode, a pooler either moves this client on or lends its session to the next.
+    with server.connect() as other:
+        return all(
+            _session_of(connection) == _session_of(connection) == own != _session_of(other)
+            for _ in range(5)
+        )
 
 
 class Listener:
@@ -55,9 +63,9 @@ class Listener:
 
     def _listen(self) -> None:
         with self._server.connect() as connection, selectors.DefaultSelector() as selector:
-            if _is_pooled(connection):
+            if not _keeps_its_session(connection, self._server):
                 # The LISTEN would stay on a shared session, and its news go to other clients.
-                logger.info("Polling for new jobs, since %s is a pooler", self._server.label)
+                logger.info("Polling for new jobs, since %s pools transactions", self._server.label)
                 self._closed.set()
                 return
             connection.execute(f"LISTEN {CHANNEL}")

@@ -1,12 +1,17 @@
 """How to reach a PostgreSQL server, and how to speak of it without giving its password away."""
 
+import os
+import re
 from typing import Any, TypeAlias
 from urllib.parse import quote
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
+from psycopg.abc import Buffer
+from psycopg.adapt import Loader
 
 from .base import PATIENCE
+from .postgres_url import is_secret
+from .statements import to_text
 
 Connection: TypeAlias = psycopg.Connection[tuple[Any, ...]]
 
@@ -20,63 +25,75 @@ _DEFAULTS = {
     "fallback_application_name": "aiodefer",
 }
 
+# What the settings in a label look like. Any other may be two parts that a slip has joined.
+_PLAIN = {
+    "user": r"[\w.@-]*",
+    "host": r"((/[\w./@-]*(:[\w-]+){2}|[\w./-]*|[\da-fA-F.]*(:[\da-fA-F.]*){2,}(%\w+)?)(,|$))*",
+    "dbname": r"[\w.-]*",
+}
+
+_GRANT_REMEDY = (
+    "check that the search_path names a schema that exists, and GRANT the role USAGE on it (and "
+    "CREATE, to make the store), SELECT on aiodefer_schema, SELECT, INSERT, UPDATE and DELETE on "
+    "aiodefer_jobs, and USAGE on the sequence aiodefer_job_ids"
+)
+
+
+class LenientText(Loader):
+    def load(self, data: Buffer) -> str:
+        return to_text(bytes(data))
+
 
 class Server:
     """The one object that holds a URL's secrets. `label` and `explain` are safe to show."""
 
-    def __init__(self, url: str) -> None:
-        settings = _parse(url)
-        if settings is None:
-            raise ValueError(
-                "the PostgreSQL URL cannot be read, and is not shown because it may hold a "
-                "password; write postgresql://user:password@host:port/database?option=value, "
-                "with libpq's options, and percent-encode any @ / ? & % or space inside a part"
-            )
-        self._settings: dict[str, Any] = _DEFAULTS | settings | {"client_encoding": "UTF8"}
-        self._secrets = [
-            value for name, value in settings.items() if "password" in name or "secret" in name
+    def __init__(self, settings: dict[str, str]) -> None:
+        self._settings: dict[str, Any] = _DEFAULTS | settings
+        if "," in (settings.get("host") or settings.get("hostaddr") or os.getenv("PGHOST", "")):
+            self._settings.setdefault("target_session_attrs", "read-write")
+        self._secrets = [value for name, value in settings.items() if is_secret(name)]
+        doubtful = [
+            name
+            for name, plain in _PLAIN.items()
+            if not re.fullmatch(plain, settings.get(name, ""))
         ]
-        self.label = _to_label(settings)
+        self._is_doubtful = bool(doubtful)
+        self.label = _to_label(settings | dict.fromkeys(doubtful, "***"))
 
     def connect(self) -> Connection:
-        # Nothing may stay on the server's session, which a pooler hands from client to client.
-        # With prepared statements, one client's name for COMMIT is another's for a query.
-        return psycopg.connect(**self._settings, autocommit=True, prepare_threshold=None)
+        connection = self._connect("UTF8")
+        if connection.info.parameter_status("server_encoding") == "SQL_ASCII":
+            # Such a server stores any bytes, but refuses to send bad ones to a UTF-8 client.
+            connection.close()
+            connection = self._connect("SQL_ASCII")
+        connection.adapters.register_loader("text", LenientText)
+        return connection
+
+    def _connect(self, encoding: str) -> Connection:
+        # With prepared statements, one client's name for COMMIT is another's for a query, once a
+        # pooler has handed the session on.
+        settings: dict[str, Any] = self._settings | {"client_encoding": encoding}
+        return psycopg.connect(**settings, autocommit=True, prepare_threshold=None)
 
     def explain(self, error: psycopg.Error) -> str:
-        reason = error.diag.message_primary or str(error)
-        for secret in filter(None, self._secrets):
-            reason = reason.replace(secret, "***")
-        return (
-            f"cannot use the store at {self.label}: {' '.join(reason.split())}; "
-            "check the server and the URL, then try again"
-        )
+        reason = " ".join((error.diag.message_primary or str(error)).split())
+        if self._is_doubtful:
+            reason = re.sub("[\"'].*", "***", reason)  # Servers quote names, whole or in part.
+        for secret in filter(str.strip, self._secrets):
+            reason = reason.replace(" ".join(secret.split()), "***")
+        remedy = "check the server and the URL, then try again"
+        if isinstance(
+            error, psycopg.errors.InsufficientPrivilege | psycopg.errors.InvalidSchemaName
+        ):
+            remedy = _GRANT_REMEDY
+        elif "unsupported startup parameter" in reason:
+            remedy = "PgBouncer refuses that option, so set it with ALTER ROLE ... SET instead"
+        return f"cannot use the store at {self.label}: {reason}; {remedy}"
 
 
 def _to_label(settings: dict[str, str]) -> str:
     """Built from the harmless settings, so that no secret can be overlooked."""
     user = f"{settings['user']}@" if "user" in settings else ""
-    host = quote(settings.get("host", ""), safe=",:")  # It may be a socket's directory.
+    host = quote(settings.get("host", ""), safe=",:*")  # It may be a socket's directory.
     port = f":{settings['port']}" if "port" in settings else ""
     return f"postgresql://{user}{host}{port}/{settings.get('dbname', '')}"
-
-
-def _parse(url: str) -> dict[str, str] | None:
-    """The settings in `url`, or None if it is malformed. libpq's own errors quote the password."""
-    try:
-        settings = {name: str(value) for name, value in conninfo_to_dict(url).items()}
-    except (psycopg.Error, ValueError):
-        return None
-    # An unescaped @ or / cuts a password in two, and libpq takes a piece for the host, the port,
-    # the user or the database. Those appear in messages.
-    authority, _, rest = url.partition("://")[2].partition("/")
-    ports = settings.get("port", "").replace(",", "")
-    if (
-        "\0" in url
-        or authority.count("@") > 1
-        or ("@" in authority and "password=" in authority.partition("?")[2])
-        or ("?" not in authority and "@" in rest.partition("?")[0])
-        or (ports and not ports.isdecimal())
-    ):
-        return None
-    return settings

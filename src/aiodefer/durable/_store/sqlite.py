@@ -1,40 +1,23 @@
-"""The store for one host: a SQLite file in WAL mode.
+"""The store for one host: a connection to a SQLite file in WAL mode."""
 
-A write transaction locks the whole file, so rows and keys need no locks of their own. Batches go
-in and out as one JSON text: `sqlite3` gives up the GIL for each row, and beside a busy thread it
-would wait 5 ms for each, with the file locked.
-"""
-
-import json
 import os
 import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from aiodefer.durable._rules.row import Micros, Row, RowState
+from aiodefer.durable._rules.row import Micros
 
-from .base import (
-    COLUMNS,
-    IS_SUSPECT,
-    ON_CONFLICT_UPDATE,
-    PATIENCE,
-    RejectedError,
-    Store,
-    StoreError,
-)
+from .base import PATIENCE, VERSION, RejectedError, Store, StoreError
 from .migrations import SQLITE_MIGRATIONS
+from .sqlite_statements import SqliteStatements
+from .statements import to_text
 
-_EACH = "(SELECT value FROM json_each(?))"
-_CLAIMABLE = f"""visible_at <= ? AND (name IN {_EACH} OR state = 'cancelled')
-    AND (? OR NOT {IS_SUSPECT})"""
-_UPSERT = f"""INSERT INTO aiodefer_jobs ({COLUMNS})
-    SELECT {", ".join(f"json_extract(value, '$[{n}]')" for n in range(len(Row._fields)))}
-    FROM json_each(?) WHERE true {ON_CONFLICT_UPDATE}"""
+_OLDEST_SQLITE = (3, 24)  # The first with upserts.
 
 _REMEDIES = {
     sqlite3.SQLITE_BUSY: f"another connection held it for {PATIENCE:g} s; try again",
@@ -42,83 +25,54 @@ _REMEDIES = {
     sqlite3.SQLITE_CANTOPEN: "check that its directory exists and can be written",
 }
 
+_VERSION_AND_TRAITS = f"""SELECT ({VERSION}),
+    (SELECT CAST(total(last_id) AS integer) FROM aiodefer_job_ids),
+    (SELECT schema_version FROM pragma_schema_version),
+    (SELECT total(length(sql)) FROM sqlite_master)"""
+# Dropping the three tables, and making them and their two indexes again.
+_CHANGES_TO_REMAKE = 8
 
-def _to_json(values: Collection[object]) -> str:
-    return json.dumps(list(values), ensure_ascii=False)
+
+class Traits(NamedTuple):
+    """What tells one store from the next at the same path, since a store holds no name."""
+
+    inode: int | None
+    last_id: int
+    schema_changes: int
+    schema_size: float
+
+    def continues(self, earlier: "Traits") -> bool:
+        is_remade = (
+            self.schema_size == earlier.schema_size
+            and self.schema_changes - earlier.schema_changes >= _CHANGES_TO_REMAKE
+        )
+        return self.inode == earlier.inode and self.last_id >= earlier.last_id and not is_remade
 
 
 def _primary_code(error: sqlite3.Error) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
-class SqliteStore(Store):
-    migrations = SQLITE_MIGRATIONS
-    clock_tick = 1000
+def _inode(path: str | Path) -> int | None:
+    try:
+        return os.stat(path).st_ino
+    except FileNotFoundError:
+        return None
 
-    def __init__(self, path: Path, label: str) -> None:
-        super().__init__(label)
+
+class SqliteStore(Store):
+    dialect = SqliteStatements
+    migrations = SQLITE_MIGRATIONS
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"sqlite:///{path}")
         self._path = path
         self._connection: sqlite3.Connection | None = None
-        self._in_use = threading.RLock()
+        self._inodes: dict[str | Path, int | None] = {}  # Of the open file, and then of its WAL.
+        self._traits: Traits | None = None  # At the last write.
+        self._in_use = threading.Condition()
         with _forking:
             _stores.add(self)
-
-    def now(self) -> Micros:
-        [(day,)] = self._execute("SELECT julianday('now') - julianday('1970-01-01')")
-        return int(round(day * 86_400_000) * 1000)
-
-    def reserve_ids(self, count: int) -> Sequence[int]:
-        [(last_id,)] = self._execute("SELECT last_id FROM aiodefer_job_ids")
-        self._execute("UPDATE aiodefer_job_ids SET last_id = ?", last_id + count)
-        return range(last_id + 1, last_id + count + 1)
-
-    def lock(self, ids: Collection[int], keys: Collection[str]) -> list[Row]:
-        by_id = self._select(f"id IN {_EACH}", _to_json(ids)) if ids else []
-        if not keys:
-            return by_id
-        return by_id + self._select(f"key IN {_EACH} AND state <> 'failed'", _to_json(keys))
-
-    def lock_visible(
-        self, names: Collection[str], now: Micros, limit: int, *, suspects: bool
-    ) -> list[Row]:
-        rows = self._select(
-            f"{_CLAIMABLE} ORDER BY visible_at, id LIMIT ?", now, _to_json(names), suspects, limit
-        )
-        return sorted(rows, key=lambda row: (row.visible_at, row.id))
-
-    def next_visible(
-        self, names: Collection[str], horizon: Micros, *, suspects: bool
-    ) -> Micros | None:
-        found = self._execute(
-            f"SELECT visible_at FROM aiodefer_jobs WHERE {_CLAIMABLE} ORDER BY visible_at LIMIT 1",
-            *(horizon, _to_json(names), suspects),
-        )
-        return found[0][0] if found else None
-
-    def write(self, rows: Collection[Row], deleted: Collection[int]) -> None:
-        if deleted:
-            self._execute(f"DELETE FROM aiodefer_jobs WHERE id IN {_EACH}", _to_json(deleted))
-        if rows:
-            self._execute(_UPSERT, _to_json(rows))
-
-    def find(self, *, id: int | None = None, key: str | None = None) -> list[Row]:
-        return sorted(self.lock([] if id is None else [id], [] if key is None else [key]))
-
-    def soonest(self, states: Collection[RowState], limit: int) -> list[Row]:
-        rows = self._select(
-            f"state IN {_EACH} ORDER BY due_at, id LIMIT ?", _to_json(states), limit
-        )
-        return sorted(rows, key=lambda row: (row.due_at, row.id))
-
-    def tally(self, now: Micros) -> list[tuple[RowState, int, int, Micros]]:
-        return self._execute(
-            "SELECT state, count(*), sum(due_at <= ?), min(due_at)"
-            " FROM aiodefer_jobs GROUP BY state",
-            now,
-        )
-
-    def announce(self, visible_at: Micros) -> None:
-        """SQLite has no way to tell another process."""
 
     def watch(self, on_news: Callable[[Micros], None]) -> Callable[[], None]:
         return lambda: None
@@ -126,8 +80,31 @@ class SqliteStore(Store):
     def close(self) -> None:
         with self._in_use:
             connection, self._connection = self._connection, None
-            if connection is not None:
-                connection.close()
+            if connection is None:
+                return
+            with suppress(sqlite3.Error, OSError):
+                self._leave_a_moved_file(connection)
+            self._inodes = {}
+            connection.close()
+
+    def _leave_a_moved_file(self, connection: sqlite3.Connection) -> None:
+        if len(self._inodes) < 2:
+            return
+        (file, inode), (wal, wal_inode) = self._inodes.items()
+        if _inode(file) == inode:
+            return
+        if self._traits is not None:
+            self._traits = self._traits._replace(inode=None)  # The next file may reuse the number.
+        if wal_inode is not None and _inode(wal) == wal_inode:
+            # SQLite would leave this WAL behind, and then apply it to the next file of that name.
+            connection.rollback()
+            connection.execute("PRAGMA wal_checkpoint")
+            os.unlink(f"{str(wal).removesuffix('-wal')}-shm")
+            os.unlink(wal)
+
+    def _has_moved(self) -> bool:
+        """Whether the connection writes to a file that has been deleted, renamed or replaced."""
+        return any(_inode(path) != inode for path, inode in self._inodes.items())
 
     @contextmanager
     def _session(self) -> Iterator[None]:
@@ -146,10 +123,42 @@ class SqliteStore(Store):
                     "its permissions"
                 ) from None
 
-    def _begin(self, *, write: bool) -> None:
+    def _begin(self, *, write: bool) -> tuple[int, bool]:
+        # SQLite's own busy handler backs off to 100 ms, which lets busy writers starve a patient
+        # one, and it is not called at all when two processes switch to WAL together.
+        give_up_at = time.monotonic() + PATIENCE
+        while True:
+            try:
+                return self._try_to_begin(write=write)
+            except sqlite3.OperationalError as error:
+                if _primary_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > give_up_at:
+                    raise
+            if self._connection is not None and (
+                self._connection.in_transaction or not self._inodes
+            ):
+                self.close()  # It was half way through something.
+            self._in_use.wait(0.001)  # Lets a fork go ahead, so that it waits for no other process.
+
+    def _try_to_begin(self, *, write: bool) -> tuple[int, bool]:
+        if self._has_moved():
+            self.close()
         if self._connection is None:
             self._connect()
-        self._execute("BEGIN IMMEDIATE" if write else "BEGIN")
+        # In any journal mode this takes each lock that a write needs, so nothing later is busy.
+        self._execute("BEGIN EXCLUSIVE" if write else "BEGIN")
+        [(version, *traits)] = self._execute(_VERSION_AND_TRAITS)
+        if not write:
+            return version, False
+        earlier, self._traits = self._traits, Traits(self._inodes[self._path], *traits)
+        return version, earlier is not None and not self._traits.continues(earlier)
+
+    def _commit(self) -> None:
+        super()._commit()
+        if self._has_moved():
+            raise StoreError(
+                f"the file of the store at {self.label} was deleted or replaced during a "
+                "transaction; try again"
+            )
 
     def _connect(self) -> None:
         if not self.may_create and not self._path.exists():
@@ -161,43 +170,48 @@ class SqliteStore(Store):
             isolation_level=None,
             check_same_thread=False,  # A fork closes it from the forking thread.
         )
+        inode = _inode(self._path)
+        self._connection.text_factory = to_text
+        self._check_library()
         # In WAL mode anything less than FULL can lose a commit when the power fails.
         self._execute("PRAGMA synchronous = FULL")
         self._execute("PRAGMA fullfsync = ON")
-        self._prepare_schema()
+        self._migrate()
         if self.may_create:
             # Only now, because it writes to the file, and a newer store must stay untouched.
             self._execute("PRAGMA journal_mode = WAL")
+            self._execute(VERSION)  # Opens the WAL.
+        wal = f"{self._path.resolve()}-wal"
+        self._inodes = {self._path: inode, wal: _inode(wal)}
+
+    def _check_library(self) -> None:
+        try:
+            self._execute("SELECT json_array()")
+        except sqlite3.OperationalError as error:
+            if _primary_code(error) != sqlite3.SQLITE_ERROR:
+                raise
+        else:
+            if sqlite3.sqlite_version_info >= _OLDEST_SQLITE:
+                return
+        raise StoreError(
+            f"a store needs SQLite {'.'.join(map(str, _OLDEST_SQLITE))} or later with its JSON "
+            f"functions, which this Python's SQLite {sqlite3.sqlite_version} is not; upgrade it"
+        )
+
+    def _obstacle_to_writing(self) -> str | None:
+        if os.access(self._path, os.W_OK, effective_ids=os.access in os.supports_effective_ids):
+            return None
+        return "the file is read-only; let this user write to it and to its directory"
 
     def _begin_migration(self) -> None:
-        self._execute("BEGIN IMMEDIATE")
+        self._execute("BEGIN EXCLUSIVE")
 
     def _has_schema(self) -> bool:
         return bool(self._execute("SELECT 1 FROM sqlite_master WHERE name = 'aiodefer_schema'"))
 
-    def _record_version(self, version: int) -> None:
-        self._execute("INSERT INTO aiodefer_schema VALUES (?)", version)
-
-    def _select(self, condition: str, *parameters: object) -> list[Row]:
-        [(rows,)] = self._execute(
-            f"SELECT json_group_array(json_array({COLUMNS}))"
-            f" FROM (SELECT * FROM aiodefer_jobs WHERE {condition})",
-            *parameters,
-        )
-        return list(map(Row._make, json.loads(rows)))
-
-    def _execute(self, sql: str, *parameters: object) -> list[Any]:
-        # SQLite's own busy handler backs off to 100 ms, which lets busy writers starve a patient
-        # one, and it is not called at all when two processes switch to WAL together.
+    def _execute(self, sql: str, /, *parameters: object) -> list[Any]:
         assert self._connection is not None
-        give_up_at = time.monotonic() + PATIENCE
-        while True:
-            try:
-                return self._connection.execute(sql, parameters).fetchall()
-            except sqlite3.OperationalError as error:
-                if _primary_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > give_up_at:
-                    raise
-            time.sleep(0.001)
+        return self._connection.execute(sql, parameters).fetchall()
 
 
 # A child inherits SQLite's record of which locks it holds, but not the locks. Even a new

@@ -3,7 +3,6 @@
 Whatever changes queue up during one commit go into the next, together.
 """
 
-import logging
 import os
 import threading
 import weakref
@@ -13,6 +12,7 @@ from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from aiodefer._clock import Clock
 from aiodefer._errors import KeyConflictError
+from aiodefer._log import logger
 from aiodefer._runtime import BaseSignal, Host, Signal, new_host
 from aiodefer.durable._rules.requests import Change, Enqueue
 from aiodefer.durable._rules.row import Micros
@@ -31,10 +31,10 @@ _CALL_TIMEOUT = 6 * PATIENCE
 # How long the thread and its connection stay after a call, unless something holds them.
 _LINGER = 1.0
 
-logger = logging.getLogger("aiodefer")
 
+class Call(Generic[T]):
+    """One piece of work, and later its answer."""
 
-class Request(Generic[T]):
     def __init__(self, work: Work[T], on_done: Callable[[], None] | None = None) -> None:
         self.work = work
         self.on_done = on_done
@@ -49,11 +49,11 @@ class Request(Generic[T]):
         return cast(T, self.answer)
 
 
-class Clerk:
+class StoreThread:
     """Does work on its store in order. Its methods can be called from any thread.
 
     Args:
-        on_news: Told, on the clerk's thread, when the jobs that a batch has stored are due.
+        on_news: Told, on the store's thread, when the jobs that a batch has stored are due.
     """
 
     def __init__(
@@ -63,12 +63,12 @@ class Clerk:
         self._clock = clock
         self._on_news = on_news
         self._reset()
-        _clerks.add(self)
+        _threads.add(self)
 
     def _reset(self) -> None:
         self._changed = threading.Condition()
-        self._queue: deque[Request[Any]] = deque()
-        self._urgent: deque[Request[Any]] = deque()
+        self._queue: deque[Call[Any]] = deque()
+        self._urgent: deque[Call[Any]] = deque()
         self._holders: set[object] = set()
         self._has_thread = False
         self._is_busy = False
@@ -88,54 +88,60 @@ class Clerk:
     def is_idle(self) -> bool:
         return not (self._has_work() or self._is_busy)
 
-    def submit(self, request: Request[Any], *, urgent: bool = False) -> None:
-        """An urgent request waits for one batch at most, however many are queued."""
+    def submit(self, call: Call[Any], *, urgent: bool = False) -> None:
+        """An urgent call waits for one batch at most, however many are queued."""
         with self._changed:
             if not self._has_thread:
-                threading.Thread(target=self._serve, name="aiodefer-store", daemon=True).start()
+                try:
+                    threading.Thread(target=self._serve, name="aiodefer-store", daemon=True).start()
+                except RuntimeError:
+                    # As in `atexit`, on some Pythons. To hold up the caller beats losing its job.
+                    self._run([call])
+                    self.store.close()
+                    return
                 self._has_thread, self._linger = True, _LINGER
-            (self._urgent if urgent else self._queue).append(request)
+            (self._urgent if urgent else self._queue).append(call)
             self._changed.notify()
 
     async def call(self, work: Work[T], timeout: float = _CALL_TIMEOUT) -> T:
         """Do `work`. It goes ahead, whole, even if the caller is cancelled."""
-        request, signal = Request(work), Signal()
-        request.waiter = new_host(), signal
-        self.submit(request)
+        call, signal = Call(work), Signal()
+        call.waiter = new_host(), signal
+        self.submit(call)
         try:
             await signal.wait_for(timeout)
         except BaseException:
-            request.on_done = lambda: _log_if_lost(request)
+            call.on_done = lambda: _log_if_lost(call)
             raise
-        return self._collect(request, timeout)
+        return self._collect(call, timeout)
 
     def call_blocking(self, work: Work[T]) -> T:
         done = threading.Event()
-        request = Request(work, done.set)
-        self.submit(request)
+        call = Call(work, done.set)
+        self.submit(call)
         done.wait(_CALL_TIMEOUT)
-        return self._collect(request, _CALL_TIMEOUT)
+        return self._collect(call, _CALL_TIMEOUT)
 
     def call_later(self, work: Work[Any]) -> None:
         """Do `work` with nobody waiting for it."""
-        request: Request[Any] = Request(work, lambda: _log_if_lost(request))
-        self.submit(request)
+        call: Call[Any] = Call(work, lambda: _log_if_lost(call))
+        self.submit(call)
 
     async def disconnect(self, timeout: float) -> None:
         """Finish what is queued and close the connection. The next call makes another."""
         if self._has_thread:
             await self.call(lambda store: store.close(), timeout)
 
-    def _collect(self, request: Request[T], timeout: float) -> T:
-        if not request.is_done:
-            request.is_withdrawn = True
+    def _collect(self, call: Call[T], timeout: float) -> T:
+        if not call.is_done:
+            call.is_withdrawn = True
             raise StoreError(
                 f"the store at {self.store.label} has not answered in {timeout:g} s; check the "
                 "database, then try again"
             )
-        return request.result()
+        return call.result()
 
-    # The rest runs on the clerk's thread.
+    # The rest runs on the store's thread.
 
     def _serve(self) -> None:
         while self._wait_for_work():
@@ -162,24 +168,24 @@ class Clerk:
     def _has_work(self) -> bool:
         return bool(self._queue or self._urgent)
 
-    def _take_batch(self) -> list[Request[Any]]:
+    def _take_batch(self) -> list[Call[Any]]:
         """The changes at the front of the queue, or else one piece of other work."""
-        batch: list[Request[Any]] = []
+        batch: list[Call[Any]] = []
         characters = 0
         while self._queue and len(batch) < _MAX_BATCH and characters < _MAX_BATCH_CHARACTERS:
             work = self._queue[0].work
             if batch and not (isinstance(work, Change) and isinstance(batch[0].work, Change)):
                 break
-            if not (request := self._queue.popleft()).is_withdrawn:
-                batch.append(request)
+            if not (call := self._queue.popleft()).is_withdrawn:
+                batch.append(call)
                 characters += len(work.args) if isinstance(work, Enqueue) else 0
         return batch
 
-    def _run(self, batch: list[Request[Any]]) -> None:
-        for request, answer in zip(batch, self._answer([each.work for each in batch]), strict=True):
-            request.answer, request.is_done = answer, True
-            if request.on_done is not None:
-                request.on_done()
+    def _run(self, batch: list[Call[Any]]) -> None:
+        for call, answer in zip(batch, self._answer([each.work for each in batch]), strict=True):
+            call.answer, call.is_done = answer, True
+            if call.on_done is not None:
+                call.on_done()
         _wake_waiters(batch)
 
     def _answer(self, works: list[Any]) -> list[Any]:
@@ -201,12 +207,16 @@ class Clerk:
         return [self._answer([work])[0] for work in works]
 
 
-def _wake_waiters(batch: list[Request[Any]]) -> None:
+Clerk = StoreThread
+Request = Call
+
+
+def _wake_waiters(batch: list[Call[Any]]) -> None:
     """With one wake for each loop: a few hundred would fill its pipe, and it would lose signals."""
     loops: dict[int, list[tuple[Host, BaseSignal]]] = {}
-    for request in batch:
-        if request.waiter is not None:
-            loops.setdefault(request.waiter[0].thread, []).append(request.waiter)
+    for call in batch:
+        if call.waiter is not None:
+            loops.setdefault(call.waiter[0].thread, []).append(call.waiter)
     for waiters in loops.values():
 
         def set_all(waiters: list[tuple[Host, BaseSignal]] = waiters) -> None:
@@ -217,21 +227,21 @@ def _wake_waiters(batch: list[Request[Any]]) -> None:
         newest_host.call_soon(set_all)
 
 
-def _log_if_lost(request: Request[Any]) -> None:
-    work, answer = request.work, request.answer
+def _log_if_lost(call: Call[Any]) -> None:
+    work, answer = call.work, call.answer
     if isinstance(work, Enqueue) and isinstance(answer, StoreError | KeyConflictError):
         logger.warning(
             "Could not store a job of task %r, and no caller knows: %s", work.name, answer
         )
 
 
-_clerks: weakref.WeakSet[Clerk] = weakref.WeakSet()
+_threads: weakref.WeakSet[StoreThread] = weakref.WeakSet()
 
 
 def _after_fork_in_child() -> None:
     # The threads did not come along, and what was queued is the parent's to commit.
-    for clerk in _clerks:
-        clerk._reset()
+    for thread in _threads:
+        thread._reset()
 
 
 if hasattr(os, "register_at_fork"):

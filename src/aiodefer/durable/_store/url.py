@@ -1,9 +1,11 @@
-"""Which store a URL names."""
+"""Which store a URL names. No message repeats the URL, because it may hold a password."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, Protocol, TypeAlias
+from urllib.parse import quote, unquote, urlencode
 
 from aiodefer.integrations._extras import missing_extra
 
@@ -15,46 +17,101 @@ _FORMS = (
     "or postgresql://user:password@host/database"
 )
 
+# What comes along from an environment file, a secret's file or a chat.
+_PADDING = re.compile(r"\A[\s\ufeff\u200b]+|[\s\ufeff\u200b]+\Z")
+_QUOTES = ('""', "''", "``", "\u201c\u201d", "\u2018\u2019")
+# SQLAlchemy adds the name of a driver, which plays no part here.
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9.-]*)(?:\+[\w+]+)?://")
+
+
+class PydanticUrl(Protocol):
+    def unicode_string(self) -> str: ...
+
+
+class SqlalchemyUrl(Protocol):
+    def render_as_string(self, hide_password: bool = ...) -> str: ...
+
+
+StoreUrl: TypeAlias = str | os.PathLike[str] | PydanticUrl | SqlalchemyUrl
 StoreFactory: TypeAlias = Callable[[], Store]
 
 
 def to_store_factory(url: object) -> StoreFactory:
-    """Check `url`, touching no file or network. No message repeats it: it may hold a password."""
-    if not isinstance(url, str):
-        raise TypeError(f"the store's URL must be a str, not a {type(url).__name__}; {_FORMS}")
-    match = re.match(r"([A-Za-z][A-Za-z0-9+.-]*)://", url)
+    """Check `url`, touching no file or network."""
+    text = _unwrap(_to_text(url))
+    if re.match(r"\w+\s*=", text) and not re.match(r"\w+\s*=\W*[\w+]+://", text):
+        return _postgres(text)  # libpq's `key=value`, and not a line of an environment file.
+    match = _SCHEME.match(text)
     if match is None:
         raise ValueError(f"the store's URL must begin with a scheme; {_FORMS}")
-    scheme, rest = match[1], url[match.end() :]
-    if scheme not in _SCHEMES:
-        raise ValueError(f"there is no store for the URL scheme {scheme!r}; {_FORMS}")
-    return _SCHEMES[scheme](rest)
+    if re.search("[\r\n]", text):
+        raise ValueError(f"the store's URL has a line break inside it; {_FORMS}, on one line")
+    scheme, rest = match[1].lower(), text[match.end() :]
+    if scheme == "sqlite":
+        return _sqlite(rest)
+    if scheme in ("postgresql", "postgres"):
+        return _postgres(f"postgresql://{rest}")
+    raise ValueError(f"there is no store for the URL scheme {scheme!r}; {_FORMS}")
+
+
+def _to_text(url: object) -> str:
+    if isinstance(url, str):
+        return url
+    if isinstance(url, os.PathLike):
+        path = os.fsdecode(url)
+        if re.match(r"[\w+]{2,}:[/\\]", _unwrap(path)):
+            raise ValueError("a Path names a SQLite file, but this one holds a URL; pass a str")
+        return f"sqlite:///{path}"
+    if hasattr(url, "render_as_string"):
+        return _from_sqlalchemy(url)
+    if hasattr(url, "unicode_string"):
+        return unquote(str(url)) if str(url).startswith("sqlite") else str(url)
+    raise TypeError(
+        "the store's URL must be a str, a Path, or a URL of pydantic or SQLAlchemy, not a "
+        f"{type(url).__name__}; {_FORMS}"
+    )
+
+
+def _from_sqlalchemy(url: Any) -> str:
+    """From its parts, because its own text hides the password, or escapes it unlike libpq."""
+    options, path = dict(url.query), url.database or ""
+    if not url.drivername.startswith("sqlite"):
+        parts = {"user": url.username, "password": url.password, "host": url.host, "port": url.port}
+        options = {name: str(value) for name, value in parts.items() if value} | options
+        path = quote(path, safe="")
+    # It lists several servers as host=a:1&host=b:2, and libpq as host=a,b&port=1,2.
+    if isinstance(hosts := options.get("host"), tuple):
+        names, _, ports = zip(*(host.partition(":") for host in hosts), strict=True)
+        options |= {"host": ",".join(names), "port": ",".join(ports)}
+    return f"{url.drivername}:///{path}?{urlencode(options, quote_via=quote)}".removesuffix("?")
+
+
+def _unwrap(text: str) -> str:
+    text = _PADDING.sub("", text)
+    return _unwrap(text[1:-1]) if len(text) > 1 and text[0] + text[-1] in _QUOTES else text
 
 
 def _sqlite(rest: str) -> StoreFactory:
-    if rest in ("", "/:memory:"):
+    if rest in ("", "/", "/:memory:"):
         raise ValueError(
             "a SQLite store in memory would not survive a restart; name a file, as in "
             "sqlite:///jobs.db, or use aiodefer.Scheduler"
         )
     if not rest.startswith("/") or rest.endswith("/") or "?" in rest or "\0" in rest:
         raise ValueError(f"a SQLite URL names a file, with no host and no options; {_FORMS}")
-    path = Path(rest[1:]).absolute()  # Now, so that a later chdir cannot move the store.
-    return lambda: SqliteStore(path, f"sqlite:///{path}")
+    if rest[-1] in "".join(_QUOTES):
+        raise ValueError(f"the store's URL ends with a quote that nothing opened; {_FORMS}")
+    # Now, so that a later chdir cannot move the store.
+    path = Path(os.path.expanduser(rest[1:])).absolute()
+    return lambda: SqliteStore(path)
 
 
-def _postgres(rest: str) -> StoreFactory:
+def _postgres(text: str) -> StoreFactory:
     try:
         from .postgres import PostgresStore
         from .postgres_server import Server
+        from .postgres_url import parse
     except ImportError as error:
         raise missing_extra("a PostgreSQL store", "psycopg", "postgres") from error
-    server = Server(f"postgresql://{rest}")
+    server = Server(parse(text))
     return lambda: PostgresStore(server)
-
-
-_SCHEMES: dict[str, Callable[[str], StoreFactory]] = {
-    "sqlite": _sqlite,
-    "postgresql": _postgres,
-    "postgres": _postgres,
-}
