@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from aiodefer import Scheduler
@@ -20,6 +22,14 @@ def log(clock):
 def errors():
     """What `on_error` was given."""
     return []
+
+
+@pytest.fixture
+def frequent_switches():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(interval)
 
 
 @pytest.fixture(params=TIMERS)

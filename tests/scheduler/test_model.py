@@ -35,7 +35,7 @@ class Plan:
     kind: str
     delay: int
     key: str | None
-    failures: int  # Each run fails this many times. Two attempts are allowed.
+    failures: int  # Each run fails this many times. Two attempts are allowed, or one.
     on_stop: str | None
     label: int
     due: float = inf  # Of the next attempt.
@@ -44,6 +44,7 @@ class Plan:
     attempt: int = 0
     runs: int = 0
     state: str = "pending"
+    may_retry: bool = True
 
     @property
     def is_series(self):
@@ -85,12 +86,12 @@ class Model:
             self.now = max(self.now, plan.due)
             self.attempts.append((self.now, plan.label))
             plan.attempt += 1
-            if plan.attempt == 1 and plan.failures:
+            if plan.attempt == 1 and plan.failures and plan.may_retry:
                 plan.due = self.now + BACKOFF
                 continue
             plan.runs += 1
             if not plan.is_series or plan.runs == TIMES:
-                plan.state = "failed" if plan.failures == 2 else "succeeded"
+                plan.state = "failed" if plan.failures >= plan.attempt else "succeeded"
             else:
                 plan.slot += PERIOD
                 plan.due, plan.attempt = inf if is_draining else plan.slot, 0
@@ -180,6 +181,22 @@ class Machine(RuleBasedStateMachine):
         else:
             job = call()
             assert self.jobs.setdefault(plan, job) is job
+        self.pass_time(0)
+
+    @rule(calls=st.lists(st.tuples(delays, st.integers(0, 1)), min_size=1, max_size=4))
+    def schedule_without_options(self, calls):
+        """A delay, a coroutine function and nothing else, from the loop: the fast path."""
+
+        async def schedule_all():
+            for delay, failures in calls:
+                self.labels += 1
+                plan = Plan("delay", delay, None, failures, None, self.labels, may_retry=False)
+                self.model.schedule(plan, "error")
+                self.jobs[plan] = await self.scheduler.schedule(
+                    delay, self.callback, self.labels, failures
+                )
+
+        self.portal.call(schedule_all)
         self.pass_time(0)
 
     @precondition(lambda self: self.jobs)

@@ -2,7 +2,6 @@
 
 import gc
 import signal
-import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -16,15 +15,7 @@ from aiodefer import Debounce, Scheduler, SchedulerClosedError
 
 from .support import is_balanced, noop, turns, until
 
-pytestmark = pytest.mark.anyio
-
-
-@pytest.fixture(autouse=True)
-def _frequent_switches():
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
-    yield
-    sys.setswitchinterval(interval)
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("frequent_switches")]
 
 
 async def in_threads(threads, function):
@@ -118,11 +109,15 @@ class Meddler:
         self.names = count()
         self.calls = 0
 
+    async def note(self, name):
+        self.ran.append(name)
+
     def add(self):
-        name = next(self.names)
-        self.jobs.append(
-            (name, self.scheduler.schedule_threadsafe(0, self.ran.append, name, inline=True))
-        )
+        if (name := next(self.names)) % 2:
+            job = self.scheduler.schedule_threadsafe(0, self.ran.append, name, inline=True)
+        else:
+            job = self.scheduler.schedule_threadsafe(0, self.note, name)
+        self.jobs.append((name, job))
 
     def __call__(self, *ignored):
         self.calls += 1
@@ -134,8 +129,11 @@ class Meddler:
 
     async def churn(self):
         while self.calls < 500:
-            for _ in range(10):
+            for _ in range(5):
                 self.add()
+                # With no option, on the loop: the fast path.
+                name = next(self.names)
+                self.jobs.append((name, await self.scheduler.schedule(0, self.note, name)))
             await turns(2)
 
     def check(self):
