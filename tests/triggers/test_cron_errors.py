@@ -74,6 +74,10 @@ def test_a_time_that_is_always_skipped():
         ("Europe/Berln", "did you mean 'Europe/Berlin'?"),
         ("berlin", "did you mean 'Europe/Berlin'?"),
         ("America/New York", "did you mean 'America/New_York'?"),
+        ("Eurpoe/Berlin", "did you mean 'Europe/Berlin'?"),
+        ("Asia/Kolkatta", "did you mean 'Asia/Kolkata'?"),
+        ("PST", "'America/Los_Angeles'"),
+        ("IST", "'Asia/Kolkata' or 'Asia/Jerusalem'"),
         ("GMT+2", "timezone(timedelta("),
         ("+02:00", "timezone(timedelta("),
         ("CEST", "IANA name"),
@@ -96,6 +100,14 @@ def test_bad_zone(tz, fix):
     assert str(caught.value).startswith("tz ")
     assert repr(tz) in str(caught.value)
     assert fix in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "tz", ["Asia/Mumbai", "Asia/China", "Europe/Bern", "America/San_Jose", "Etc/GMT+15", "Eastern"]
+)
+def test_a_zone_that_only_looks_alike_is_not_suggested(tz):
+    with pytest.raises(CronError, match="not a known time zone; pass an IANA name"):
+        Cron("@daily", tz=tz)
 
 
 def test_a_long_zone_name_gets_a_short_message():

@@ -26,6 +26,8 @@ VALUES = [
     Debounce(5),
     Debounce(5, max_wait=30),
     Retry(),
+    Retry(backoff=3600),
+    Retry(backoff=[5, 300]),
     Retry(on=(OSError, TimeoutError)),
 ]
 
@@ -59,6 +61,8 @@ def test_an_unpickled_cron_keeps_its_times():
         (Cron("@daily", tz="Asia/Tokyo"), Cron(" @daily\n", tz=ZoneInfo("Asia/Tokyo"))),
         (Debounce(2), Debounce(timedelta(seconds=2))),
         (Retry(on=[OSError]), Retry(on=(OSError,))),
+        (Retry(), Retry(factor=2, max_backoff=60, randomize=True)),
+        (Retry(backoff=[5, 60]), Retry(backoff=(5.0, timedelta(minutes=1)))),
     ],
 )
 def test_spelling_does_not_affect_equality(one, other):
@@ -77,6 +81,11 @@ def test_spelling_does_not_affect_equality(one, other):
         (
             Retry(5),
             "Retry(attempts=5, backoff=1.0, factor=2.0, max_backoff=60.0, randomize=True, "
+            "on=<class 'Exception'>)",
+        ),
+        (
+            Retry(backoff=[5, 300]),
+            "Retry(attempts=3, backoff=(5.0, 300.0), factor=1.0, randomize=False, "
             "on=<class 'Exception'>)",
         ),
     ],
@@ -105,6 +114,10 @@ async def async_predicate(error):
         (partial(Retry, 0), ValueError, "attempts must be at least 1, not 0"),
         (partial(Retry, 2.5), TypeError, "attempts must be a whole number"),
         (partial(Retry, backoff=-1), ValueError, "backoff cannot be negative"),
+        (partial(Retry, backoff=[]), ValueError, "backoff must hold at least one wait"),
+        (partial(Retry, backoff=[1, -1]), ValueError, r"backoff\[1\] cannot be negative"),
+        (partial(Retry, backoff="5"), TypeError, "backoff must be a number .* not '5'"),
+        (partial(Retry, backoff={1, 2}), TypeError, "backoff must be a number"),
         (partial(Retry, max_backoff=None), TypeError, "max_backoff must be a number"),
         (partial(Retry, factor=0.5), ValueError, "factor must be finite and at least 1"),
         (partial(Retry, factor=math.nan), ValueError, "factor must be finite and at least 1"),
@@ -148,6 +161,50 @@ def test_backoff_grows_to_its_cap_and_cannot_overflow():
     retry = Retry(factor=3, max_backoff=20, randomize=False)
     assert [retry._wait_after(attempt) for attempt in (1, 2, 3, 4, 10**6)] == [1, 3, 9, 20, 20]
     assert Retry(backoff=0)._wait_after(10**6) == 0
+
+
+@pytest.mark.parametrize(
+    ("retry", "waits"),
+    [
+        (Retry(backoff=60, randomize=False), [60, 60, 60, 60, 60]),
+        (Retry(backoff=3600, randomize=False), [3600, 7200, 14_400, 28_800, 216_000]),
+        (Retry(backoff=3600, max_backoff=60, randomize=False), [60, 60, 60, 60, 60]),
+        (Retry(backoff=[5, 1800, 300]), [5, 1800, 300, 300, 300]),
+        (Retry(backoff=[5, 1800], max_backoff=600), [5, 600, 600, 600, 600]),
+        (Retry(backoff=[0, 10], factor=3), [0, 10, 30, 90, 3653 * 86_400]),
+    ],
+)
+def test_long_and_listed_waits(retry, waits):
+    assert [retry._wait_after(attempt) for attempt in (1, 2, 3, 4, 10**6)] == waits
+
+
+def test_the_default_cap_of_a_very_long_backoff_is_a_valid_delay():
+    assert Retry(backoff=timedelta(days=365)).max_backoff == 3653 * 86_400
+
+
+def group(*errors):
+    return ExceptionGroup("in a task group", errors)
+
+
+@pytest.mark.parametrize(
+    ("on", "error", "is_retried"),
+    [
+        (OSError, group(ConnectionError(), group(OSError())), True),
+        (OSError, group(ConnectionError(), group(KeyError())), False),
+        ((KeyError, OSError), group(ConnectionError(), group(KeyError())), True),
+        (ExceptionGroup, group(KeyError()), True),
+        (lambda error: error.errno == 5, group(OSError(5, "down")), True),
+        (lambda error: error.errno == 5, group(OSError(5, "down"), OSError(2, "gone")), False),
+        (lambda error: len(error.exceptions) == 1, group(KeyError()), True),
+    ],
+)
+def test_a_group_is_retried_for_itself_or_for_all_of_its_leaves(on, error, is_retried):
+    assert Retry(2, on=on)._allows(1, error) is is_retried
+
+
+def test_a_predicate_that_raises_on_a_leaf_is_not_hushed():
+    with pytest.raises(AttributeError, match="KeyError"):
+        Retry(on=lambda error: error.errno == 5)._allows(1, group(KeyError()))
 
 
 def test_a_randomized_wait_lies_in_the_upper_half():

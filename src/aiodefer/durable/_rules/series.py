@@ -16,6 +16,9 @@ from aiodefer._policy.timescales import Micros, WallScale, span
 
 from .row import Row
 
+# Bounds the work in a transaction. Past it, the queued run is that of the latest slot.
+_MAX_HANDOVERS = 100
+
 
 def dump_trigger(trigger: Recurring) -> str:
     if trigger.overlap == "allow":
@@ -67,9 +70,10 @@ def advance(row: Row, trigger: Recurring, now: Micros, *, ran: bool) -> Row:
     if trigger._skips_slot(is_busy=True, is_one_waiting=False):
         slots.step()
         return _wait_for(row, trigger, slots.slot, lag)
+    queued = _pass_on_queued(following, trigger, now, lag)
     if trigger.missed == "coalesce":
-        return following._replace(is_behind=True)
-    return _run_once(following, slots, lag, is_queued=True)
+        return queued._replace(is_behind=True)
+    return _run_once(queued, slots, lag, is_queued=True)
 
 
 def release(row: Row) -> Row:
@@ -106,6 +110,21 @@ def _wait_for(row: Row, trigger: Recurring, slot: float | None, lag: float) -> R
     if slot is None or trigger._is_used_up(row.runs):
         return row._replace(state="finished")
     return row._replace(state="pending", slot_at=int(slot), due_at=int(slot) + span(lag))
+
+
+def _pass_on_queued(row: Row, trigger: Recurring, now: Micros, lag: float) -> Row:
+    """The queued `row`, after each slot that found it past `max_lateness` has taken its place."""
+    if (max_lateness := row.max_lateness) is None or trigger._is_used_up(row.runs + 1):
+        return row
+    for _ in range(_MAX_HANDOVERS):
+        slots = _cursor(row, trigger, min(now, row.due_at + max_lateness))
+        slots.catch_up(lag)
+        slots.step()
+        heir = _wait_for(row, trigger, slots.slot, lag)
+        if heir.state != "pending" or heir.due_at >= now:
+            break
+        row = heir
+    return row
 
 
 def _run_once(row: Row, slots: Slots, lag: float, *, is_queued: bool) -> Row:
