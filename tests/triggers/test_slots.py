@@ -61,7 +61,8 @@ DEFAULTS = '"jitter": 0.0, "times": null, "until": null, "overlap": "skip", "mis
         (
             Every(5, first=START, jitter=1, times=2, until=at(9), overlap="queue", missed="all"),
             '{"every": 5.0, "first": "2030-01-01T00:00:00+00:00", "mode": "rate", "jitter": 1.0, '
-            '"times": 2, "until": "2030-01-01T00:00:09+00:00", "overlap": "queue", "missed": "all"}',
+            '"times": 2, "until": "2030-01-01T00:00:09+00:00", "overlap": "queue", '
+            '"missed": "all"}',
         ),
     ],
 )

@@ -48,6 +48,8 @@ def catch_up(row: Row, trigger: Recurring, now: Micros) -> Row:
     assert row.slot_at is not None
     slots = _cursor(row, trigger, now)
     if row.attempts == 0 and trigger.missed == "coalesce":
+        if row.is_behind and _is_last(row, trigger):
+            return row._replace(is_behind=False)
         lag = max(0, row.due_at - row.slot_at) / span(1)
         slots.catch_up(lag)
         return _run_once(row, slots, lag, is_queued=row.is_behind)
@@ -70,6 +72,8 @@ def advance(row: Row, trigger: Recurring, now: Micros, *, ran: bool) -> Row:
     if trigger._skips_slot(is_busy=True, is_one_waiting=False):
         slots.step()
         return _wait_for(row, trigger, slots.slot, lag)
+    if _is_last(following, trigger):
+        return following._replace(is_behind=trigger.missed == "coalesce")
     queued = _pass_on_queued(following, trigger, now, lag)
     if trigger.missed == "coalesce":
         return queued._replace(is_behind=True)
@@ -83,7 +87,7 @@ def release(row: Row) -> Row:
 
 def count_displaced(row: Row, trigger: Recurring, now: Micros) -> int:
     """How many slots have gone without a run because that of the claimed `row` is unfinished."""
-    if row.is_behind or trigger._is_used_up(row.runs + 1):
+    if row.is_behind or _is_last(row, trigger):
         return 0
     passed = _cursor(row, trigger, now).catch_up(0)
     is_one_queued = passed and not trigger._skips_slot(is_busy=True, is_one_waiting=False)
@@ -106,6 +110,11 @@ def _cursor(row: Row, trigger: Recurring, now: Micros) -> Slots:
     return Slots(trigger, WallScale(lambda: now), row.slot_at)
 
 
+def _is_last(row: Row, trigger: Recurring) -> bool:
+    """Whether its run uses up `times`. No slot comes while that run waits or goes on."""
+    return trigger._is_used_up(row.runs + 1)
+
+
 def _wait_for(row: Row, trigger: Recurring, slot: float | None, lag: float) -> Row:
     if slot is None or trigger._is_used_up(row.runs):
         return row._replace(state="finished")
@@ -114,7 +123,7 @@ def _wait_for(row: Row, trigger: Recurring, slot: float | None, lag: float) -> R
 
 def _pass_on_queued(row: Row, trigger: Recurring, now: Micros, lag: float) -> Row:
     """The queued `row`, after each slot that found it past `max_lateness` has taken its place."""
-    if (max_lateness := row.max_lateness) is None or trigger._is_used_up(row.runs + 1):
+    if (max_lateness := row.max_lateness) is None:
         return row
     for _ in range(_MAX_HANDOVERS):
         slots = _cursor(row, trigger, min(now, row.due_at + max_lateness))
