@@ -13,7 +13,7 @@ from ._errors import AiodeferError
 from ._policy import Cron
 
 
-class _Parser(argparse.ArgumentParser):
+class _DiscreetParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         # argparse quotes the arguments that it refuses, and a URL may hold a password.
         super().error(re.sub(r"(://|password=).*", r"\1...", message, flags=re.DOTALL))
@@ -26,7 +26,9 @@ def _count(text: str) -> int:
 
 
 def _build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="aiodefer", description="Run and inspect stored jobs; try out a cron.")
+    parser = _DiscreetParser(
+        prog="aiodefer", description="Run and inspect stored jobs; try out a cron."
+    )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def add(name: str, summary: str, *, url: bool = True) -> argparse.ArgumentParser:
@@ -39,13 +41,17 @@ def _build_parser() -> argparse.ArgumentParser:
     worker.add_argument("target", metavar="MODULE:ATTRIBUTE", help="a DurableScheduler")
 
     jobs = add("jobs", "list stored jobs, soonest first")
-    jobs.add_argument("--state", choices=["pending", "running", "failed"], help="only these")
+    jobs.add_argument(
+        "--state", choices=["pending", "running", "failed", "cancelled"], help="only these"
+    )
     jobs.add_argument("--limit", type=_count, default=100, help="at most so many (default: 100)")
-    jobs.add_argument("--json", action="store_true", help="print a JSON array, not a table")
+    jobs.add_argument(
+        "--json", dest="as_json", action="store_true", help="print a JSON array, not a table"
+    )
 
-    add("retry", "run a failed job again").add_argument("id", metavar="ID", type=_count)
+    add("retry", "run a failed job again").add_argument("id", metavar="ID", type=int)
     add("cancel", "cancel the jobs with a key").add_argument("key", metavar="KEY")
-    add("delete", "remove a job, whatever its state").add_argument("id", metavar="ID", type=_count)
+    add("delete", "remove a job, whatever its state").add_argument("id", metavar="ID", type=int)
 
     cron = add("cron", "print the next times of a cron expression", url=False)
     cron.add_argument("expression", metavar="EXPRESSION", help="in quotes, as in '30 2 * * *'")
@@ -54,21 +60,20 @@ def _build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _print_cron(options: argparse.Namespace) -> None:
-    cron, moment = Cron(options.expression, tz=options.tz), datetime.now(UTC)
-    for _ in range(options.count):
+def _cron(expression: str, tz: str, count: int) -> None:
+    cron, moment = Cron(expression, tz=tz), datetime.now(UTC)
+    for _ in range(count):
         moment = cron.next_after(moment)
         print(f"{moment.isoformat()}  {moment:%a}")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
-    options = _build_parser().parse_args(arguments)
+    options = vars(_build_parser().parse_args(arguments))
+    name = options.pop("command")
     try:
-        if options.command == "cron":
-            _print_cron(options)
-        else:
-            import_module("aiodefer.durable._commands").COMMANDS[options.command](options)
+        command = _cron if name == "cron" else getattr(import_module("aiodefer.durable._cli"), name)
+        command(**options)
         sys.stdout.flush()
     except (AiodeferError, ImportError, TypeError, ValueError) as error:
         print(f"aiodefer: {error}", file=sys.stderr)

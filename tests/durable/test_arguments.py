@@ -5,11 +5,12 @@ from __future__ import annotations
 import enum
 import functools
 import math
+import sys
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta, tzinfo
+from datetime import UTC, date, datetime, timedelta, tzinfo
 from decimal import Decimal
-from typing import TYPE_CHECKING, Annotated
-from uuid import UUID
+from typing import TYPE_CHECKING, Annotated, Literal
+from uuid import UUID, uuid4
 
 import pytest
 from pydantic import BaseModel, Field, SecretStr
@@ -73,6 +74,84 @@ async def test_arguments_come_back_as_annotated(jobs, clock):
     assert received == [args]
 
 
+class Address(BaseModel):
+    city: str | None = None
+    lines: list[str] = Field(default_factory=list)
+
+
+class Patch(BaseModel):
+    name: str | None = None
+    email: str | None = None
+    home: Address = Field(default_factory=Address)
+    others: dict[str, list[Address]] = {}
+
+
+class Signup(BaseModel):
+    kind: Literal["signup"] = "signup"
+    id: UUID = Field(default_factory=uuid4)
+    day: date = Field(default_factory=date.today)
+    patch: Patch
+
+
+class Farewell(BaseModel):
+    kind: Literal["farewell"] = "farewell"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"name": "x"},
+        {"email": None},
+        {"home": {"city": "Oslo"}},
+        {"others": {"work": [{"lines": []}, {}]}},
+    ],
+    ids=str,
+)
+async def test_a_model_s_unset_fields_stay_unset(jobs, clock, fields):
+    received = []
+
+    @jobs.task("apply")
+    async def apply(patch: Patch, event: Annotated[Signup | Farewell, Field(discriminator="kind")]):
+        received.extend([patch, event])
+
+    event = Signup(patch=Patch(**fields))
+    async with jobs:
+        await jobs.schedule(0, apply, Patch(**fields), event)
+        await clock.advance(0)
+    assert received == [Patch(**fields), event]
+    for patch in (received[0], received[1].patch):
+        assert patch.model_dump(exclude_unset=True) == fields
+    # What a factory would make differently tomorrow is stored, and the caller's model is untouched.
+    assert received[1].model_fields_set == {"kind", "id", "day", "patch"}
+    assert event.model_fields_set == {"patch"}
+
+
+async def test_a_default_that_was_changed_in_place_is_stored(jobs):
+    @jobs.task("apply")
+    async def apply(patch: Patch): ...
+
+    patch = Patch()
+    patch.home.lines.append("1 High Street")
+    [stored] = (await jobs.schedule(1, apply, patch)).args
+    assert stored.model_dump(exclude_unset=True) == {"home": {"lines": ["1 High Street"]}}
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are lazy from Python 3.14")
+async def test_a_lazy_annotation_can_name_a_class_further_down(jobs):
+    source = """if True:
+        @jobs.task("lazy")
+        def lazy(one: Later, many: list[Later] | None) -> OnlyForTypeCheckers: ...
+
+        class Later(BaseModel):
+            n: int
+    """
+    module = {"jobs": jobs, "BaseModel": BaseModel}
+    exec(compile(source, "lazy.py", "exec", dont_inherit=True), module)
+    args = module["Later"](n=1), [module["Later"](n=2)]
+    assert (await jobs.schedule(1, module["lazy"], *args)).args == args
+
+
 async def test_a_large_payload_survives_claims_and_renewals(jobs, clock):
     lengths = []
 
@@ -87,8 +166,12 @@ async def test_a_large_payload_survives_claims_and_renewals(jobs, clock):
     assert lengths == [2**20 - 4]
 
 
-@pytest.mark.parametrize("stored", ['["seven"]', "[]", "{", '{"n": 1}'])
-async def test_a_row_that_no_longer_fits_fails_alone_and_is_kept(db, jobs, clock, errors, stored):
+@pytest.mark.parametrize(
+    ("stored", "fails_after"), [('["seven"]', 3600), ("[]", 3600), ("{", 0), ('{"n": 1}', 0)]
+)
+async def test_a_row_that_no_longer_fits_fails_alone_and_is_kept(
+    db, jobs, clock, errors, stored, fails_after
+):
     received = []
 
     @jobs.task("count")
@@ -99,7 +182,9 @@ async def test_a_row_that_no_longer_fits_fails_alone_and_is_kept(db, jobs, clock
         for n in (1, 2, 3):
             await jobs.schedule(1, count, n)
         db.execute(f"UPDATE aiodefer_jobs SET args = '{stored}' WHERE args = '[2]'")
-        await clock.advance(100)
+        await clock.advance(1)
+        clock.jump(fails_after)
+        await clock.advance(0)
         [failed] = await jobs.jobs()
     assert (sorted(received), failed.state, len(errors)) == ([1, 3], "failed", 1)
     assert failed.last_error.startswith("TypeError: ")

@@ -81,6 +81,15 @@ def test_retry_cancel_and_delete_work_once(db, run):
         assert [job["state"] for job in json.loads(run("jobs", db.url, "--json")[1])] == states
 
 
+@pytest.mark.usefixtures("stocked")
+def test_a_job_that_was_deleted_in_mid_run_is_listed(db, run):
+    db.execute("UPDATE aiodefer_jobs SET state = 'running' WHERE id = 2")
+    assert run("delete", db.url, 2)[0] == 0
+    for only, states in [([], ["failed", "cancelled"]), (["--state", "cancelled"], ["cancelled"])]:
+        listed = json.loads(run("jobs", db.url, "--json", *only)[1])
+        assert [job["state"] for job in listed] == states
+
+
 def test_looking_at_a_store_never_creates_one(db, run, tmp_path):
     for command in (["jobs"], ["retry", 1], ["cancel", "k"], ["delete", 1]):
         status, _, complaint = run(command[0], db.url, *command[1:])

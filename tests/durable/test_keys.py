@@ -58,7 +58,7 @@ async def test_a_new_job_waits_for_the_run_on_another_worker(
     assert runs == [(0, "bad"), (2, "other key"), *later]
 
 
-async def test_a_replaced_run_that_is_repeated_still_goes_before_its_replacement(jobs, clock):
+async def test_a_replaced_run_that_is_interrupted_is_not_repeated(jobs, clock):
     work, runs = failing(jobs, clock)
     async with jobs:
         await jobs.schedule(0, work, "old", key="k")
@@ -67,7 +67,7 @@ async def test_a_replaced_run_that_is_repeated_still_goes_before_its_replacement
         await jobs.stop("cancel")
     async with jobs:
         await clock.advance(30)
-    assert runs == [(0, "old"), (0, "old"), (10, "new")]
+    assert runs == [(0, "old"), (0, "new")]
 
 
 async def test_a_deleted_job_holds_its_key_until_its_run_ends(db, jobs, clock):

@@ -70,7 +70,7 @@ async def test_a_failure_is_reported_even_if_the_answer_to_its_commit_is_lost(
 
     def cut_off_once(store, clock, turn):
         reply = take_turn(store, clock, turn)
-        if turn.verdicts and not lost:
+        if turn.results and not lost:
             lost.append(reply)
             raise StoreError("the connection was cut")
         return reply

@@ -131,10 +131,14 @@ async def test_sigterm_drains_and_then_releases(db, workers, jobs, tasks):
     await eventually(lambda: len(workers.events("start")) == 2)
     patient.terminate()
     hasty.terminate()
-    await eventually(lambda: workers.log().count("Draining") == 2 and "Stopped" in workers.log())
+    await eventually(lambda: workers.log().count("Draining") == 2 and "Still" in workers.log())
+    assert "Draining: waiting for job 'gated' (id 1, attempt 1)" in workers.log()
+    assert "Still waiting for job 'stubborn' (id 2, attempt 1)" in workers.log()
+    assert "Stopped" not in workers.log()
     workers.open_gate("gate")
     workers.open_gate("late-gate")
     assert [await anyio.to_thread.run_sync(each.wait) for each in (patient, hasty)] == [0, 0]
+    assert workers.log().count("Stopped") == 2
     [left] = await jobs.jobs()
     assert (left.args[0], left.state, left.attempts) == ("lingers", "pending", 0)
 

@@ -168,7 +168,9 @@ async def test_a_series_whose_trigger_is_unreadable_fails_alone(db, jobs, clock,
     async with jobs:
         db.execute("UPDATE aiodefer_jobs SET series = replace(series, 'Berlin', 'Atlantis')")
         await jobs.schedule(60, note)
-        await clock.advance(200)
+        await clock.advance(60)
+        clock.jump(3600)
+        await clock.advance(0)
         [failed] = await jobs.jobs()
     assert (failed.state, runs, len(errors)) == ("failed", [(60,)], 1)
     assert "Europe/Atlantis" in failed.last_error

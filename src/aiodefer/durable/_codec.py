@@ -5,14 +5,18 @@ import functools
 import inspect
 import json
 import re
+import sys
 import typing
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from aiodefer._checks import show
+
+from ._unset import with_needed_fields_set
 
 MAX_PAYLOAD = 1024 * 1024
 
@@ -31,7 +35,8 @@ class Codec:
 
     def __init__(self, name: str, function: Callable[..., Any], scope: Mapping[str, Any]) -> None:
         self._name = name
-        self._signature = inspect.signature(function)
+        self._function = function
+        self._signature = _signature_of(function)
         self._globals = _globals_of(function)
         mentioned = re.findall(r"\w+", str(self._signature))
         self._locals = {word: scope[word] for word in mentioned if word in scope}
@@ -40,10 +45,7 @@ class Codec:
     def encode(self, args: tuple[Any, ...]) -> str:
         adapter = self._adapter(len(args))
         try:
-            payload = adapter.dump_json(
-                adapter.validate_python(args), by_alias=True, round_trip=True, warnings=False
-            )
-            restored = adapter.validate_json(payload) if len(payload) <= MAX_PAYLOAD else args
+            payload, restored = _round_trip(adapter, args)
         except ValueError as error:  # pydantic's errors of both directions.
             raise TypeError(
                 f"the arguments {show(args)} do not fit task {self._name!r}: "
@@ -78,6 +80,7 @@ class Codec:
 
     def _adapter(self, count: int) -> TypeAdapter[tuple[Any, ...]]:
         if (adapter := self._adapters.get(count)) is None:
+            self._signature = _signature_of(self._function)  # More of its names exist by now.
             kinds = tuple(map(self._resolve, self._parameters(count)))
             try:
                 adapter = TypeAdapter(tuple[kinds], config=_CONFIG)  # type: ignore[valid-type]
@@ -134,6 +137,30 @@ def plain_values(payload: str) -> tuple[Any, ...]:
     except (ValueError, RecursionError):
         values = None
     return tuple(values) if isinstance(values, list) else (payload,)
+
+
+def _round_trip(
+    adapter: TypeAdapter[tuple[Any, ...]], args: tuple[Any, ...]
+) -> tuple[bytes, tuple[Any, ...]]:
+    """The JSON of `args`, and what it restores. Models keep their unset fields, where they can."""
+    valid = adapter.validate_python(args)
+    dump = functools.partial(adapter.dump_json, by_alias=True, round_trip=True, warnings=False)
+    payload = dump(valid)
+    if b"{" in payload:  # Or else there is no model in it.
+        with suppress(Exception):  # A serializer or a union may need every field.
+            sparse = dump(with_needed_fields_set(valid), exclude_unset=True)
+            if sparse != payload and (restored := adapter.validate_json(sparse)) == args:
+                return sparse, restored
+    return payload, adapter.validate_json(payload) if len(payload) <= MAX_PAYLOAD else args
+
+
+def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        # Annotations are evaluated when they are first read, and may name what is not yet defined.
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
 
 
 def _globals_of(function: Any) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from datetime import datetime
 from types import EllipsisType, TracebackType
@@ -13,22 +13,24 @@ import anyio
 from aiodefer._callbacks import name_of, place_of
 from aiodefer._checks import Duration, check_choice, check_count, show, to_seconds
 from aiodefer._clock import Clock, to_clock
-from aiodefer._options import OnConflict
-from aiodefer._policy import Cron, Debounce, Every, Retry
+from aiodefer._policy import Debounce, Recurring, Retry
+from aiodefer._policy.conflict import OnConflict
+from aiodefer._policy.timescales import Micros
 from aiodefer._runtime import trio_task
 from aiodefer._work import JobState
 
 from ._rules.requests import Cancel, Delete, Revive
-from ._rules.row import Micros, Row, RowState, StoredJob, StoreStatistics
+from ._rules.row import Row, RowState, StoredJob, StoreStatistics
 from ._store.base import StoreError
 from ._store.queries import count_rows, find_row, list_rows, newest_live_row
-from ._store.thread import Clerk
-from ._store.url import to_store_factory
-from ._tasks import Tasks, check_text
-from ._worker.driver import Shift
-from ._worker.outcomes import ErrorHandler, Reporter
+from ._store.thread import StoreThread
+from ._store.transactions import rebase_series
+from ._store.url import StoreUrl, to_store_factory
+from ._tasks import TaskRegistry, check_text
+from ._worker.driver import WorkerDriver
 from ._worker.peers import tell_peers
-from ._worker.worker import Settings, Worker
+from ._worker.reports import OnStoredError, ResultReporter
+from ._worker.worker import Worker, WorkerSettings
 
 F = TypeVar("F", bound=Callable[..., Any])
 Ts = TypeVarTuple("Ts")
@@ -59,14 +61,14 @@ class DurableScheduler:
 
     def __init__(
         self,
-        url: str,
+        url: StoreUrl,
         *,
         lease: Duration = 30,
         worker: bool = True,
         max_concurrency: int = 100,
         poll_interval: Duration = 1.0,
         stop_timeout: Duration | None = 5.0,
-        on_error: ErrorHandler | None = None,
+        on_error: OnStoredError | None = None,
         clock: Clock | None = None,
     ) -> None:
         if not isinstance(worker, bool):
@@ -77,7 +79,7 @@ class DurableScheduler:
             )
         if on_error is not None:
             place_of(on_error, None)  # Refuses what could never run.
-        self._settings = settings = Settings(
+        self._settings = settings = WorkerSettings(
             lease=to_seconds(lease, "lease", positive=True),
             max_concurrency=check_count(max_concurrency, "max_concurrency"),
             poll_interval=to_seconds(poll_interval, "poll_interval", positive=True),
@@ -85,17 +87,17 @@ class DurableScheduler:
         )
         self._stop_timeout = _to_timeout(stop_timeout, "stop_timeout")
         self._is_worker = worker
-        self._tasks = Tasks()
-        self._reporter = Reporter(self._tasks, on_error)
+        self._tasks = TaskRegistry()
+        self._reporter = ResultReporter(self._tasks, on_error)
         new_store = to_store_factory(url)
         # Two connections, so that listing a million rows cannot hold up the renewal of a lease.
-        self._writer = Clerk(new_store(), settings.clock, self._on_news)
-        self._reader = Clerk(new_store(), settings.clock, self._on_news)
+        self._writer = StoreThread(new_store(), settings.clock, self._on_news)
+        self._reader = StoreThread(new_store(), settings.clock, self._on_news)
         self._started_in: int | None = None  # A process id: a forked child has not started.
         self._stops = 0
-        self._shift: Shift | None = None
-        # For each trio task, the shifts that its open `async with` blocks began.
-        self._blocks: dict[object, list[Shift | None]] = {}
+        self._driver: WorkerDriver | None = None
+        # For each trio task, the drivers that its open `async with` blocks began.
+        self._blocks: dict[object, list[WorkerDriver | None]] = {}
 
     @classmethod
     def _on_existing_store(cls, url: str) -> Self:
@@ -131,7 +133,7 @@ class DurableScheduler:
 
     def scheduled(
         self,
-        trigger: Every | Cron,
+        trigger: Recurring,
         *,
         name: str | None = None,
         retry: Retry | None = None,
@@ -141,21 +143,23 @@ class DurableScheduler:
         """Run the decorated function once per slot, over all workers, and return it unchanged.
 
         Each worker declares the series when it starts. If the stored trigger is the same, it
-        keeps its due time; otherwise this one replaces it.
+        keeps its due time; otherwise this one replaces it. To rename a series, put this decorator
+        with the new name above the old one.
 
         Args:
             name: The task's name and the series' key. By default the function's qualified name.
         """
-        if not isinstance(trigger, Every | Cron):
+        if not isinstance(trigger, Recurring):
             raise TypeError(
                 f"scheduled needs an Every or a Cron, not {show(trigger)}; write, for example, "
                 "@jobs.scheduled(Every(60), name='sweep')"
             )
+        names_before = len(self._tasks.by_name)
 
         def register(function: F) -> F:
             known_as = name_of(function) if name is None else name
             declaration = self._tasks.declare(
-                trigger, known_as, function, retry, timeout, max_lateness
+                trigger, known_as, function, retry, timeout, max_lateness, names_before
             )
             if self._is_started() and self._is_worker:
                 self._writer.call_later(declaration)
@@ -165,7 +169,7 @@ class DurableScheduler:
 
     async def schedule(
         self,
-        when: Duration | datetime | Debounce | Every | Cron,
+        when: Duration | datetime | Debounce | Recurring,
         task: Callable[[*Ts], object],
         /,
         *args: *Ts,
@@ -193,7 +197,7 @@ class DurableScheduler:
 
     def schedule_blocking(
         self,
-        when: Duration | datetime | Debounce | Every | Cron,
+        when: Duration | datetime | Debounce | Recurring,
         task: Callable[[*Ts], object],
         /,
         *args: *Ts,
@@ -221,13 +225,16 @@ class DurableScheduler:
         return None if row is None else self._tasks.snapshot(row)
 
     async def jobs(self, state: JobState | str | None = None, limit: int = 100) -> list[StoredJob]:
-        """The `pending`, `running` or `failed` jobs, or all of them, soonest first."""
+        """The `pending`, `running` or `failed` jobs, or all three, soonest first.
+
+        `cancelled` lists the jobs that were removed in mid-run, and still hold their key.
+        """
         if state is not None:
             check_choice(state, "state", [each.value for each in JobState])
         check_count(limit, "limit")
-        states = [each for each in _LISTED_STATES if state in (None, each)]
-        rows = await self._reader.call(lambda store: list_rows(store, states, limit))
-        return list(map(self._tasks.snapshot, rows))
+        if state == "cancelled":
+            return await self._list(["cancelled"], limit)
+        return await self._list([each for each in _LISTED_STATES if state in (None, each)], limit)
 
     async def retry(self, id: int) -> bool:
         """Make a failed job due now, with all its attempts. False if there is no such job.
@@ -275,24 +282,24 @@ class DurableScheduler:
         """
         check_choice(mode, "mode", ("drain", "cancel"))
         seconds = self._stop_timeout if timeout is ... else _to_timeout(timeout, "timeout")
-        shift = self._own_shift()
+        driver = self._own_driver()
         self._started_in = None
         self._stops += 1
         try:
-            if shift is not None:
-                await shift.stop(mode, seconds)
-            for clerk in (self._writer, self._reader):
+            if driver is not None:
+                await driver.stop(mode, seconds)
+            for thread in (self._writer, self._reader):
                 with suppress(StoreError):
-                    await clerk.disconnect(_DISCONNECT_TIMEOUT)
+                    await thread.disconnect(_DISCONNECT_TIMEOUT)
         finally:
             if not self._is_started():
                 self._writer.let_go(self)
                 self._reader.let_go(self)
 
     async def __aenter__(self) -> Self:
-        shift = await self._start()
+        driver = await self._start()
         if (task := trio_task()) is not None:
-            self._blocks.setdefault(task, []).append(shift)
+            self._blocks.setdefault(task, []).append(driver)
         return self
 
     async def __aexit__(
@@ -306,23 +313,25 @@ class DurableScheduler:
                 await self.stop("drain" if error is None else "cancel")
         finally:
             if begun := self._blocks.get(task := trio_task()):
-                shift = begun.pop()
+                driver = begun.pop()
                 if not begun:
                     del self._blocks[task]
-                if shift is not None:
-                    await shift.close()
+                if driver is not None:
+                    await driver.close()
 
-    async def _start(self) -> Shift | None:
-        """Returns the shift, if this call began one."""
+    async def _start(self) -> WorkerDriver | None:
+        """Returns the driver, if this call began one."""
         if self._is_started():
             return None
         stops = self._stops
-        if (draining := self._own_shift()) is not None:
+        if (draining := self._own_driver()) is not None:
             await draining.stopped()
-        await self._writer.call(lambda store: newest_live_row(store, ""))  # Prove that it works.
+        await self._writer.call(lambda store: store.check())
+        replacements = self._writer.store.replacements
         if self._is_worker:
             for declaration in self._tasks.declarations:
                 await self._writer.call(declaration)
+            await self._writer.call(lambda store: rebase_series(store, self._settings.clock))
         if self._is_started() or self._stops != stops:
             return None  # Another task has started it, or stopped it, in the meantime.
         self._started_in = os.getpid()
@@ -330,23 +339,32 @@ class DurableScheduler:
         self._reader.hold(self)
         if not self._is_worker:
             return None
-        worker = Worker(self._settings, self._tasks, self._writer, self._reporter)
-        self._shift = shift = Shift(worker, self._writer, self._settings.clock)
-        await shift.open()
-        return shift
+        worker = Worker(self._settings, self._tasks, self._writer, self._reporter, replacements)
+        self._driver = driver = WorkerDriver(worker, self._writer, self._settings.clock)
+        await driver.open()
+        return driver
 
     def _is_started(self) -> bool:
-        shift = self._own_shift()
-        return self._started_in == os.getpid() and (shift is None or shift.is_on_loop())
+        driver = self._own_driver()
+        return self._started_in == os.getpid() and (driver is None or driver.is_on_loop())
 
-    def _own_shift(self) -> Shift | None:
-        shift = self._shift
-        return shift if shift is not None and shift.pid == os.getpid() else None
+    def _own_driver(self) -> WorkerDriver | None:
+        driver = self._driver
+        return driver if driver is not None and driver.pid == os.getpid() else None
 
     def _on_news(self, visible_at: Micros) -> None:
-        if (shift := self._own_shift()) is not None and shift.is_on_loop():
-            shift.worker.hear(visible_at)
+        if (driver := self._own_driver()) is not None and driver.is_on_loop():
+            driver.worker.hear(visible_at)
         tell_peers(self._settings.clock, visible_at)
+
+    def _running(self) -> list[Row]:
+        """The claims whose tasks have not returned in this process, even after a stop."""
+        driver = self._own_driver()
+        return [] if driver is None else driver.worker.running()
+
+    async def _list(self, states: Collection[RowState], limit: int) -> list[StoredJob]:
+        rows = await self._reader.call(lambda store: list_rows(store, states, limit))
+        return list(map(self._tasks.snapshot, rows))
 
     async def _find(self, id: int) -> Row | None:
         if isinstance(id, bool) or not isinstance(id, int):

@@ -4,23 +4,26 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import islice
 from typing import Any
 
-from aiodefer._callbacks import discard, name_of
+from aiodefer._callbacks import discard, is_fatal, name_of
 from aiodefer._checks import Duration, check_choice, show, to_moment, to_seconds
-from aiodefer._options import OnConflict, to_options
-from aiodefer._policy import Cron, Debounce, Every, Retry
+from aiodefer._options import to_options
+from aiodefer._policy import Debounce, Recurring, Retry
+from aiodefer._policy.conflict import ON_CONFLICT, OnConflict
+from aiodefer._policy.timescales import Micros, span
 
 from ._codec import Codec, plain_values
 from ._rules.requests import Declare, Enqueue
-from ._rules.row import Micros, Row, StoredJob, span
+from ._rules.row import Row, StoredJob
 from ._rules.series import dump_trigger
 
 MAX_TEXT_LENGTH = 1000
 
 
 @dataclass(frozen=True)
-class Task:
+class RegisteredTask:
     name: str
     function: Callable[..., Any]
     retry: Retry | None
@@ -28,11 +31,11 @@ class Task:
     codec: Codec
 
 
-class Tasks:
-    """Only ever added to, so any thread can read it."""
+class TaskRegistry:
+    """Tasks are only ever added, and `declarations` is replaced whole: any thread can read it."""
 
     def __init__(self) -> None:
-        self.by_name: dict[str, Task] = {}
+        self.by_name: dict[str, RegisteredTask] = {}
         self.declarations: list[Declare] = []
 
     def add(
@@ -48,26 +51,46 @@ class Tasks:
 
     def declare(
         self,
-        trigger: Every | Cron,
+        trigger: Recurring,
         name: str,
         function: Callable[..., Any],
         retry: Retry | None,
         timeout: Duration | None,
         max_lateness: Duration | None,
+        names_before: int,
     ) -> Declare:
+        """`names_before` counts the tasks from before the decorators below this one ran."""
         task = self._build(name, function, retry, timeout, {})
+        series = dump_trigger(trigger)
+        former_names = self._former_names(function, series, names_before)
         declaration = Declare(
             key=name,
             name=name,
             args=task.codec.encode(()),
             when=trigger,
-            series=dump_trigger(trigger),
+            series=series,
+            former_names=former_names,
             on_conflict="replace",
             max_lateness=_to_lateness(max_lateness),
         )
         self.by_name[name] = task
-        self.declarations.append(declaration)
+        others = [each for each in self.declarations if each.name not in former_names]
+        self.declarations = [*others, declaration]
         return declaration
+
+    def _former_names(self, function: object, series: str, names_before: int) -> tuple[str, ...]:
+        """The function's other names, except those of series that are meant to run as well.
+
+        Such a series has another trigger, or was declared by a call of its own, as in a loop.
+        """
+        names = [name for name, task in self.by_name.items() if task.function == function]
+        if not names:
+            return ()
+        earlier = set(islice(self.by_name, names_before))
+        siblings = {
+            each.name for each in self.declarations if each.series != series or each.name in earlier
+        }
+        return tuple(name for name in names if name not in siblings)
 
     def to_enqueue(
         self,
@@ -80,8 +103,8 @@ class Tasks:
     ) -> Enqueue:
         checked = _check_when(when)
         task = self._task_of(function)
-        check_choice(on_conflict, "on_conflict", ("error", "replace", "keep"))
-        series = dump_trigger(checked) if isinstance(checked, Every | Cron) else None
+        check_choice(on_conflict, "on_conflict", ON_CONFLICT)
+        series = dump_trigger(checked) if isinstance(checked, Recurring) else None
         if key is not None:
             check_text(key, "key")
         elif series is not None:
@@ -104,7 +127,9 @@ class Tasks:
     def snapshot(self, row: Row) -> StoredJob:
         try:
             args = self.by_name[row.name].codec.decode(row.args)
-        except Exception:
+        except BaseException as error:  # The user's validators can raise anything.
+            if is_fatal(error):
+                raise
             args = plain_values(row.args)
         return StoredJob._from_row(row, args)
 
@@ -115,7 +140,7 @@ class Tasks:
         retry: Retry | None,
         timeout: Duration | None,
         scope: Mapping[str, Any],
-    ) -> Task:
+    ) -> RegisteredTask:
         check_text(name, "a task's name")
         if not name:
             raise ValueError("a task's name cannot be empty; choose one such as 'expire-order'")
@@ -125,9 +150,11 @@ class Tasks:
                 "and a stored job finds its task by name alone; choose another name"
             )
         options = to_options(function, {"retry": retry, "timeout": timeout})
-        return Task(name, function, options.retry, options.timeout, Codec(name, function, scope))
+        return RegisteredTask(
+            name, function, options.retry, options.timeout, Codec(name, function, scope)
+        )
 
-    def _task_of(self, function: object) -> Task:
+    def _task_of(self, function: object) -> RegisteredTask:
         # The latest first: a renamed task keeps its old name too, for the rows that have it.
         for task in reversed(list(self.by_name.values())):
             if task.function == function:
@@ -162,8 +189,8 @@ def check_text(value: object, what: str) -> None:
         )
 
 
-def _check_when(when: object) -> float | datetime | Debounce | Every | Cron:
-    if isinstance(when, Debounce | Every | Cron):
+def _check_when(when: object) -> float | datetime | Debounce | Recurring:
+    if isinstance(when, Debounce | Recurring):
         return when
     if callable(when):
         raise TypeError(

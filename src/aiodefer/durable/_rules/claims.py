@@ -1,12 +1,12 @@
 """What a claim, and the end of its run, do to a row. Free of I/O.
 
-    pending --claim--> running --> (deleted)    it succeeded, or expired
-       ^                | ^ |  --> failed       no attempt is left, or three leases have lapsed
-       +----------------+ +-+
+    pending --claim--> running --> (deleted)    it succeeded, expired or was withdrawn
+       ^                | ^ |  --> failed       no attempt is left, three leases have lapsed,
+       +----------------+ +-+                   or the row is damaged or stays unreadable
     a retry, a release,    a renewal; or a lapse,
     or the next slot       and another claim
 
-Each claim raises the row's token. A worker writes only through `held_row`, which finds nothing
+Each claim raises the row's token. A worker writes only through `_held_row`, which finds nothing
 once the token has moved on: that is the fence.
 """
 
@@ -15,24 +15,33 @@ from contextlib import suppress
 from enum import Enum
 from typing import NamedTuple
 
-from .requests import keep_or_forget
-from .row import MAX_LAPSES, Micros, Row
-from .rowset import Ledger
-from .series import advance, catch_up, trigger_of
+from aiodefer._policy.timescales import Micros, span
 
-_MAX_ERROR_LENGTH = 2000
+from .notes import Notes, describe
+from .row import MAX_LAPSES, Row
+from .rowset import RowSet
+from .series import advance, catch_up, release, trigger_of
+
+# A row that a worker cannot read may be a newer deploy's, so it is offered again for this long.
+_UNREADABLE_FOR = span(3600)
+_SHORTEST_OFFER, _LONGEST_OFFER = span(1), span(60)
 
 
 class Outcome(Enum):
     SUCCEEDED = "it ran to its end"
     FAILED = "it raised or timed out, or its leases keep lapsing"
+    DAMAGED = "its row holds what no version of aiodefer writes"
     UNREADABLE = "its arguments or its trigger mean nothing to this worker"
     EXPIRED = "it was later than its max_lateness"
-    RELEASED = "it was interrupted or never began, through no fault of its own"
+    RELEASED = "it never began"
+    INTERRUPTED = "it was cut short, through no fault of its own"
     LAPSED = "its worker stalled or began to exit, which it may have caused"
 
 
-class Verdict(NamedTuple):
+UNFINISHED = (Outcome.RELEASED, Outcome.INTERRUPTED, Outcome.LAPSED)
+
+
+class ClaimResult(NamedTuple):
     """How a claim ended. `claim` is the row as it was claimed."""
 
     claim: Row
@@ -41,92 +50,126 @@ class Verdict(NamedTuple):
     last_error: str | None = None
     retry_in: float | None = None
 
-
-def describe(error: Exception) -> str:
-    """`error` as short text that any database can hold."""
-    try:
-        message = str(error)
-    except Exception:
-        message = "<its str() raised>"
-    text = f"{type(error).__name__}: {message}".removesuffix(": ")[:_MAX_ERROR_LENGTH]
-    return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+    @classmethod
+    def of_error(cls, claim: Row, outcome: Outcome, error: Exception) -> "ClaimResult":
+        return cls(claim, outcome, error, describe(error))
 
 
-def first_suspect(rows: list[Row]) -> Row | None:
-    """The first of these visible rows that a claim would put on its last lease."""
-    return next((row for row in rows if row.lapses_if_claimed == MAX_LAPSES - 1), None)
+def first_suspect(visible: list[Row]) -> Row | None:
+    """The first of these rows that a claim would put on its last lease."""
+    return next((row for row in visible if row.lapses_if_claimed == MAX_LAPSES - 1), None)
 
 
-def keep_own(ledger: Ledger, rows: list[Row], held: Mapping[int, int], lease: Micros) -> list[Row]:
-    """Renew those of these visible rows that this worker still runs, and return the others.
+def keep_own(rows: RowSet, visible: list[Row], held: Mapping[int, int], lease: Micros) -> list[Row]:
+    """Renew those of these rows that this worker still runs, and return the others.
 
     A step of the database's clock, or a suspend, ends a lease long before its renewal is due.
     """
     others = []
-    for row in rows:
+    for row in visible:
         if row.is_leased and held.get(row.id) == row.token:
-            renew(ledger, row, lease)
+            renew(rows, row, lease)
         else:
             others.append(row)
     return others
 
 
-def claim_rows(ledger: Ledger, rows: list[Row], lease: Micros) -> list[Row]:
-    """Take a lease on each of these visible rows."""
+def claim_rows(rows: RowSet, visible: list[Row], lease: Micros) -> list[Row]:
+    """Take a lease on each of these rows."""
     claims: list[Row] = []
-    for row in rows:
+    for row in visible:
         lapses = row.lapses_if_claimed
+        if row.state == "running":
+            row = _note_interruption(row)
         if row.series is not None:
             with suppress(Exception):  # The worker will find it unreadable, and say why.
-                row = catch_up(row, trigger_of(row), ledger.now)
+                row = catch_up(row, trigger_of(row), rows.now)
         row = row._replace(
             state="cancelled" if row.state == "cancelled" else "running",
-            visible_at=ledger.now + lease,
+            visible_at=rows.now + lease,
             token=row.token + 1,
             attempts=row.attempts + (lapses < MAX_LAPSES),
             lapses=lapses,
         )
-        claims.append(ledger.put(row))
+        claims.append(rows.put(row))
     return claims
 
 
-def held_row(ledger: Ledger, claim: Row) -> Row | None:
-    """The row of `claim` as it is now, unless the claim has been settled or taken over."""
-    row = ledger.get(claim.id)
-    return row if row is not None and row.token == claim.token and row.is_leased else None
+def is_too_late(claim: Row, now: Micros) -> bool:
+    if claim.max_lateness is None or now - claim.due_at <= claim.max_lateness:
+        return False
+    return not Notes.of(claim).was_interrupted
 
 
-def renew(ledger: Ledger, claim: Row, lease: Micros) -> bool:
-    if (row := held_row(ledger, claim)) is not None:
-        ledger.put(row._replace(visible_at=ledger.now + lease))
+def renew(rows: RowSet, claim: Row, lease: Micros) -> bool:
+    if (row := _held_row(rows, claim)) is not None:
+        rows.put(row._replace(visible_at=rows.now + lease))
     return row is not None
 
 
-def settle(ledger: Ledger, verdict: Verdict) -> Row | None:
-    """Record `verdict`. Returns the row as that leaves it, or None if it came too late."""
-    row, outcome = held_row(ledger, verdict.claim), verdict.outcome
+def settle(rows: RowSet, result: ClaimResult) -> Row | None:
+    """Record `result`. Returns the row as that leaves it, or None if it came too late."""
+    row, outcome = _held_row(rows, result.claim), result.outcome
     if row is None:
-        # Only this verdict can have failed the row under this token: its commit went unanswered.
-        row = ledger.get(verdict.claim.id)
-        is_repeat = row is not None and (row.token, row.state) == (verdict.claim.token, "failed")
+        # Only this result can have failed the row under this token: its commit went unanswered.
+        row = rows.get(result.claim.id)
+        is_repeat = row is not None and (row.token, row.state) == (result.claim.token, "failed")
         return row if is_repeat else None
-    if outcome is Outcome.SUCCEEDED or verdict.error is not None:
-        row = row._replace(last_error=verdict.last_error)
+    if outcome in UNFINISHED or outcome is Outcome.UNREADABLE:
+        return _put_back(rows, row, result)
 
+    if not row.is_damaged:  # Its stand-ins must not pass for its own values at the next claim.
+        earlier = Notes.of(row).error or None if outcome is Outcome.EXPIRED else None
+        row = row._replace(last_error=result.last_error or earlier)
     if row.state == "cancelled":
-        ledger.delete(row)
-        return row
-    if outcome is Outcome.RELEASED:
-        attempts = row.attempts - (row.lapses < MAX_LAPSES)
-        return ledger.put(row._replace(state="pending", attempts=attempts))
-    if outcome is Outcome.LAPSED:
-        return ledger.put(row._replace(state="pending", lapses=row.lapses + 1))
-    if verdict.retry_in is not None and row.may_retry:
-        return ledger.put(row._replace(state="pending", due_at=ledger.after(verdict.retry_in)))
-    if row.series is not None and outcome is not Outcome.UNREADABLE:
-        ran = outcome is not Outcome.EXPIRED or row.attempts > 1
-        return keep_or_forget(ledger, advance(row, trigger_of(row), ledger.now, ran=ran))
-    if verdict.error is not None:
-        return ledger.put(row._replace(state="failed"))
-    ledger.delete(row)
-    return row
+        return rows.delete(row)
+    if result.retry_in is not None and row.may_retry:
+        return rows.put(row._replace(state="pending", due_at=rows.after(result.retry_in)))
+    if row.series is not None and outcome is not Outcome.DAMAGED:
+        return _end_slot(rows, row, ran=outcome is not Outcome.EXPIRED or row.attempts > 1)
+    if result.error is not None:
+        return rows.put(row._replace(state="failed"))
+    return rows.delete(row)
+
+
+def _held_row(rows: RowSet, claim: Row) -> Row | None:
+    """The row of `claim` as it is now, unless the claim has been settled or taken over."""
+    row = rows.get(claim.id)
+    return row if row is not None and row.token == claim.token and row.is_leased else None
+
+
+def _put_back(rows: RowSet, row: Row, result: ClaimResult) -> Row:
+    """For a claim that did not run to an end of its own."""
+    if row.is_withdrawn:
+        return rows.delete(row._replace(state="cancelled"))
+    row = release(row)
+    if result.outcome is Outcome.LAPSED:
+        return rows.put(_note_interruption(row)._replace(state="pending", lapses=row.lapses + 1))
+    row = row._replace(state="pending", attempts=row.attempts - (row.lapses < MAX_LAPSES))
+    if result.outcome is Outcome.UNREADABLE:
+        return _offer_again(rows, row, result.last_error or "")
+    return rows.put(_note_interruption(row) if result.outcome is Outcome.INTERRUPTED else row)
+
+
+def _note_interruption(row: Row) -> Row:
+    notes = Notes.of(row)._replace(unreadable_since=None)
+    return notes._replace(was_interrupted=row.max_lateness is not None).onto(row)
+
+
+def _offer_again(rows: RowSet, row: Row, error: str) -> Row:
+    notes = Notes.of(row)
+    since = rows.now if notes.unreadable_since is None else min(notes.unreadable_since, rows.now)
+    if rows.now - since >= _UNREADABLE_FOR:
+        return rows.put(row._replace(state="failed", last_error=error))
+    # To wait for as long as it has waited already doubles the wait, with nothing to count.
+    wait = min(max(rows.now - since, _SHORTEST_OFFER), _LONGEST_OFFER)
+    row = notes._replace(unreadable_since=since, error=error).onto(row)
+    return rows.hide(row, rows.now + wait)
+
+
+def _end_slot(rows: RowSet, row: Row, *, ran: bool) -> Row:
+    try:
+        return rows.put_or_forget(advance(row, trigger_of(row), rows.now, ran=ran))
+    except Exception as error:  # It would fail the whole turn, and every turn after it.
+        rows.warn(row, f"has failed, because its next slot cannot be found: {describe(error)}")
+        return rows.put(row._replace(state="failed", last_error=describe(error)))

@@ -1,141 +1,173 @@
-"""What callers can ask of the store, as rules over a `Ledger`. Free of I/O.
+"""What callers can ask of the store, as rules over a `RowSet`. Free of I/O.
 
-A change that refuses does so before it touches the ledger, so the rest of its batch is unharmed.
+A change that refuses does so before it touches a row, so the rest of its batch is unharmed.
 """
 
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Generic, TypeVar
 
 from aiodefer._checks import show
 from aiodefer._errors import KeyConflictError
-from aiodefer._options import OnConflict
-from aiodefer._policy import Cron, Debounce, Every
+from aiodefer._policy import Debounce, Recurring
+from aiodefer._policy.conflict import OnConflict, Standing, newest_rival, resolve_conflict
+from aiodefer._policy.timescales import Micros, span, to_micros
 
-from .row import Micros, Row, span, to_micros
-from .rowset import Ledger
-from .series import begin_series
+from .row import DAMAGED, Row
+from .rowset import RowSet
+from .series import advance, begin_series, rebase, trigger_of
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Change(ABC, Generic[T]):
-    """Locks `key` and the row `id`, where it has them."""
+    """Locks its `keys`, and the row `id` if it has one."""
 
     key: str | None
     id: int | None = None
 
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return () if self.key is None else (self.key,)
+
     @abstractmethod
-    def apply(self, ledger: Ledger) -> T: ...
+    def apply(self, rows: RowSet) -> T: ...
 
 
 @dataclass(frozen=True, kw_only=True)
 class Enqueue(Change[Row]):
     name: str
     args: str
-    when: float | datetime | Debounce | Every | Cron
+    when: float | datetime | Debounce | Recurring
     series: str | None
     on_conflict: OnConflict
     max_lateness: Micros | None
 
-    def apply(self, ledger: Ledger) -> Row:
-        rows = ledger.with_key(self.key)
-        debounced = isinstance(self.when, Debounce)
-        rivals = _rivals(rows)
-        if debounced and rivals and rivals[-1].first_call_at is not None:
-            row = self._merge(ledger, rivals[-1])
-        elif rivals and self.on_conflict == "keep":
-            return rivals[-1]
-        elif rivals and self.on_conflict == "error":
-            raise KeyConflictError(
-                f"the key {show(self.key)} already has a pending or recurring job, "
-                f"{rivals[-1].name!r} with id {rivals[-1].id}; pass on_conflict='replace' or "
-                "'keep', or cancel it first"
-            )
-        else:
-            for rival in rivals:
-                ledger.withdraw(rival)
-            row = self._new_row(ledger, ledger.new_id())
-        for other in rows:
-            if other.state == "running" and other.series is None:
-                if self.on_conflict == "replace" or (debounced and other.first_call_at is not None):
-                    ledger.put(other._replace(may_retry=False))
-            elif other.state == "finished" and self.series is not None:
-                ledger.delete(other)
-        return keep_or_forget(ledger, row)
+    def apply(self, rows: RowSet) -> Row:
+        if self.key is None:
+            return rows.put(self._new_row(rows, rows.new_id()))
+        is_debounce = isinstance(self.when, Debounce)
+        burst, kept, withdrawn = resolve_conflict(
+            self.key, self.on_conflict, is_debounce, _holders(rows, self.key), _standing, _mention
+        )
+        if kept is not None:
+            return kept
+        if burst is not None:
+            return rows.put(self._merge(rows, burst))
+        for row in withdrawn:
+            rows.withdraw(row)
+        if self.series is not None:
+            for row in rows.with_key(self.key):
+                if row.state == "finished":
+                    rows.delete(row)
+        return rows.put_or_forget(self._new_row(rows, rows.new_id()))
 
-    def _new_row(self, ledger: Ledger, id: int) -> Row:
+    def _new_row(self, rows: RowSet, id: int) -> Row:
         row = Row(
-            *(id, self.name, self.key, self.args, "pending", ledger.now),
+            *(id, self.name, self.key, self.args, "pending", rows.now),
             max_lateness=self.max_lateness,
             series=self.series,
         )
         when = self.when
         if isinstance(when, float):
-            return row._replace(due_at=ledger.after(when))
+            return row._replace(due_at=rows.after(when))
         if isinstance(when, datetime):
             return row._replace(due_at=to_micros(when))
         if isinstance(when, Debounce):
-            return row._replace(due_at=ledger.after(when._deadline(0, 0)), first_call_at=ledger.now)
-        return begin_series(row, when, ledger.now)
+            return row._replace(due_at=rows.after(when._deadline(0, 0)), first_call_at=rows.now)
+        return begin_series(row, when, rows.now)
 
-    def _merge(self, ledger: Ledger, burst: Row) -> Row:
+    def _merge(self, rows: RowSet, burst: Row) -> Row:
         assert isinstance(self.when, Debounce)
         assert burst.first_call_at is not None
         # The token goes on counting, or a worker from an earlier claim could pass for a new one.
-        row = self._new_row(ledger, burst.id)._replace(token=burst.token)
+        row = self._new_row(rows, burst.id)._replace(token=burst.token)
         if burst.attempts:
             return row  # Its burst has had a run, so this call begins another.
-        began = (burst.first_call_at - ledger.now) / span(1)
-        due_at = ledger.after(self.when._deadline(began, 0))
+        began = (burst.first_call_at - rows.now) / span(1)
+        due_at = rows.after(self.when._deadline(began, 0))
         return row._replace(due_at=due_at, first_call_at=burst.first_call_at)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Declare(Enqueue):
-    """A series from `@scheduled`. It replaces whatever has its key, except its unchanged self."""
+    """A series from `@scheduled`. It replaces whatever has its key, except its unchanged self.
 
-    def apply(self, ledger: Ledger) -> Row:
-        for row in ledger.with_key(self.key):
-            if (row.name, row.series) == (self.name, self.series) and row.state != "cancelled":
-                return ledger.put(row._replace(max_lateness=self.max_lateness))
-        return super().apply(ledger)
+    It also ends the series that was declared under any of its `former_names`, and if that has the
+    same trigger, goes on from where that one was.
+    """
+
+    former_names: tuple[str, ...] = ()
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (self.name, *self.former_names)
+
+    def apply(self, rows: RowSet) -> Row:
+        former = [
+            row
+            for name in self.former_names
+            for row in rows.with_key(name)
+            if (row.name, row.args) == (name, self.args) and row.series and row.state != "cancelled"
+        ]
+        for row in former:
+            rows.remove(row)
+            rows.warn(row, f"was taken over by the series {self.name!r}, which is its new name")
+
+        for row in rows.with_key(self.key):
+            if row.name == self.name and self._can_continue(row):
+                return rows.put(row._replace(max_lateness=self.max_lateness))
+        for row in _holders(rows, self.key):
+            if row.series is not None:
+                rows.warn(
+                    row,
+                    f"had the trigger {_show_trigger(row)}, and a declaration has replaced it with "
+                    f"{self.when!r}; if these are two series, give each a name of its own",
+                )
+        new = super().apply(rows)
+        old = next(filter(self._can_continue, former), None)
+        return new if old is None else rows.put(self._continue(old, new, rows.now))
+
+    def _can_continue(self, row: Row) -> bool:
+        return row.series == self.series and row.state != "cancelled" and not row.is_damaged
+
+    def _continue(self, old: Row, new: Row, now: Micros) -> Row:
+        if old.is_leased:  # That run does this slot.
+            old = advance(old, trigger_of(old), now, ran=True)
+        return old._replace(id=new.id, name=new.name, key=new.key, max_lateness=new.max_lateness)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cancel(Change[bool]):
-    def apply(self, ledger: Ledger) -> bool:
-        rows = ledger.with_key(self.key)
-        goes_on = False
-        for row in rows:
-            if row.state == "running" and row.series is None:
-                ledger.put(row._replace(may_retry=False))
-                goes_on = True
-            else:
-                ledger.withdraw(row)
-        return not goes_on and any(row.is_live for row in rows)
+    def apply(self, rows: RowSet) -> bool:
+        holders = _holders(rows, self.key)
+        for row in rows.with_key(self.key):
+            rows.withdraw(row)
+        goes_on = any(row.state == "running" and row.series is None for row in holders)
+        return bool(holders) and not goes_on
 
 
 @dataclass(frozen=True, kw_only=True)
 class Revive(Change[bool]):
     id: int
 
-    def apply(self, ledger: Ledger) -> bool:
-        row = ledger.get(self.id)
+    def apply(self, rows: RowSet) -> bool:
+        row = rows.get(self.id)
         if row is None or row.state != "failed":
             return False
-        if rivals := _rivals(ledger.with_key(self.key)):
+        if (rival := newest_rival(_holders(rows, self.key), _standing)) is not None:
             raise KeyConflictError(
                 f"job {row.id} cannot be retried, because its key {show(self.key)} now belongs "
-                f"to job {rivals[-1].id}; cancel that one first, or delete this one"
+                f"to job {rival.id}; cancel that one first, or delete this one"
             )
         # A series keeps its due time, which is tied to its slot.
-        due_at = ledger.now if row.series is None else row.slot_at or ledger.now
-        ledger.put(
-            row._replace(state="pending", due_at=due_at, attempts=0, lapses=0, may_retry=True)
-        )
+        due_at = rows.now if row.series is None else row.slot_at or rows.now
+        # Whatever damage is left will be found again.
+        row = row._replace(last_error=row.last_error and row.last_error.removeprefix(DAMAGED))
+        rows.put(row._replace(state="pending", due_at=due_at, attempts=0, lapses=0, may_retry=True))
         return True
 
 
@@ -143,22 +175,53 @@ class Revive(Change[bool]):
 class Delete(Change[bool]):
     id: int
 
-    def apply(self, ledger: Ledger) -> bool:
-        row = ledger.get(self.id)
+    def apply(self, rows: RowSet) -> bool:
+        row = rows.get(self.id)
         if row is None or not (row.is_live or row.state == "failed"):
             return False
-        ledger.withdraw(row)
+        rows.remove(row)
         return True
 
 
-def keep_or_forget(ledger: Ledger, row: Row) -> Row:
-    """Store `row`, unless it is a series that has run out and that no worker will declare."""
-    if row.state == "finished" and row.key != row.name:
-        ledger.delete(row)
-        return row
-    return ledger.put(row)
+@dataclass(frozen=True, kw_only=True)
+class Rebase(Change[Micros]):
+    """Answers how far it has moved the series' slot back."""
+
+    id: int
+
+    def apply(self, rows: RowSet) -> Micros:
+        row = rows.get(self.id)
+        if row is None or (moved := rebased(row, rows.now)) is row:
+            return 0
+        rows.put_or_forget(moved)
+        return (row.slot_at or 0) - (moved.slot_at or 0)
 
 
-def _rivals(rows: list[Row]) -> list[Row]:
-    """Those of a key's rows that a new job conflicts with. A running one-shot job is not one."""
-    return [row for row in rows if row.state == "pending" or (row.is_live and row.series)]
+def rebased(row: Row, now: Micros) -> Row:
+    """`rebase` for any row. One that is unreadable is left for its claim to report."""
+    with suppress(Exception):
+        return row if row.is_damaged else rebase(row, trigger_of(row), now)
+    return row
+
+
+def _holders(rows: RowSet, key: str | None) -> list[Row]:
+    return [row for row in rows.with_key(key) if row.is_live]
+
+
+def _standing(row: Row) -> Standing:
+    if row.series is not None:
+        return Standing.SERIES
+    if row.first_call_at is not None:
+        return Standing.RUNNING_DEBOUNCE if row.is_leased else Standing.PENDING_DEBOUNCE
+    return Standing.RUNNING if row.is_leased else Standing.PENDING
+
+
+def _mention(row: Row) -> str:
+    return f"the stored job {row.name!r} with id {row.id}"
+
+
+def _show_trigger(row: Row) -> str:
+    try:
+        return repr(trigger_of(row))
+    except Exception:
+        return show(row.series)

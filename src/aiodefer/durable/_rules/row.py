@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from aiodefer._checks import MAX_SECONDS, show
+from aiodefer._log import Subject
+from aiodefer._policy.timescales import END_OF_TIME as END_OF_TIME
+from aiodefer._policy.timescales import Micros as Micros
+from aiodefer._policy.timescales import span, to_datetime, to_micros
 from aiodefer._work import JobState
-
-# Stored times are whole microseconds since 1970, so that slots add up exactly.
-Micros: TypeAlias = int
 
 # Two states are the trace of a job that is over:
 #   cancelled  it was removed during a run, and holds its key until that run has ended
@@ -18,30 +19,13 @@ RowState: TypeAlias = Literal["pending", "running", "failed", "cancelled", "fini
 
 MAX_LAPSES = 3
 
+START_OF_TIME = to_micros(datetime.min.replace(tzinfo=UTC))
+
 # Arguments can be a mebibyte, so a row that keeps its own is written with these in their place.
 SAME_ARGS = ""
 
 # How `last_error` begins in a row that must fail. Unlike the damage, it survives a write.
 DAMAGED = "[damaged] "
-
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MICROSECOND = timedelta(microseconds=1)
-
-
-def span(seconds: float) -> Micros:
-    return round(seconds * 1_000_000)
-
-
-def to_micros(instant: datetime) -> Micros:
-    return (instant - _EPOCH) // _MICROSECOND
-
-
-START_OF_TIME = to_micros(datetime.min.replace(tzinfo=UTC))
-END_OF_TIME = to_micros(datetime.max.replace(tzinfo=UTC))
-
-
-def to_datetime(micros: Micros) -> datetime:
-    return _EPOCH + min(micros, END_OF_TIME) * _MICROSECOND
 
 
 class Row(NamedTuple):
@@ -65,6 +49,10 @@ class Row(NamedTuple):
     slot_at: Micros | None = None
     runs: int = 0
     is_behind: bool = False
+
+    @property
+    def subject(self) -> Subject:
+        return Subject(self.name, self.key, self.id, self.attempts or None)
 
     @property
     def is_live(self) -> bool:
@@ -139,6 +127,8 @@ def row_from_columns(values: Sequence[object]) -> Row:
     if row.is_leased and row.visible_at is None:
         problems.append("its lease has no end")
         row = row._replace(visible_at=0)
+    if not (row.may_retry or row.token):
+        problems.append("it is withdrawn in mid-run, but has never been claimed")
     if row.series is not None and row.slot_at is None:
         problems.append("its series has no slot")
     return row._replace(last_error=DAMAGED + ", ".join(problems)) if problems else row

@@ -1,15 +1,17 @@
 """The rows that a transaction has locked, and what it has decided about them. Free of I/O.
 
 Runs that share a key never overlap, because of one invariant: of the rows with a key, at most one
-has a `visible_at`. That is the leased row if there is one, and else the pending row that goes
-first. The others cannot be claimed, so a claim need not look at keys at all. Whatever adds, moves
-or ends a keyed row locks the key, and `close` then restores the invariant.
+has a `visible_at`. That is the leased row if there is one, and else the eldest pending row. The
+others cannot be claimed, so a claim need not look at keys at all. Whatever adds, moves or ends a
+keyed row locks the key, and `close` then restores the invariant.
 """
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from .row import SAME_ARGS, Micros, Row, span
+from aiodefer._policy.timescales import Micros, span
+
+from .row import SAME_ARGS, Row
 
 
 class Writes(NamedTuple):
@@ -19,7 +21,7 @@ class Writes(NamedTuple):
     visible_at: Micros | None
 
 
-class Ledger:
+class RowSet:
     """A batch of changes is applied here in turn, so that each sees those before it.
 
     Args:
@@ -36,10 +38,13 @@ class Ledger:
         spare_ids: Iterable[int] = (),
     ) -> None:
         self.now = now
+        # To be logged if the transaction commits. Each text continues a sentence about its row.
+        self.warnings: list[tuple[Row, str]] = []
         self._tick = tick
         self._spare_ids = iter(spare_ids)
         self._before = {row.id: row for row in rows}
         self._rows: dict[int, Row] = {}
+        self._hidden_until: dict[int, Micros] = {}
         self._ids_by_key: dict[str, set[int]] = {key: set() for key in keys}
         for row in self._before.values():
             self.put(row)
@@ -55,7 +60,7 @@ class Ledger:
         return self._rows.get(id)
 
     def with_key(self, key: str | None) -> list[Row]:
-        """The unfailed rows with this key, oldest first."""
+        """The unfailed rows with this key, eldest first."""
         if key is None:
             return []
         rows = (self._rows.get(id) for id in sorted(self._ids_by_key[key]))
@@ -67,15 +72,37 @@ class Ledger:
             self._ids_by_key[row.key].add(row.id)
         return row
 
-    def delete(self, row: Row) -> None:
-        self._rows.pop(row.id, None)
+    def put_or_forget(self, row: Row) -> Row:
+        """Store `row`, unless it is a series that has run out and that no worker will declare."""
+        if row.state == "finished" and row.key != row.name:
+            return self.delete(row)
+        return self.put(row)
 
-    def withdraw(self, row: Row) -> None:
+    def hide(self, row: Row, until: Micros) -> Row:
+        """Keep a pending row from claims, until then or the next change to its key."""
+        self._hidden_until[row.id] = until
+        return self.put(row)
+
+    def delete(self, row: Row) -> Row:
+        self._rows.pop(row.id, None)
+        return row
+
+    def remove(self, row: Row) -> None:
         """End a job. If it is running, its row stays until that run has let go of the key."""
         if row.is_leased:
             self.put(row._replace(state="cancelled"))
         else:
             self.delete(row)
+
+    def withdraw(self, row: Row) -> None:
+        """As `remove`, but a running one-shot job only loses its right to another attempt."""
+        if row.state == "running" and row.series is None:
+            self.put(row._replace(may_retry=False))
+        else:
+            self.remove(row)
+
+    def warn(self, row: Row, text: str) -> None:
+        self.warnings.append((row, text))
 
     def close(self) -> Writes:
         """Decide which rows can be claimed, and return what has changed."""
@@ -85,9 +112,10 @@ class Ledger:
             before = self._before.get(row.id)
             if not row.is_leased and (row is not before or row.key in self._ids_by_key):
                 claimable = row.state == "pending" and (row.key is None or row.id in heads)
-                row = row._replace(visible_at=row.due_at if claimable else None)
+                visible_at = self._hidden_until.get(row.id, row.due_at)
+                row = row._replace(visible_at=visible_at if claimable else None)
                 if claimable and row != before:
-                    news.append(row.due_at)
+                    news.append(visible_at)
             if before is None or row.args != before.args:
                 changed.append(row)
             elif row != before:
@@ -98,8 +126,6 @@ class Ledger:
     def _head_of(self, key: str) -> int | None:
         """The id of the pending row that may be claimed next, if any may."""
         rows = self.with_key(key)
-        # A run that was replaced and must be repeated goes first, so that it cannot undo its heir.
-        pending = [(row.may_retry, row.due_at, row.id) for row in rows if row.state == "pending"]
-        if not pending or any(row.is_leased for row in rows):
+        if any(row.is_leased for row in rows):
             return None
-        return min(pending)[-1]
+        return next((row.id for row in rows if row.state == "pending"), None)

@@ -3,7 +3,8 @@
 from collections.abc import Collection
 
 from aiodefer._clock import Clock
-from aiodefer.durable._rules.row import Row, RowState, span
+from aiodefer._policy.timescales import span
+from aiodefer.durable._rules.row import Row, RowState
 
 from .base import Store
 from .transactions import read_now
@@ -12,27 +13,27 @@ _MAX_INTEGER = 2**63 - 1
 
 
 def find_row(store: Store, id: int) -> Row | None:
-    if not 0 < id <= _MAX_INTEGER:
+    if abs(id) > _MAX_INTEGER:
         return None
-    with store.transaction(write=False):
-        return next(iter(store.find(id=id)), None)
+    with store.transaction(write=False) as statements:
+        return next(iter(statements.find(id=id)), None)
 
 
 def newest_live_row(store: Store, key: str) -> Row | None:
-    with store.transaction(write=False):
-        return next((row for row in reversed(store.find(key=key)) if row.is_live), None)
+    with store.transaction(write=False) as statements:
+        return next((row for row in reversed(statements.find(key=key)) if row.is_live), None)
 
 
 def list_rows(store: Store, states: Collection[RowState], limit: int) -> list[Row]:
-    with store.transaction(write=False):
-        return store.soonest(states, min(limit, _MAX_INTEGER))
+    with store.transaction(write=False) as statements:
+        return statements.soonest(states, min(limit, _MAX_INTEGER))
 
 
 def count_rows(store: Store, clock: Clock | None) -> tuple[int, int, int, int, float]:
     """The first members of `StoreStatistics`."""
-    with store.transaction(write=False):
-        now = read_now(store, clock)
-        tallies = {state: rest for state, *rest in store.tally(now)}
+    with store.transaction(write=False) as statements:
+        now = read_now(statements, clock)
+        tallies = {state: rest for state, *rest in statements.tally(now)}
     (pending, due, earliest), (running, *_), (failed, *_) = (
         tallies.get(state, (0, 0, now)) for state in ("pending", "running", "failed")
     )

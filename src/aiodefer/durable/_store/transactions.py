@@ -1,29 +1,37 @@
-"""The two transactions that write: a batch of callers' changes, and a worker's turn."""
+"""The transactions that write: a batch of callers' changes, a worker's start, and its turn."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from aiodefer._clock import Clock, SystemClock
 from aiodefer._errors import KeyConflictError
+from aiodefer._log import logger
+from aiodefer._policy.slots import warn_of_rebase
+from aiodefer._policy.timescales import END_OF_TIME, Micros, span, to_micros
 from aiodefer.durable._rules.claims import (
-    Verdict,
+    ClaimResult,
     claim_rows,
     first_suspect,
     keep_own,
     renew,
     settle,
 )
-from aiodefer.durable._rules.requests import Change, Enqueue
-from aiodefer.durable._rules.row import END_OF_TIME, Micros, Row, to_micros
-from aiodefer.durable._rules.rowset import Ledger
+from aiodefer.durable._rules.requests import Change, Declare, Enqueue, Rebase, rebased
+from aiodefer.durable._rules.row import Row
+from aiodefer.durable._rules.rowset import RowSet
 
 from .base import Store
+from .statements import Statements
+
+_REBASE_BATCH = 500
 
 
 class Turn(NamedTuple):
     """All that a worker has to tell the store and to ask of it, for one commit."""
 
-    verdicts: Sequence[Verdict]
+    replacements: int  # The store's count of those, when the worker last heard from it.
+    declarations: Sequence[Declare]
+    results: Sequence[ClaimResult]
     renewals: Sequence[Row]
     lease: Micros
     names: Collection[str]
@@ -34,13 +42,13 @@ class Turn(NamedTuple):
     look_ahead: Micros
 
 
-class Reply(NamedTuple):
+class TurnReply(NamedTuple):
     settled: list[Row | None]
     renewed: list[bool]
     claims: list[Row]
     has_met_suspect: bool  # Then that is the only claim, if there is any.
     next_visible: Micros | None
-    news: Micros | None  # The earliest time for which the verdicts made a job claimable.
+    news: Micros | None  # The earliest time for which the results made a job claimable.
     now: Micros
     # The worker's monotonic time on either side of the reading of `now`. Leases count from the
     # first and due times from the second, so that both err on the safe side.
@@ -48,75 +56,110 @@ class Reply(NamedTuple):
     after_now: float
 
 
-def read_now(store: Store, clock: Clock | None) -> Micros:
+class StoreReplaced(NamedTuple):
+    """The reply to a turn that was meant for an earlier store. Its claims were left alone."""
+
+    replacements: int
+
+
+def read_now(statements: Statements, clock: Clock | None) -> Micros:
     """The database's time, unless a clock was given to replace it."""
-    return store.now() if clock is None else to_micros(clock.now())
+    return statements.now() if clock is None else to_micros(clock.now())
 
 
 def commit_changes(
     store: Store, clock: Clock | None, changes: Sequence[Change[Any]]
 ) -> tuple[list[Any], Micros | None]:
     """Returns the result or refusal of each change, and when the earliest new work is due."""
-    keys = {change.key for change in changes if change.key is not None}
+    keys = {key for change in changes for key in change.keys}
     ids = {change.id for change in changes if change.id is not None}
     new_rows = sum(isinstance(change, Enqueue) for change in changes)
     results: list[Any] = []
-    with store.transaction():
-        rows = store.lock(ids, keys)
-        spare_ids = store.reserve_ids(new_rows) if new_rows else ()
-        ledger = Ledger(rows, keys, read_now(store, clock), _tick(store, clock), spare_ids)
+    with store.transaction() as statements:
+        locked = statements.lock(ids, keys)
+        spare_ids = statements.reserve_ids(new_rows) if new_rows else ()
+        rows = RowSet(
+            locked, keys, read_now(statements, clock), _tick(statements, clock), spare_ids
+        )
         for change in changes:
             try:
-                results.append(change.apply(ledger))
+                results.append(change.apply(rows))
             except KeyConflictError as refusal:
                 results.append(refusal.with_traceback(None))
-        return results, _write(store, ledger)
+        news = _write(statements, rows)
+    _log_warnings(rows)
+    return results, news
 
 
-def take_turn(store: Store, clock: Clock | None, turn: Turn) -> Reply:
+def rebase_series(store: Store, clock: Clock | None) -> None:
+    """Bring back the series that a clock which was far ahead has left in the future."""
+    while True:
+        with store.transaction(write=False) as statements:
+            now = read_now(statements, clock)
+            furthest = statements.furthest_series(now, _REBASE_BATCH)
+        stranded = [row for row in furthest if rebased(row, now) is not row]
+        if not stranded:
+            return
+        shifts, _ = commit_changes(store, clock, [Rebase(id=r.id, key=r.key) for r in stranded])
+        for row, shift in zip(stranded, shifts, strict=True):
+            if shift:
+                warn_of_rebase(row.subject, shift / span(1))
+        if not any(shifts):
+            return
+
+
+def take_turn(store: Store, clock: Clock | None, turn: Turn) -> TurnReply | StoreReplaced:
+    if turn.declarations:
+        commit_changes(store, clock, turn.declarations)
     monotonic = (clock or SystemClock()).monotonic
-    ended = [verdict.claim for verdict in turn.verdicts]
+    ended = [result.claim for result in turn.results]
     keys = {row.key for row in ended if row.key is not None}
-    with store.transaction():
-        rows = store.lock([row.id for row in (*ended, *turn.renewals)], keys)
-        before_now, now, after_now = monotonic(), read_now(store, clock), monotonic()
-        ledger = Ledger(rows, keys, now, _tick(store, clock))
-        settled = [settle(ledger, verdict) for verdict in turn.verdicts]
-        renewed = [renew(ledger, row, turn.lease) for row in turn.renewals]
-        news = _write(store, ledger)
+    with store.transaction() as statements:
+        if store.replacements != turn.replacements:
+            # Ids and tokens have begun again, so an old claim could pass for a stranger's.
+            return StoreReplaced(store.replacements)
+        locked = statements.lock([row.id for row in (*ended, *turn.renewals)], keys)
+        before_now, now, after_now = monotonic(), read_now(statements, clock), monotonic()
+        rows = RowSet(locked, keys, now, _tick(statements, clock))
+        settled = [settle(rows, result) for result in turn.results]
+        renewed = [renew(rows, row, turn.lease) for row in turn.renewals]
+        news = _write(statements, rows)
 
-        claims, suspect, next_visible = [], None, None
-        if turn.room:
-            rows = store.lock_visible(turn.names, now, turn.room, suspects=turn.suspects)
-            ledger = Ledger(rows, (), now, _tick(store, clock))
-            rows = keep_own(ledger, rows, turn.held, turn.lease)
-            if (suspect := first_suspect(rows)) is not None:
-                rows = [suspect] if turn.is_calm else []
-            claims = claim_rows(ledger, rows, turn.lease)
-            _write(store, ledger)
+        claims, has_met_suspect = _claim(statements, turn, now) if turn.room else ([], False)
+        next_visible = None
         if len(claims) < turn.room:
             horizon = min(now + turn.look_ahead, END_OF_TIME)
-            next_visible = store.next_visible(turn.names, horizon, suspects=turn.suspects)
-    return Reply(
-        settled,
-        renewed,
-        claims,
-        suspect is not None,
-        next_visible,
-        news,
-        now,
-        before_now,
-        after_now,
+            next_visible = statements.next_visible(turn.names, horizon, suspects=turn.suspects)
+    _log_warnings(rows)
+    return TurnReply(
+        settled, renewed, claims, has_met_suspect, next_visible, news, now, before_now, after_now
     )
 
 
-def _tick(store: Store, clock: Clock | None) -> Micros:
-    return store.clock_tick if clock is None else 0
+def _claim(statements: Statements, turn: Turn, now: Micros) -> tuple[list[Row], bool]:
+    """The claims, and whether a suspect was among the visible rows."""
+    visible = statements.lock_visible(turn.names, now, turn.room, suspects=turn.suspects)
+    rows = RowSet(visible, (), now, tick=0)
+    visible = keep_own(rows, visible, turn.held, turn.lease)
+    if (suspect := first_suspect(visible)) is not None:
+        visible = [suspect] if turn.is_calm else []
+    claims = claim_rows(rows, visible, turn.lease)
+    _write(statements, rows)
+    return claims, suspect is not None
 
 
-def _write(store: Store, ledger: Ledger) -> Micros | None:
-    writes = ledger.close()
-    store.write(writes.rows, writes.deleted)
+def _tick(statements: Statements, clock: Clock | None) -> Micros:
+    return statements.clock_tick if clock is None else 0
+
+
+def _write(statements: Statements, rows: RowSet) -> Micros | None:
+    writes = rows.close()
+    statements.write(writes.rows, writes.deleted)
     if writes.visible_at is not None:
-        store.announce(writes.visible_at)
+        statements.announce(writes.visible_at)
     return writes.visible_at
+
+
+def _log_warnings(rows: RowSet) -> None:
+    for row, text in rows.warnings:
+        logger.warning("stored %s %s", row.subject, text, extra=row.subject.extra)

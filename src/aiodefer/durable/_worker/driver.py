@@ -11,26 +11,30 @@ from typing import Literal
 
 import anyio
 
+from aiodefer._callbacks import fatal_part, is_fatal
 from aiodefer._clock import Activity, Clock, VirtualClock, to_clock
+from aiodefer._log import logger
 from aiodefer._runtime import BaseSignal, Signal, new_host
 from aiodefer.durable._store.base import PATIENCE
-from aiodefer.durable._store.thread import Clerk
+from aiodefer.durable._store.thread import StoreThread
 
 from .peers import join_peers
 from .worker import Worker
 
 # The least time that a stop gives `on_error`, so that the last failures are not lost.
 _HANDLER_GRACE = 1.0
+# After a step that raised, so that an error which repeats does not spin the loop.
+_PAUSE_AFTER_ERROR = 0.5
 
 
-class Shift:
+class WorkerDriver:
     """Steps a worker on the loop, and afterwards in a thread if it still holds anything."""
 
-    def __init__(self, worker: Worker, clerk: Clerk, clock: Clock | None) -> None:
+    def __init__(self, worker: Worker, thread: StoreThread, clock: Clock | None) -> None:
         self.worker = worker
         self.pid = os.getpid()
         self._host = new_host()
-        self._clerk = clerk
+        self._thread = thread
         self._clock = clock
         self._contexts = AsyncExitStack()
         self._must_leave_loop = False
@@ -42,11 +46,10 @@ class Shift:
 
     async def open(self) -> None:
         worker, host = self.worker, self._host
-        await self._contexts.enter_async_context(worker.handlers)
-        await self._contexts.enter_async_context(worker.runs)
-        self._clerk.hold(self)
+        await worker.caller.open(self._contexts)
+        self._thread.hold(self)
         subscriptions = ExitStack()
-        subscriptions.callback(self._clerk.store.watch(worker.hear))
+        subscriptions.callback(self._thread.store.watch(worker.hear))
         if isinstance(self._clock, VirtualClock):
             subscriptions.callback(self._clock._follow(self))
             subscriptions.callback(join_peers(self._clock, worker.hear))
@@ -67,13 +70,13 @@ class Shift:
     async def _wind_down(self, mode: Literal["drain", "cancel"], timeout: float | None) -> None:
         worker, monotonic = self.worker, to_clock(self._clock).monotonic
         began = monotonic()
-        await worker.runs.stop(mode, timeout)
+        await worker.caller.stop_tasks(mode, timeout)
         await self._wait_until(worker.has_recorded_all, PATIENCE)
         if mode == "cancel":
             timeout = 0
         if timeout is not None:
             timeout = max(_HANDLER_GRACE, timeout - (monotonic() - began))
-        await worker.handlers.stop("drain", timeout)
+        await worker.caller.stop_handlers(timeout)
         self._must_leave_loop = True
         worker.wake()
         await self.stopped()
@@ -103,27 +106,38 @@ class Shift:
         for signal in self._watchers.copy():
             signal.set()
 
+    def _step(self) -> float:
+        """No error ends a worker. An exit goes to the loop, whose end then stops it."""
+        try:
+            return self.worker.step()
+        except BaseException as error:
+            if is_fatal(error) and not self._has_left_loop:
+                self._host.propagate(fatal_part(error))
+            else:
+                logger.exception("The worker met an unexpected error, and goes on")
+            return _PAUSE_AFTER_ERROR
+
     async def _step_on_loop(self) -> None:
         while not self._must_leave_loop:
             # The new signal comes first, so that what happens during the step is not slept through.
             signal = Signal()
             self.worker.wake = signal.set
-            pause = self.worker.step()
+            pause = self._step()
             self._tell_watchers()
             await signal.wait_for(pause)
 
     def _leave_loop(self, subscriptions: ExitStack) -> None:
         subscriptions.close()
         self.worker.stop_claiming()
+        self._has_left_loop = True
         if self.worker.is_finished():
-            self._clerk.let_go(self)
+            self._thread.let_go(self)
         else:
             # A thread has outlived the stop, or the store is slow. Releasing a job that still
             # runs would let another worker run its key beside it, and the loop may close now.
             threading.Thread(
                 target=self._step_in_thread, name="aiodefer-leases", daemon=True
             ).start()
-        self._has_left_loop = True
         self._tell_watchers()
 
     def _step_in_thread(self) -> None:
@@ -134,12 +148,12 @@ class Shift:
             while True:
                 event = threading.Event()
                 self.worker.wake = event.set
-                pause = self.worker.step()
+                pause = self._step()
                 if self.worker.is_finished():
                     return
                 event.wait(min(pause, PATIENCE))
         finally:
-            self._clerk.let_go(self)
+            self._thread.let_go(self)
             atexit.unregister(wait_at_exit)
 
     # As a `Follower` of a virtual clock.
@@ -148,8 +162,8 @@ class Shift:
         self.worker.poke()
 
     def is_idle(self) -> bool:
-        # The clerk first: it tells the worker of a new job before it counts as idle.
-        return self._clerk.is_idle() and self.worker.is_idle()
+        # The store's thread first: it tells the worker of a new job before it counts as idle.
+        return self._thread.is_idle() and self.worker.is_idle()
 
     def next_deadline(self) -> float:
         return self.worker.next_deadline()

@@ -8,12 +8,14 @@ lease, starts apart from all others. Claims pause before it and after it until t
 each run has ended, or has lasted a whole lease. That bound keeps a long run from idling the worker.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from math import inf
 
-from aiodefer.durable._rules.claims import Verdict
-from aiodefer.durable._rules.row import Micros, Row, span
-from aiodefer.durable._store.transactions import Reply, Turn
+from aiodefer._policy.timescales import Micros, span
+from aiodefer.durable._rules.claims import ClaimResult
+from aiodefer.durable._rules.requests import Declare
+from aiodefer.durable._rules.row import Row
+from aiodefer.durable._store.transactions import Turn, TurnReply
 
 # Shares of a lease. Between them is the time for renewals to fail and be tried again, and after
 # them the time for an interrupted run to clean up.
@@ -29,24 +31,25 @@ _LOCKED_ROW_PAUSE = 0.02
 class Lease:
     """A claim whose run has not yet let go."""
 
-    __slots__ = ("claim", "claimed_at", "granted_at", "is_given_up", "is_lost", "was_neglected")
-
     def __init__(self, claim: Row, granted_at: float) -> None:
         self.claim = claim
         self.claimed_at = self.granted_at = granted_at
         self.is_given_up = False  # Its run must end. It is still renewed until then, if possible.
         self.is_lost = False  # Another worker has the job.
+        self.is_void = False  # Its store has been replaced, so its result must reach no row.
         self.was_neglected = False  # The worker stalled, and never asked to renew it.
 
 
-class Agenda:
-    def __init__(self, lease: float, capacity: int, look_ahead: float) -> None:
+class LeaseTable:
+    def __init__(self, lease: float, capacity: int, look_ahead: float, replacements: int) -> None:
         self.leases: set[Lease] = set()
-        self.verdicts: list[Verdict] = []  # Until they are known to be committed.
+        self.results: list[ClaimResult] = []  # Until they are known to be committed.
         self.is_claiming = True
         self._lease = lease
         self._capacity = capacity
         self._look_ahead = span(look_ahead)
+        self._replacements = replacements
+        self._must_declare = False
         self._look_at = -inf  # When there may be something to claim.
         self._anchor: tuple[Micros, float] | None = None  # One moment, on both clocks.
         self._renewing: list[Lease] = []
@@ -61,12 +64,24 @@ class Agenda:
         """A job becomes claimable at this time of the database's."""
         self._look_at = min(self._look_at, self._to_monotonic(visible_at))
 
-    def end(self, lease: Lease, verdict: Verdict) -> None:
+    def end(self, lease: Lease, result: ClaimResult) -> bool:
+        """False if the store will not hear of it."""
         self.leases.discard(lease)
-        self.verdicts.append(verdict)
+        if not lease.is_void:
+            self.results.append(result)
+        return not lease.is_void
+
+    def leave_old_store(self, replacements: int) -> list[ClaimResult]:
+        """Void every lease, and return the results that can no longer be recorded."""
+        self._replacements, self._must_declare = replacements, True
+        for lease in self.leases:
+            lease.is_void = lease.is_lost = lease.is_given_up = True
+        unrecorded, self.results = self.results, []
+        self.look_now()
+        return unrecorded
 
     def next_turn_at(self) -> float:
-        if self.verdicts:
+        if self.results or (self._must_declare and self.is_claiming):
             return -inf
         look_at = max(self._look_at, self._resume_at()) if self._room() else inf
         return min(self._next_renewal_at(), look_at)
@@ -86,14 +101,16 @@ class Agenda:
             lease.is_given_up = True
         return ending
 
-    def begin_turn(self, now: float, names: Collection[str]) -> Turn:
+    def begin_turn(self, now: float, names: Collection[str], series: Sequence[Declare]) -> Turn:
         # All are renewed together, so that a worker needs three renewals a lease, not three a job.
         is_renewal_due = self._next_renewal_at() <= now
         self._renewing = [lease for lease in self.leases if is_renewal_due and not lease.is_lost]
         if room := (self._room() if self._resume_at() <= now else 0):
             self._look_at = inf  # The reply will say, and so will any news from here on.
         return Turn(
-            verdicts=tuple(self.verdicts),
+            replacements=self._replacements,
+            declarations=tuple(series) if self._must_declare else (),
+            results=tuple(self.results),
             renewals=[lease.claim for lease in self._renewing],
             lease=span(self._lease),
             names=names,
@@ -106,10 +123,11 @@ class Agenda:
             look_ahead=self._look_ahead,
         )
 
-    def end_turn(self, turn: Turn, reply: Reply) -> tuple[list[Lease], list[Lease]]:
+    def end_turn(self, turn: Turn, reply: TurnReply) -> tuple[list[Lease], list[Lease]]:
         """Returns the leases that were gained, and those that were found to be lost."""
         self._anchor = reply.now, reply.after_now
-        del self.verdicts[: len(turn.verdicts)]
+        self._must_declare = False
+        del self.results[: len(turn.results)]
 
         lost = []
         for lease, is_renewed in zip(self._renewing, reply.renewed, strict=True):

@@ -6,7 +6,7 @@ Such a clock leaps as soon as every worker is idle, so neither a poll nor a NOTI
 from collections.abc import Callable
 
 from aiodefer._clock import Clock
-from aiodefer.durable._rules.row import Micros
+from aiodefer._policy.timescales import Micros
 
 _peers: dict[Callable[[Micros], None], Clock] = {}
 

@@ -1,44 +1,42 @@
-"""Claims due rows, runs them on an ordinary `Scheduler`, and records how they ended.
+"""Claims due rows, has their tasks called, and records how they ended.
 
-`step` never waits: it sends the clerk one turn at a time and goes on watching the leases. So a
-run is interrupted in time even if the store never answers.
+`step` never waits: it sends the store's thread one turn at a time and goes on watching the leases.
+So a run is interrupted in time even if the store never answers.
 """
 
-import logging
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from logging import DEBUG, ERROR, WARNING
 from math import inf
-from typing import Any
 
 from aiodefer._checks import MAX_SECONDS
 from aiodefer._clock import Clock, VirtualClock, to_clock
-from aiodefer._errors import SchedulerClosedError
-from aiodefer._job import Job
-from aiodefer._scheduler import Scheduler
-from aiodefer.durable._rules.claims import Outcome, Verdict
-from aiodefer.durable._rules.row import Micros, to_datetime
+from aiodefer._log import logger
+from aiodefer._policy.timescales import Micros
+from aiodefer.durable._rules.claims import ClaimResult, Outcome
+from aiodefer.durable._rules.row import Row
 from aiodefer.durable._store.base import StoreError
-from aiodefer.durable._store.thread import Clerk, Request
-from aiodefer.durable._store.transactions import Reply, Turn, take_turn
-from aiodefer.durable._tasks import Tasks
+from aiodefer.durable._store.thread import Call, StoreThread
+from aiodefer.durable._store.transactions import StoreReplaced, Turn, TurnReply, take_turn
+from aiodefer.durable._tasks import TaskRegistry
 
-from .leases import Agenda, Lease
-from .outcomes import Reporter, admit, judge, label
+from .calls import TaskCall, TaskCaller
+from .leases import Lease, LeaseTable
+from .outcomes import admit, judge
 from .peers import tell_peers
+from .reports import DisplacedSlots, ResultReporter, log, report_ignored
 
 _FIRST_BACKOFF = 0.05
 _MAX_BACKOFF = 2.0
 # After a stop, how many turns may fail before what is unrecorded is left to lapse.
 _LAST_TRIES = 3
 
-logger = logging.getLogger("aiodefer")
-
 
 @dataclass(frozen=True)
-class Settings:
+class WorkerSettings:
     lease: float
     max_concurrency: int
     poll_interval: float
@@ -46,37 +44,41 @@ class Settings:
 
 
 class Worker:
-    """Good for one start. Only `wake`, `hear` and `poke` may be called from other threads."""
+    """Good for one start. Only `wake`, `hear`, `poke` and `running` are for other threads.
 
-    def __init__(self, settings: Settings, tasks: Tasks, clerk: Clerk, reporter: Reporter) -> None:
-        # The agenda limits the claims, so whatever is claimed must find a slot at once.
-        self.runs = Scheduler(
-            max_concurrency=None,
-            max_threads=settings.max_concurrency,
-            max_pending=None,
-            clock=settings.clock,
-            on_error=_wait_for_the_verdict,
-        )
-        # Apart from `runs`, because it must still accept failures while that one drains.
-        self.handlers = Scheduler(max_concurrency=None, max_pending=None, clock=settings.clock)
+    Args:
+        replacements: The store's count of those, from before the series were declared.
+    """
+
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        tasks: TaskRegistry,
+        thread: StoreThread,
+        reporter: ResultReporter,
+        replacements: int,
+    ) -> None:
+        self.caller = TaskCaller(settings.max_concurrency, settings.clock)
         self.wake: Callable[[], None] = lambda: None
 
         self._settings = settings
         self._tasks = tasks
-        self._clerk = clerk
+        self._thread = thread
         self._reporter = reporter
         self._monotonic = to_clock(settings.clock).monotonic
         self._is_virtual = isinstance(settings.clock, VirtualClock)
-        self._agenda = Agenda(
+        self._table = LeaseTable(
             settings.lease,
             settings.max_concurrency,
             # Past the next poll. A virtual clock leaps, and must be told of whatever it can reach.
             look_ahead=MAX_SECONDS if self._is_virtual else 2 * settings.poll_interval,
+            replacements=replacements,
         )
-        self._jobs: dict[Lease, Job[Any]] = {}
-        self._vacated: deque[Lease] = deque()
+        self._calls: dict[Lease, TaskCall] = {}
+        self._ended: deque[Lease] = deque()
+        self._displaced = DisplacedSlots()
         self._news: deque[Micros] = deque()
-        self._in_flight: tuple[Turn, Request[Reply]] | None = None
+        self._in_flight: tuple[Turn, Call[TurnReply | StoreReplaced]] | None = None
         self._is_stepping = False
         self._has_warned_of_slow_claims = False
         self._failures = 0
@@ -92,43 +94,49 @@ class Worker:
     def poke(self) -> None:
         self.hear(0)
 
+    def running(self) -> list[Row]:
+        """The claims whose task has not yet returned."""
+        return [lease.claim for lease in self._calls.copy()]
+
     def stop_claiming(self) -> None:
-        self._agenda.is_claiming = False
+        self._table.is_claiming = False
 
     def is_idle(self) -> bool:
-        return not (self._vacated or self._news or self._in_flight or self._is_stepping)
+        return not (self._ended or self._news or self._in_flight or self._is_stepping)
 
     def has_recorded_all(self) -> bool:
         """Whether the store knows of every run that has ended."""
-        return not (self._vacated or self._agenda.verdicts or self._in_flight)
+        return not (self._ended or self._table.results or self._in_flight)
 
     def is_finished(self) -> bool:
         """Whether it has stopped claiming, and owes the store nothing."""
-        agenda = self._agenda
-        return not (agenda.is_claiming or agenda.leases or agenda.verdicts or self._in_flight)
+        table = self._table
+        return not (table.is_claiming or table.leases or table.results or self._in_flight)
 
     def next_deadline(self) -> float:
         """By the worker's clock, when it next has something to do."""
         is_waiting = self._in_flight is not None or self._failures
-        return min(
-            self._agenda.next_give_up_at(), inf if is_waiting else self._agenda.next_turn_at()
-        )
+        return min(self._table.next_give_up_at(), inf if is_waiting else self._table.next_turn_at())
 
     def step(self) -> float:
-        """Act on all that has happened. Returns the real seconds for which nothing else will."""
+        """Act on all that has happened. Returns the real seconds for which nothing else will.
+
+        If it raises, the worker is still sound, and can be stepped again.
+        """
         self._is_stepping = True
         try:
             if self._in_flight is not None and self._in_flight[1].is_done:
-                (turn, request), self._in_flight = self._in_flight, None
-                self._end_turn(turn, request)
+                (turn, call), self._in_flight = self._in_flight, None
+                self._end_turn(turn, call)
             now = self._monotonic()
             self._give_up_on_old_leases(now)
-            while self._vacated:
-                lease = self._vacated.popleft()
-                task = self._tasks.by_name[lease.claim.name]
-                self._agenda.end(lease, judge(lease, task, self._jobs.pop(lease)))
+            while self._ended:
+                self._end_run(self._ended.popleft())
             if self._in_flight is None:
                 self._consider_a_turn(now)
+        except BaseException:
+            self._recover()
+            raise
         finally:
             self._is_stepping = False
         until_poll = self._poll_at - time.monotonic() if self._in_flight is None else inf
@@ -136,40 +144,95 @@ class Worker:
             return until_poll
         return min(until_poll, self.next_deadline() - self._monotonic())
 
+    def _recover(self) -> None:
+        """After a step that was cut short: hold no lease for work that nobody is doing."""
+        for lease in self._table.leases - self._calls.keys():
+            self._table.end(lease, ClaimResult(lease.claim, Outcome.LAPSED))
+        self._table.look_now()
+
+    # Turns.
+
     def _consider_a_turn(self, now: float) -> None:
-        agenda = self._agenda
+        table = self._table
         is_poll_due = self._poll_at <= time.monotonic()
         if is_poll_due:
-            agenda.look_now()
+            table.look_now()
             self._poll_at = time.monotonic() + self._settings.poll_interval
         # News comes by way of the store, so it is a sign that an outage is over.
         may_try = is_poll_due or bool(self._news) or not self._failures
         while self._news:
-            agenda.expect(self._news.popleft())
-        if may_try and agenda.next_turn_at() <= now:
-            turn = agenda.begin_turn(now, list(self._tasks.by_name))
+            table.expect(self._news.popleft())
+        if may_try and table.next_turn_at() <= now:
+            turn = table.begin_turn(now, list(self._tasks.by_name), self._tasks.declarations)
             work = partial(take_turn, clock=self._settings.clock, turn=turn)
-            self._in_flight = turn, Request(work, lambda: self.wake())
-            self._clerk.submit(self._in_flight[1], urgent=True)
+            call = Call(work, lambda: self.wake())
+            self._thread.submit(call, urgent=True)
+            self._in_flight = turn, call
 
-    def _end_turn(self, turn: Turn, request: Request[Reply]) -> None:
+    def _end_turn(self, turn: Turn, call: Call[TurnReply | StoreReplaced]) -> None:
         try:
-            reply = request.result()
+            reply = call.result()
         except Exception as error:
             self._back_off(error)
             return
         if self._failures:
             self._failures = 0
-            logger.warning("The store at %s is working again", self._clerk.store.label)
+            logger.warning("The store at %s is working again", self._thread.store.label)
+        if isinstance(reply, StoreReplaced):
+            self._leave_old_store(reply.replacements)
+            return
         if turn.room:
             self._poll_at = time.monotonic() + self._settings.poll_interval
         if reply.news is not None:
             tell_peers(self._settings.clock, reply.news)
-        gained, lost = self._agenda.end_turn(turn, reply)
-        for verdict, row in zip(turn.verdicts, reply.settled, strict=True):
-            self._reporter.report(verdict, row, reply.now, self.handlers)
+        gained, lost = self._table.end_turn(turn, reply)
         for lease in lost:
             self._interrupt(lease, "another worker has taken it over")
+        for claim, is_renewed in zip(turn.renewals, reply.renewed, strict=True):
+            if is_renewed:
+                self._displaced.note_running(claim, reply.now)
+        for result, row in zip(turn.results, reply.settled, strict=True):
+            self._displaced.note_ended(result, row, reply.now)
+            try:
+                self._reporter.report(result, row, reply.now, self.caller)
+            except Exception as error:
+                log(ERROR, result.claim, f"ended as {result.outcome.name}, unreported", error)
+        self._begin_runs(gained, reply.now)
+
+    def _leave_old_store(self, replacements: int) -> None:
+        for result in self._table.leave_old_store(replacements):
+            report_ignored(result)
+        for lease in self._table.leases:
+            self._interrupt(lease, "its store has been replaced")
+        self._displaced = DisplacedSlots()
+
+    def _back_off(self, error: Exception) -> None:
+        table = self._table
+        logger.log(
+            DEBUG if self._failures else WARNING,
+            "The worker is waiting for its store: %s",
+            str(error),
+            exc_info=None if isinstance(error, StoreError) else error,
+        )
+        pause = min(_FIRST_BACKOFF * 2 ** min(self._failures, 10), _MAX_BACKOFF)
+        if table.leases:
+            pause = min(pause, self._settings.lease / 10)
+        self._failures += 1
+        self._poll_at = time.monotonic() + pause
+        table.look_now()
+        if not (table.is_claiming or table.leases):
+            self._tries_left -= 1
+            if self._tries_left <= 0 and table.results:
+                logger.warning(
+                    "Stopped without recording the end of %d stored job(s); "
+                    "they will run again when their leases have lapsed",
+                    len(table.results),
+                )
+                table.results.clear()
+
+    # Runs.
+
+    def _begin_runs(self, gained: list[Lease], now: Micros) -> None:
         # A reply can be so slow that the leases it brings are nearly over.
         self._give_up_on_old_leases(self._monotonic())
         if gained and gained[0].is_given_up and not self._has_warned_of_slow_claims:
@@ -180,39 +243,41 @@ class Worker:
                 self._settings.lease,
             )
         for lease in gained:
-            if (verdict_at_once := self._begin_run(lease, reply.now)) is not None:
-                self._agenda.end(lease, verdict_at_once)
+            try:
+                result = self._begin_run(lease, now)
+            except Exception as error:
+                result = ClaimResult.of_error(lease.claim, Outcome.FAILED, error)
+            if result is not None:
+                self._table.end(lease, result)
 
-    def _begin_run(self, lease: Lease, now: Micros) -> Verdict | None:
+    def _begin_run(self, lease: Lease, now: Micros) -> ClaimResult | None:
+        """The claim's result, if it ends without a run."""
         claim = lease.claim
-        if lease.is_given_up or not self._agenda.is_claiming:
-            return Verdict(claim, Outcome.RELEASED)
+        if lease.is_given_up or not self._table.is_claiming:
+            return ClaimResult(claim, Outcome.RELEASED)
         admitted = admit(claim, self._tasks, now)
-        if isinstance(admitted, Verdict):
+        if isinstance(admitted, ClaimResult):
             return admitted
-        task, args = admitted
-        try:
-            self._jobs[lease] = self.runs._run_now(
-                task.function,
-                args,
-                name=task.name,
-                key=claim.key,
-                timeout=task.timeout,
-                attempt=claim.attempts,
-                due_at=to_datetime(claim.due_at),
-                on_vacate=partial(self._on_vacate, lease),
-            )
-        except SchedulerClosedError:
-            self.stop_claiming()  # The loop is shutting down, and took the scheduler first.
-            return Verdict(claim, Outcome.RELEASED)
+        call = self.caller.start(claim, *admitted, on_end=partial(self._on_end, lease))
+        if call is None:
+            self.stop_claiming()
+            return ClaimResult(claim, Outcome.RELEASED)
+        self._calls[lease] = call
         return None
 
-    def _on_vacate(self, lease: Lease, job: Job[Any]) -> None:
-        self._vacated.append(lease)
+    def _on_end(self, lease: Lease) -> None:
+        self._ended.append(lease)
         self.wake()
 
+    def _end_run(self, lease: Lease) -> None:
+        if (call := self._calls.pop(lease, None)) is None:
+            return  # An exit fell between its start and its entry here, and it has lapsed.
+        result = judge(lease, self._tasks.by_name[lease.claim.name], call.end())
+        if not self._table.end(lease, result):
+            report_ignored(result)
+
     def _give_up_on_old_leases(self, now: float) -> None:
-        for lease in self._agenda.give_up(now):
+        for lease in self._table.give_up(now):
             if self._in_flight is not None or self._failures:
                 self._interrupt(lease, "the store has not renewed its lease in time")
             else:
@@ -220,33 +285,5 @@ class Worker:
                 self._interrupt(lease, "the process or its loop stalled for most of a lease")
 
     def _interrupt(self, lease: Lease, reason: str) -> None:
-        if (job := self._jobs.get(lease)) is not None and job.cancel(interrupt=True):
-            logger.warning("%s was interrupted, because %s", label(lease.claim), reason)
-
-    def _back_off(self, error: Exception) -> None:
-        agenda = self._agenda
-        logger.log(
-            logging.DEBUG if self._failures else logging.WARNING,
-            "The worker is waiting for its store: %s",
-            str(error),
-            exc_info=None if isinstance(error, StoreError) else error,
-        )
-        pause = min(_FIRST_BACKOFF * 2 ** min(self._failures, 10), _MAX_BACKOFF)
-        if agenda.leases:
-            pause = min(pause, self._settings.lease / 10)
-        self._failures += 1
-        self._poll_at = time.monotonic() + pause
-        agenda.look_now()
-        if not (agenda.is_claiming or agenda.leases):
-            self._tries_left -= 1
-            if self._tries_left <= 0 and agenda.verdicts:
-                logger.warning(
-                    "Stopped without recording the end of %d stored job(s); "
-                    "they will run again when their leases have lapsed",
-                    len(agenda.verdicts),
-                )
-                agenda.verdicts.clear()
-
-
-def _wait_for_the_verdict(job: Job[Any], error: BaseException) -> None:
-    """Keeps `runs` from logging a failure: only the store knows whether it is final."""
+        if (call := self._calls.get(lease)) is not None and call.interrupt():
+            log(WARNING, lease.claim, f"was interrupted, because {reason}")

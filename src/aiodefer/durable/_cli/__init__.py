@@ -1,0 +1,6 @@
+"""The subcommands of `aiodefer` that use a store. Each takes its parsed arguments by name."""
+
+from .commands import cancel, delete, jobs, retry
+from .run_worker import worker
+
+__all__ = ["cancel", "delete", "jobs", "retry", "worker"]

@@ -1,0 +1,62 @@
+"""The subcommands that look at a store or change one job. None of them creates a store."""
+
+import asyncio
+import sys
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from aiodefer.durable._rules.row import RowState
+from aiodefer.durable._scheduler import DurableScheduler
+
+from .errors import CommandError
+from .output import print_json, print_table
+
+T = TypeVar("T")
+
+_ALL_STATES: tuple[RowState, ...] = ("pending", "running", "failed", "cancelled")
+
+
+def jobs(url: str, state: RowState | None, limit: int, as_json: bool) -> None:
+    states = _ALL_STATES if state is None else (state,)
+    found = _ask(url, lambda store: store._list(states, limit + 1))
+    (print_json if as_json else print_table)(found[:limit])
+    if len(found) > limit:
+        print(f"Only the first {limit} are shown; --limit shows more.", file=sys.stderr)
+
+
+def retry(url: str, id: int) -> None:
+    if not _ask(url, lambda store: store.retry(id)):
+        raise CommandError(
+            f"there is no failed job with id {id}; list them with jobs --state failed"
+        )
+    print(f"Job {id} is pending again.")
+
+
+def cancel(url: str, key: str) -> None:
+    async def cancel_or_explain(store: DurableScheduler) -> None:
+        if await store.cancel(key):
+            return
+        if (job := await store.get(key)) is not None:
+            raise CommandError(f"job {job.id} is already running; it goes on, without retries")
+        raise CommandError(
+            f"no pending job has the key {key!r}; cancel takes a key, and delete an id"
+        )
+
+    _ask(url, cancel_or_explain)
+    print(f"Cancelled {key!r}.")
+
+
+def delete(url: str, id: int) -> None:
+    if not _ask(url, lambda store: store.delete(id)):
+        raise CommandError(
+            f"there is no pending, running or failed job with id {id}; list the ids with jobs"
+        )
+    print(f"Deleted job {id}.")
+
+
+def _ask(url: str, question: Callable[[DurableScheduler], Awaitable[T]]) -> T:
+    async def ask() -> T:
+        async with DurableScheduler._on_existing_store(url) as store:
+            return await question(store)
+
+    return asyncio.run(ask())

@@ -1,0 +1,104 @@
+"""Counting, logging and calling `on_error`, once the store has taken a claim's result."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from logging import ERROR, INFO, WARNING
+from typing import TypeAlias
+
+from aiodefer._log import logger
+from aiodefer._policy.slots import warn_of_displaced
+from aiodefer._policy.timescales import Micros, span
+from aiodefer.durable._rules.claims import UNFINISHED, ClaimResult, Outcome
+from aiodefer.durable._rules.row import Row, StoredJob
+from aiodefer.durable._rules.series import count_displaced, trigger_of
+from aiodefer.durable._tasks import TaskRegistry
+
+from .calls import TaskCaller
+
+OnStoredError: TypeAlias = Callable[[StoredJob, Exception], object]
+
+
+class ResultReporter:
+    """It outlives each worker, so that its counts last through a restart."""
+
+    def __init__(self, tasks: TaskRegistry, on_error: OnStoredError | None) -> None:
+        self.succeeded = 0
+        self.expired = 0
+        self._on_error = on_error
+        self._tasks = tasks
+
+    def report(self, result: ClaimResult, row: Row | None, now: Micros, caller: TaskCaller) -> None:
+        """`row` is as the result left it, or None if the result was fenced out."""
+        claim, outcome, error = result.claim, result.outcome, result.error
+        if row is None:
+            report_ignored(result)
+        elif outcome is Outcome.SUCCEEDED:
+            self.succeeded += 1
+        elif outcome is Outcome.EXPIRED:
+            self.expired += 1
+            late = (now - claim.due_at) / span(1)
+            text = f"was dropped: it was {late:.3f} s late, which is more than its max_lateness"
+            if claim.attempts > 1 and claim.last_error:
+                text += f"; its last attempt failed with {claim.last_error!r}"
+            log(WARNING, claim, text)
+        elif row.state == "cancelled" and (error is None or outcome is Outcome.UNREADABLE):
+            log(INFO, claim, "was withdrawn before its run could end, and will not run again")
+        elif error is None:
+            log(INFO, claim, "was released, and will run again")
+        elif outcome is Outcome.UNREADABLE and row.state == "pending":
+            text = "cannot be read by this worker, and is left to a newer one for up to an hour"
+            log(WARNING, claim, f"{text}: {result.last_error!r}")
+        elif row.state == "pending" and row.attempts == claim.attempts:
+            log(INFO, claim, f"will be retried after {result.last_error!r}")
+        else:
+            self._report_failure(result, row, error, caller)
+
+    def _report_failure(
+        self, result: ClaimResult, row: Row, error: Exception, caller: TaskCaller
+    ) -> None:
+        is_handled = False
+        if self._on_error is not None:
+            # The run that failed: the row of a series has moved on to its next slot by now.
+            failed = row if row.state == "failed" else result.claim
+            failed = failed._replace(
+                state="pending" if row.state == "pending" else "failed", last_error=row.last_error
+            )
+            is_handled = caller.call_handler(self._on_error, self._tasks.snapshot(failed), error)
+        # Damage is the operator's business too, whatever the application makes of it.
+        if not is_handled or result.outcome is Outcome.DAMAGED:
+            log(ERROR, result.claim, "failed", error)
+
+
+class DisplacedSlots:
+    """Warns of the runs of series that keep later slots from having theirs."""
+
+    def __init__(self) -> None:
+        self._counts: dict[tuple[int, int], int] = {}  # By id and token.
+
+    def note_running(self, claim: Row, now: Micros) -> None:
+        if claim.series is None:
+            return
+        with suppress(Exception):  # Its claim reports a trigger that is unreadable.
+            trigger = trigger_of(claim)
+            if (before := self._counts.get((claim.id, claim.token))) is None:
+                # The last attempt, on whichever worker, has counted up to this one's due time.
+                before = count_displaced(claim, trigger, claim.due_at) if claim.attempts > 1 else 0
+            after = self._counts[claim.id, claim.token] = count_displaced(claim, trigger, now)
+            warn_of_displaced(claim.subject, before, after)
+
+    def note_ended(self, result: ClaimResult, row: Row | None, now: Micros) -> None:
+        if row is not None and result.outcome in (Outcome.SUCCEEDED, Outcome.FAILED):
+            self.note_running(result.claim, now if result.retry_in is None else row.due_at)
+        self._counts.pop((result.claim.id, result.claim.token), None)
+
+
+def report_ignored(result: ClaimResult) -> None:
+    if result.outcome not in UNFINISHED:
+        outcome = result.outcome.name.lower()
+        text = f"was no longer this worker's when it ended, so its outcome ({outcome}) is ignored"
+        log(WARNING, result.claim, text, result.error)
+
+
+def log(level: int, row: Row, text: str, error: BaseException | None = None) -> None:
+    subject = row.subject
+    logger.log(level, "stored %s %s", subject, text, exc_info=error, extra=subject.extra)
