@@ -15,6 +15,11 @@ class Database:
     def count(self):
         return self.execute("SELECT count(*) FROM aiodefer_jobs")[0][0]
 
+    def drop_tables(self):
+        tables = ("aiodefer_schema", "aiodefer_jobs", "aiodefer_job_ids")
+        drops = "".join(f"DROP TABLE IF EXISTS {table};" for table in tables)
+        self.run_script(f"{self.lock_statement}; {drops} COMMIT")
+
     @contextmanager
     def locked(self):
         """No worker is inside a transaction, and any that begins one has to wait."""

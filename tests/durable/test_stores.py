@@ -1,109 +1,27 @@
-"""URLs, passwords, and the schema."""
+"""The schema, damaged rows, and a store that is replaced."""
 
 import logging
-import traceback
+import math
+from itertools import product
 from pathlib import Path
-from urllib.parse import quote
 from uuid import UUID
 
 import anyio
+import psycopg
 import pytest
 
-from aiodefer import AiodeferError, Cron, Debounce, Every
-from aiodefer.durable import DurableScheduler, StoreError
+from aiodefer import Cron, Debounce, Every
+from aiodefer.durable import StoreError
+from aiodefer.durable._rules.row import Row
 from aiodefer.durable._store.postgres import PostgresStore
 from aiodefer.durable._store.sqlite import SqliteStore
+from aiodefer.testing import ManualClock
 
-from .support import ONE_LOOP, elapsed, recorder
+from .support import ONE_LOOP, START, elapsed, recorder
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
 
 DUMPS = Path(__file__).parent / "dumps"
-
-
-async def test_three_slashes_are_relative_and_four_absolute(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    relative = DurableScheduler("sqlite:///a b#%41.db")
-    absolute = DurableScheduler(f"sqlite:///{tmp_path}/b.db")
-    assert list(tmp_path.iterdir()) == []
-    monkeypatch.chdir(tmp_path.parent)
-    async with relative, absolute:
-        pass
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["a b#%41.db", "b.db"]
-
-
-async def test_a_sqlite_store_is_in_wal_mode(sqlite):
-    async with DurableScheduler(sqlite.url):
-        assert sqlite.execute("PRAGMA journal_mode") == [("wal",)]
-
-
-async def test_a_file_that_is_no_database_is_refused_untouched(sqlite):
-    sqlite.path.write_text("Dear diary\n" * 100)
-    with pytest.raises(StoreError, match="not a database") as caught:
-        await DurableScheduler(sqlite.url).start()
-    assert isinstance(caught.value, AiodeferError)
-    assert sqlite.path.read_text() == "Dear diary\n" * 100
-
-
-def all_that_shows(error):
-    """Its traceback, and every error chained to it, suppressed or not."""
-    if error is None:
-        return ""
-    text = "".join(traceback.format_exception(error)) + repr(error)
-    return text + all_that_shows(error.__cause__) + all_that_shows(error.__context__)
-
-
-@pytest.mark.parametrize(
-    ("url", "words"),
-    [
-        ("jobs.db", "scheme"),
-        ("mysql://me:s3cret@localhost/db", "'mysql'"),
-        ("sqlite://", "memory"),
-        ("sqlite:///:memory:", "memory"),
-        ("sqlite://me:s3cret@localhost/jobs.db", "no host"),
-        ("sqlite:///jobs.db?password=s3cret", "no options"),
-        ("postgresql://me:s3cret%zz@localhost/db", "percent-encode"),
-        ("postgresql://me:x@s3cret@localhost/db", "percent-encode"),
-        ("postgresql://me:5/s3cret@localhost/db", "percent-encode"),
-        ("postgresql://me:s3cret/x?user=y@localhost/db", "percent-encode"),
-        ("postgresql://me:s3cret@[::1/db", "percent-encode"),
-        ("postgresql://localhost/db?password=x&s3cret", "percent-encode"),
-        ("postgresql://localhost?password=s3cret@x", "percent-encode"),
-    ],
-)
-async def test_a_bad_url_is_refused_without_being_repeated(url, words):
-    with pytest.raises(ValueError, match=words) as caught:
-        DurableScheduler(url)
-    assert "s3cret" not in all_that_shows(caught.value)
-
-
-@pytest.mark.parametrize(
-    "form",
-    [
-        "postgresql://me:{}@/db?host={}",
-        "postgres://me@/db?password={}&host={}",
-        "postgresql://me@/db?sslpassword={}&host={}",
-    ],
-)
-async def test_a_password_shows_nowhere(tmp_path, caplog, form):
-    caplog.set_level(logging.DEBUG)
-    password = "s3cret"
-    jobs = DurableScheduler(form.format(quote(f"{password}@/", safe=""), tmp_path))
-    with pytest.raises(StoreError, match="postgresql://me@") as caught:
-        await jobs.start()
-    assert password not in all_that_shows(caught.value) + repr(jobs) + caplog.text
-
-
-async def test_a_worker_s_log_of_an_outage_shows_no_password(cluster, caplog, clock):
-    caplog.set_level(logging.DEBUG)
-    async with DurableScheduler(f"{cluster.url()}&password=s3cret", clock=clock):
-        cluster.stop()
-        try:
-            await clock.advance(1)
-        finally:
-            cluster.start()
-    assert "waiting for its store" in caplog.text
-    assert "s3cret" not in caplog.text
 
 
 async def test_schedulers_that_start_together_create_one_schema(db, deploy):
@@ -169,15 +87,95 @@ async def test_a_store_of_version_1_opens_and_runs(db, jobs, clock):
         await jobs.schedule(Debounce(20, max_wait=22), expire, UUID(int=5), key="debounced")
         await clock.advance(900)
         left = [(job.name, job.state, job.last_error) for job in await jobs.jobs()]
-    assert runs == [(22, 5), (30, 1), (30, 2), (120, "nightly"), (900, 3)]
+    # Order 1 was replaced in mid-run, so the lapse of its lease does not start it again.
+    assert runs == [(22, 5), (30, 2), (120, "nightly"), (900, 3)]
     assert left == [("broken", "failed", "OSError: no route"), ("nightly", "pending", None)]
 
 
 async def test_a_new_store_has_the_layout_of_an_upgraded_one(db, deploy):
     async with deploy():
         fresh = db.layout()
-    for table in ("aiodefer_jobs", "aiodefer_schema", "aiodefer_job_ids"):
-        db.execute(f"DROP TABLE IF EXISTS {table}")
+    db.drop_tables()
     db.run_script((DUMPS / f"{db.kind}-1.sql").read_text())
     async with deploy(worker=False):
         assert db.layout() == fresh
+
+
+def replacements(caplog):
+    errors = [record for record in caplog.records if record.levelno == logging.ERROR]
+    return sum("was replaced" in record.getMessage() for record in errors)
+
+
+@pytest.mark.parametrize("refill", [0, 3])
+async def test_a_store_that_is_made_again_is_reported_and_gets_its_series(
+    db, deploy, jobs, clock, caplog, refill
+):
+    ticks = []
+    jobs.scheduled(Every(10), name="tick")(lambda: ticks.append(elapsed(clock)))
+    producer = deploy(worker=False, clock=ManualClock(START))  # Its clock wakes no worker.
+    other, _ = recorder(producer, clock, "other")
+    async with jobs:
+        await clock.advance(10)
+        db.drop_tables()
+        async with producer:
+            for _ in range(refill):
+                await producer.schedule(3600, other)
+        await clock.advance(25)
+    assert replacements(caplog) == 1
+    assert len(ticks) == 3
+    assert db.count() == refill + 1
+
+
+async def test_upkeep_is_no_replacement(db, jobs, clock, caplog):
+    note, _ = recorder(jobs, clock)
+    await jobs.schedule(1, note)
+    db.execute("DELETE FROM aiodefer_jobs")
+    db.execute("VACUUM" if db.kind == "sqlite" else "VACUUM FULL aiodefer_jobs")
+    await jobs.schedule(1, note)
+    for n in range(10):
+        db.execute(f"CREATE TABLE theirs_{n} (id integer)")
+    await jobs.stop()
+    await jobs.schedule(1, note)
+    await jobs.stop()
+    assert caplog.records == []
+
+
+DAMAGE = {
+    "sqlite": ["CAST(x'5bff5d' AS text)", "x'ff00'", "'x'", "1.5", "-9e999", "9223372036854775807"],
+    "postgres": ["'x'", "-9000000000000000000", "2147483647", "9223372036854775807"],
+}
+
+
+async def test_no_damaged_value_makes_a_statement_raise(db, deploy, clock):
+    """Each value is put in each column that the database lets it into, in a row of its own."""
+    jobs = deploy(worker=False)
+    note, _ = recorder(jobs, clock)
+    async with jobs:
+        columns = [column for column in Row._fields if column != "id"]
+        damaged = []
+        for column, value in product(columns, DAMAGE[db.kind]):
+            job = await jobs.schedule(0, note)
+            try:
+                db.execute(f"UPDATE aiodefer_jobs SET {column} = {value} WHERE id = {job.id}")
+            except (psycopg.DataError, psycopg.errors.DatatypeMismatch):
+                await jobs.delete(job.id)
+            else:
+                damaged.append(job.id)
+        sound = await jobs.schedule(0, note, "sound")
+
+        listed = {job.id: job for job in await jobs.jobs(limit=1000)}
+        assert sorted(listed) == [*damaged, sound.id]
+        assert listed[sound.id] == sound
+        counts = await jobs.statistics()
+        assert counts.pending == len(listed)
+        assert math.isfinite(counts.lateness)
+
+        worker = deploy()
+        _, runs = recorder(worker, clock)
+        async with worker:
+            await clock.advance(1)
+        assert runs.count((0, "sound")) == 1
+        assert await jobs.jobs("failed")
+        for job in await jobs.jobs(limit=1000):
+            assert await jobs.delete(job.id)
+    assert db.count() == 0

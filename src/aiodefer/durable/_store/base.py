@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from aiodefer._errors import AiodeferError
 from aiodefer._log import logger
-from aiodefer.durable._rules.row import Micros
+from aiodefer._policy.timescales import Micros
 
 from .statements import Statements
 
@@ -43,21 +43,12 @@ class Store(ABC):
         # begin again there, so a claim that was made under a lower count means nothing.
         self.replacements = 0
 
-    def soonest(self, states: Any, limit: int) -> "list[Any]":
-        return self.dialect(self._execute).soonest(states, limit)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.dialect(self._execute), name)
-
     @contextmanager
     def transaction(self, *, write: bool = True) -> Iterator[Statements]:
         """Commit at the end of the block, or roll back."""
         with self._session():
             try:
                 version, is_another = self._begin(write=write)
-                # Every time, because a newer deploy can migrate the store under this one.
-                if version != len(self.migrations):
-                    raise self._wrong_version(version)
                 if is_another:
                     self.replacements += 1
                     logger.error(
@@ -65,6 +56,9 @@ class Store(ABC):
                         "unless they were copied; carrying on with the new one",
                         self.label,
                     )
+                # Every time, because a newer deploy can migrate the store under this one.
+                if version != len(self.migrations):
+                    raise self._wrong_version(version)
                 yield self.dialect(self._execute)
                 self._commit()
             except BaseException:
@@ -73,12 +67,9 @@ class Store(ABC):
 
     def check(self) -> None:
         """Open the store, and raise now for whatever would make its writes fail later."""
-        with self._session():
-            with self.transaction(write=False):
-                # The command must be able to list a standby's jobs, or with a reader's role.
-                obstacle = self._obstacle_to_writing() if self.may_create else None
-            if obstacle is not None:
-                self.close()
+        with self.transaction(write=False):
+            # The command must be able to list a standby's jobs, or with a reader's role.
+            if self.may_create and (obstacle := self._obstacle_to_writing()):
                 raise StoreError(f"cannot write to the store at {self.label}: {obstacle}")
 
     @abstractmethod

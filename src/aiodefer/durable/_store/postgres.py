@@ -11,7 +11,7 @@ from typing import Any
 
 import psycopg
 
-from aiodefer.durable._rules.row import Micros
+from aiodefer._policy.timescales import Micros
 
 from .base import PATIENCE, VERSION, RejectedError, Store, StoreError
 from .migrations import POSTGRES_MIGRATIONS

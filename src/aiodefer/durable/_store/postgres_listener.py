@@ -8,7 +8,7 @@ from collections.abc import Callable
 import psycopg
 
 from aiodefer._log import logger
-from aiodefer.durable._rules.row import Micros
+from aiodefer._policy.timescales import Micros
 
 from .postgres_server import Connection, Server
 from .postgres_statements import CHANNEL

@@ -18,7 +18,7 @@ _SSL_FLAGS = {"true": "require", "1": "require", "false": "disable", "0": "disab
 # As libpq splits it: a ? before the first @ is part of the password.
 _URL = re.compile(r"(postgresql://(?:[^@/]*@)?[^?]*)\??(.*)", re.DOTALL)
 _PAIR = re.compile(r"([^\s=]+)\s*=\s*(?:'(?:\\.|[^'\\])*'|(?:\\.|\S)*)")
-_STRAY_PASSWORD = re.compile(r"(pass(wo?r?d)?|pwd)\s*[=:]", re.IGNORECASE)
+_STRAY_PASSWORD = re.compile(r"(passw(or)?d|pwd)\s*[=:]", re.IGNORECASE)
 
 _UNREADABLE = (
     "the PostgreSQL URL cannot be read, and is not shown because it may hold a password; write "
@@ -46,7 +46,7 @@ def parse(text: str) -> dict[str, str]:
     if (
         settings is None
         or "\0" in text
-        or not re.fullmatch(r"[\d,]*", settings.get("port", ""))
+        or not re.fullmatch(r"\d{0,5}(,\d{0,5})*", settings.get("port", ""))
         or any(_STRAY_PASSWORD.search(settings[name]) for name in settings if not is_secret(name))
     ):
         raise ValueError(_UNREADABLE)

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aiodefer.durable._rules.row import Micros
+from aiodefer._policy.timescales import Micros
 
 from .base import PATIENCE, VERSION, RejectedError, Store, StoreError
 from .migrations import SQLITE_MIGRATIONS
@@ -31,6 +31,11 @@ _VERSION_AND_TRAITS = f"""SELECT ({VERSION}),
     (SELECT total(length(sql)) FROM sqlite_master)"""
 # Dropping the three tables, and making them and their two indexes again.
 _CHANGES_TO_REMAKE = 8
+
+
+class Inodes(NamedTuple):
+    file: int | None
+    wal: int | None
 
 
 class Traits(NamedTuple):
@@ -68,7 +73,8 @@ class SqliteStore(Store):
         super().__init__(f"sqlite:///{path}")
         self._path = path
         self._connection: sqlite3.Connection | None = None
-        self._inodes: dict[str | Path, int | None] = {}  # Of the open file, and then of its WAL.
+        self._real_path = str(path)  # SQLite follows a symlink, and puts the WAL beside its target.
+        self._opened: Inodes | None = None  # Once the connection is ready for use.
         self._traits: Traits | None = None  # At the last write.
         self._in_use = threading.Condition()
         with _forking:
@@ -80,31 +86,32 @@ class SqliteStore(Store):
     def close(self) -> None:
         with self._in_use:
             connection, self._connection = self._connection, None
-            if connection is None:
-                return
-            with suppress(sqlite3.Error, OSError):
-                self._leave_a_moved_file(connection)
-            self._inodes = {}
-            connection.close()
+            opened, self._opened = self._opened, None
+            if connection is not None:
+                if opened is not None:
+                    with suppress(sqlite3.Error, OSError):
+                        self._leave_if_moved(connection, opened)
+                connection.close()
 
-    def _leave_a_moved_file(self, connection: sqlite3.Connection) -> None:
-        if len(self._inodes) < 2:
-            return
-        (file, inode), (wal, wal_inode) = self._inodes.items()
-        if _inode(file) == inode:
+    def _leave_if_moved(self, connection: sqlite3.Connection, opened: Inodes) -> None:
+        found = self._find_inodes()
+        if found.file == opened.file:
             return
         if self._traits is not None:
             self._traits = self._traits._replace(inode=None)  # The next file may reuse the number.
-        if wal_inode is not None and _inode(wal) == wal_inode:
+        if found.wal is not None and found.wal == opened.wal:
             # SQLite would leave this WAL behind, and then apply it to the next file of that name.
             connection.rollback()
             connection.execute("PRAGMA wal_checkpoint")
-            os.unlink(f"{str(wal).removesuffix('-wal')}-shm")
-            os.unlink(wal)
+            for suffix in ("-shm", "-wal"):
+                Path(self._real_path + suffix).unlink(missing_ok=True)
+
+    def _find_inodes(self) -> Inodes:
+        return Inodes(_inode(self._path), _inode(f"{self._real_path}-wal"))
 
     def _has_moved(self) -> bool:
         """Whether the connection writes to a file that has been deleted, renamed or replaced."""
-        return any(_inode(path) != inode for path, inode in self._inodes.items())
+        return self._opened is not None and self._opened != self._find_inodes()
 
     @contextmanager
     def _session(self) -> Iterator[None]:
@@ -133,23 +140,21 @@ class SqliteStore(Store):
             except sqlite3.OperationalError as error:
                 if _primary_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > give_up_at:
                     raise
-            if self._connection is not None and (
-                self._connection.in_transaction or not self._inodes
-            ):
+            if self._opened is None or (self._connection and self._connection.in_transaction):
                 self.close()  # It was half way through something.
             self._in_use.wait(0.001)  # Lets a fork go ahead, so that it waits for no other process.
 
     def _try_to_begin(self, *, write: bool) -> tuple[int, bool]:
         if self._has_moved():
             self.close()
-        if self._connection is None:
-            self._connect()
+        if self._opened is None:
+            self._opened = self._connect()
         # In any journal mode this takes each lock that a write needs, so nothing later is busy.
         self._execute("BEGIN EXCLUSIVE" if write else "BEGIN")
         [(version, *traits)] = self._execute(_VERSION_AND_TRAITS)
         if not write:
             return version, False
-        earlier, self._traits = self._traits, Traits(self._inodes[self._path], *traits)
+        earlier, self._traits = self._traits, Traits(self._opened.file, *traits)
         return version, earlier is not None and not self._traits.continues(earlier)
 
     def _commit(self) -> None:
@@ -160,7 +165,7 @@ class SqliteStore(Store):
                 "transaction; try again"
             )
 
-    def _connect(self) -> None:
+    def _connect(self) -> Inodes:
         if not self.may_create and not self._path.exists():
             raise self._wrong_version(0)
         self._connection = sqlite3.connect(
@@ -170,7 +175,7 @@ class SqliteStore(Store):
             isolation_level=None,
             check_same_thread=False,  # A fork closes it from the forking thread.
         )
-        inode = _inode(self._path)
+        inode, self._real_path = _inode(self._path), str(self._path.resolve())
         self._connection.text_factory = to_text
         self._check_library()
         # In WAL mode anything less than FULL can lose a commit when the power fails.
@@ -181,8 +186,7 @@ class SqliteStore(Store):
             # Only now, because it writes to the file, and a newer store must stay untouched.
             self._execute("PRAGMA journal_mode = WAL")
             self._execute(VERSION)  # Opens the WAL.
-        wal = f"{self._path.resolve()}-wal"
-        self._inodes = {self._path: inode, wal: _inode(wal)}
+        return self._find_inodes()._replace(file=inode)
 
     def _check_library(self) -> None:
         try:

@@ -9,7 +9,8 @@ import json
 import sqlite3
 from collections.abc import Collection, Sequence
 
-from aiodefer.durable._rules.row import Micros, Row, RowState, row_from_columns
+from aiodefer._policy.timescales import Micros
+from aiodefer.durable._rules.row import Row, RowState, row_from_columns
 
 from .statements import COLUMNS, IS_SUSPECT, ON_CONFLICT_UPDATE, STATE, Statements, to_json
 

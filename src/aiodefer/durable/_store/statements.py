@@ -9,14 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, Protocol, get_args
 
-from aiodefer.durable._rules.row import (
-    END_OF_TIME,
-    MAX_LAPSES,
-    START_OF_TIME,
-    Micros,
-    Row,
-    RowState,
-)
+from aiodefer._policy.timescales import END_OF_TIME, Micros
+from aiodefer.durable._rules.row import MAX_LAPSES, START_OF_TIME, Row, RowState
 
 COLUMNS = ", ".join(Row._fields)
 

@@ -13,9 +13,9 @@ from typing import Any, Generic, TypeAlias, TypeVar, cast
 from aiodefer._clock import Clock
 from aiodefer._errors import KeyConflictError
 from aiodefer._log import logger
+from aiodefer._policy.timescales import Micros
 from aiodefer._runtime import BaseSignal, Host, Signal, new_host
 from aiodefer.durable._rules.requests import Change, Enqueue
-from aiodefer.durable._rules.row import Micros
 
 from .base import PATIENCE, RejectedError, Store, StoreError
 from .transactions import commit_changes
@@ -205,10 +205,6 @@ class StoreThread:
             return answers
         # Any one of them may be what the database refused, and it must fail alone.
         return [self._answer([work])[0] for work in works]
-
-
-Clerk = StoreThread
-Request = Call
 
 
 def _wake_waiters(batch: list[Call[Any]]) -> None:
