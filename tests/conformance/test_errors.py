@@ -109,3 +109,16 @@ async def test_the_key_is_free_when_the_last_failure_is_reported(build, clock, l
         await jobs.schedule(when, log.fail, key="k")
         await clock.advance(2)
     assert log.entries[-1] == (2, "successor")
+
+
+async def test_the_handler_sees_the_arguments_of_a_series_cancelled_in_mid_run(
+    request, build, clock, log
+):
+    async with build(on_error=lambda job, error: log.note_sync(job.args)) as jobs:
+        if not jobs.is_stored:
+            request.applymarker(AWAITING_FIX)
+        await jobs.schedule(Every(10), log.fail, "boom", 5, key="k", retry=Retry(3))
+        await clock.advance(12)
+        assert await jobs.cancel("k") is True
+        await clock.advance(60)
+    assert log.entries == [(10, "boom"), (15, ("boom", 5))]

@@ -10,7 +10,6 @@ from aiodefer import Retry, current_run
 
 from ..durable.support import at
 from ..scheduler.support import messages
-from .backends import AWAITING_FIX
 
 pytestmark = pytest.mark.anyio
 
@@ -35,9 +34,7 @@ async def test_waits_grow_to_the_cap_and_only_the_last_error_is_reported(jobs, c
     ],
     ids=["no overflow", "an hour"],
 )
-async def test_backoff(request, jobs, clock, log, retry, times):
-    if times[1] == 3600:
-        request.applymarker(AWAITING_FIX)
+async def test_backoff(jobs, clock, log, retry, times):
     await jobs.schedule(0, log.fail, retry=retry)
     await clock.advance(times[-1] + 60)
     assert log.times == times
@@ -90,11 +87,7 @@ async def test_on_chooses_what_is_retried(jobs, clock, log, errors, on, attempts
 
 
 @pytest.mark.parametrize(("kinds", "attempts"), [([OSError] * 2, 3), ([OSError, KeyError], 1)])
-async def test_a_task_group_is_retried_if_each_of_its_errors_is(
-    request, jobs, clock, log, kinds, attempts
-):
-    if attempts == 3:
-        request.applymarker(AWAITING_FIX)
+async def test_a_task_group_is_retried_if_each_of_its_errors_is(jobs, clock, log, kinds, attempts):
 
     async def throw(kind):
         raise kind

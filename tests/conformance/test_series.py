@@ -81,9 +81,7 @@ async def test_jitter_delays_each_run_but_no_slot(jobs, clock, log, every_ten):
     assert all(0 <= delay <= 4.01 for delay in delays)  # A wheel rounds up.
 
 
-async def test_the_queued_run_is_that_of_the_first_slot_that_had_to_wait(request, jobs, clock, log):
-    if jobs.is_stored:
-        request.applymarker(AWAITING_FIX)
+async def test_the_queued_run_is_that_of_the_first_slot_that_had_to_wait(jobs, clock, log):
 
     async def work():
         await log.note(due())
@@ -154,9 +152,7 @@ async def test_a_run_that_is_too_late_to_start_displaces_no_slot(build, clock, l
     ],
     ids=["no slot", "every", "cron"],
 )
-async def test_a_series_whose_until_has_passed_never_runs(request, jobs, clock, log, trigger):
-    if isinstance(trigger, Every) and trigger.first:
-        request.applymarker(AWAITING_FIX)
+async def test_a_series_whose_until_has_passed_never_runs(jobs, clock, log, trigger):
     job = await jobs.schedule(trigger, log.note)
     await clock.advance(60)
     assert (log.entries, job.state) == ([], "expired")
@@ -183,6 +179,17 @@ async def test_retries_belong_to_their_run(jobs, clock, log, errors, mode, expec
     await jobs.schedule(Every(10, mode=mode, times=2), log.fail, retry=retry)
     await clock.advance(100)
     assert (log.times, len(errors)) == (expected, 2)
+
+
+async def test_a_slot_that_finds_a_late_retry_unfinished_is_skipped(request, jobs, clock, log):
+    if jobs.is_stored:
+        request.applymarker(AWAITING_FIX)
+    retry = Retry(2, backoff=2, randomize=False)
+    await jobs.schedule(Every(10, first=0, times=2), log.fail, None, 6, retry=retry)
+    await clock.advance(7)
+    clock.jump(10)
+    await clock.advance(60)
+    assert log.times == [0, 17, 30, 38]
 
 
 async def test_cron_repeats_nothing_when_the_wall_clock_goes_back(jobs, clock, log):

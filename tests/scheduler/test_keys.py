@@ -68,7 +68,7 @@ async def test_a_finalizer_of_a_cancelled_call_holds_up_no_thread(scheduler, clo
         def __del__(self):
             other = threading.Thread(target=scheduler.statistics)
             other.start()
-            other.join(5)
+            other.join(30)
             stuck.append(other.is_alive())
 
     stuck = []

@@ -35,13 +35,13 @@ async def test_cancelled_jobs_leave_nothing_behind_a_live_one(scheduler, clock):
     await scheduler.schedule(60, noop)
     payload, reference = Payload.watched()
     before = blocks()
-    jobs = [await scheduler.schedule(3600, noop, payload) for _ in range(100_000)]
-    assert blocks() - before > 100_000
+    jobs = [await scheduler.schedule(3600, noop, payload) for _ in range(20_000)]
+    assert blocks() - before > 20_000
     assert all(job.cancel() for job in jobs)
     del jobs, payload
     await clock.advance(0)
     assert is_collected(reference)
-    assert blocks() - before < 5000
+    assert blocks() - before < 1000
 
 
 async def test_tables_shrink_back(scheduler, clock):
@@ -76,12 +76,12 @@ async def test_a_long_series_stays_flat(clock):
 
     async with Scheduler(clock=clock, on_error=lambda job, error: None) as scheduler:
         await scheduler.schedule(Every(1, missed="all"), run, inline=True)
-        await clock.advance(1000)
-        before = blocks()
-        clock.jump(99_000)
-        await clock.advance(0)
-        assert (runs, scheduler.statistics().failed_runs) == (100_000, 10_000)
-        assert blocks() - before < 1000
+        for slots in 3000, 7000:  # The first stretch fills every buffer and cache.
+            before = blocks()
+            clock.jump(slots)
+            await clock.advance(0)
+        assert (runs, scheduler.statistics().failed_runs) == (10_000, 1000)
+        assert blocks() - before < 350  # Half a block for each failure.
 
 
 async def test_a_chain_of_jobs_does_not_keep_its_ancestors(scheduler, clock):

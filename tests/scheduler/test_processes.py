@@ -21,7 +21,9 @@ def test_a_scheduler_whose_loop_was_closed_refuses_jobs_and_restarts():
         loop = asyncio.new_event_loop()
         loop.run_until_complete(scheduler.start())
         stranded = scheduler.schedule_threadsafe(0, asyncio.sleep, 60)
-        loop.run_until_complete(asyncio.sleep(0.05))
+        while stranded.state != "running":
+            loop.run_until_complete(asyncio.sleep(0.01))
+        loop.run_until_complete(asyncio.sleep(0))
         loop.close()
         try:
             asyncio.run(scheduler.schedule(0, print, "lost"))
@@ -50,9 +52,8 @@ def test_each_forked_child_gets_early_jobs_but_not_a_running_parents():
         in_child()
         early.cancel()
         with scheduler:
-            job = scheduler.schedule_threadsafe(4, os.write, 1, b"parent ")
+            job = scheduler.schedule_threadsafe(900, os.write, 1, b"parent ", on_stop="flush")
             in_child()
-            job.reschedule(0)
     """) == ["early", "child", "early", "child", "child", "parent"]
 
 

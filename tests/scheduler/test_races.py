@@ -119,7 +119,7 @@ class Meddler:
             job = self.scheduler.schedule_threadsafe(0, self.note, name)
         self.jobs.append((name, job))
 
-    def __call__(self, *ignored):
+    def __call__(self):
         self.calls += 1
         with suppress(IndexError):
             name, job = self.jobs[-1 - self.calls % 20]
@@ -146,10 +146,15 @@ class Meddler:
 
 @pytest.mark.timeout(120, method="thread")  # The other method needs SIGALRM itself.
 async def test_a_signal_handler_may_schedule_and_cancel():
+    def handle(number, frame):
+        meddler()
+        if meddler.calls < 500:  # Armed only now, or on a slow machine the handlers would pile up.
+            signal.setitimer(signal.ITIMER_REAL, 0.0005)
+
     async with Scheduler(stop_timeout=60) as scheduler:
         meddler = Meddler(scheduler)
-        previous = signal.signal(signal.SIGALRM, meddler)
-        signal.setitimer(signal.ITIMER_REAL, 0.0005, 0.0005)
+        previous = signal.signal(signal.SIGALRM, handle)
+        signal.setitimer(signal.ITIMER_REAL, 0.0005)
         try:
             await meddler.churn()
         finally:

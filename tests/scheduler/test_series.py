@@ -117,17 +117,20 @@ async def test_cancel_ends_a_running_series(scheduler, clock, log, interrupt, la
         await job.result()
 
 
-async def test_a_timed_out_thread_still_counts_as_the_last_run(scheduler, clock):
+async def test_a_timed_out_thread_still_counts_as_the_last_run(build, clock):
     gate = Gate()
-    await scheduler.schedule(Every(10, first=0), gate, timeout=1)
-    await until(gate.entered.is_set)
-    clock.jump(1)
-    await until(lambda: scheduler.statistics().failed_runs)
-    clock.jump(9)
-    await until(lambda: scheduler.statistics().skipped)
-    gate.open()
-    await clock.advance(10)
-    assert scheduler.statistics().runs == 2
+    async with build(max_threads=1) as scheduler:
+        await scheduler.schedule(Every(10, first=0), gate, timeout=1)
+        await until(gate.entered.is_set)
+        clock.jump(1)
+        await until(lambda: scheduler.statistics().failed_runs)
+        clock.jump(9)
+        await until(lambda: scheduler.statistics().skipped)
+        gate.open()
+        # `advance` gives a lingering thread little real time, so wait for its slot instead.
+        await (await scheduler.schedule(0, int)).result()
+        await clock.advance(10)
+        assert scheduler.statistics().runs == 3  # Two of them are the series'.
 
 
 async def test_a_series_cannot_be_moved_and_is_not_joined(scheduler):
