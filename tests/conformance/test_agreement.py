@@ -58,10 +58,12 @@ pause = st.tuples(st.sampled_from(["advance", "advance", "jump"]), seconds.map(l
 async def play(steps, build):
     """What ran, what was reported, and each call's answer."""
     clock, runs, errors, answers = ManualClock(START), [], [], []
+    used_keys, behind_a_key = set(), set()
 
     async def work(label: int, takes: float, failures: int):
         run = current_run()
-        runs.append((elapsed(clock), label, run.attempt, round(run.due_at.timestamp(), 4)))
+        due_at = None if label in behind_a_key else round(run.due_at.timestamp(), 4)
+        runs.append((elapsed(clock), label, run.attempt, due_at))
         await clock.sleep(takes)
         if run.attempt <= failures:
             raise OSError
@@ -75,6 +77,12 @@ async def play(steps, build):
                 answers.append(await jobs.cancel(*details))
             else:
                 when, takes, failures, options = details
+                if isinstance(when, Every | Cron) and options["key"] in used_keys:
+                    # Which of its slots run after a wait for the key is a listed difference.
+                    if when.missed == "all":
+                        continue
+                    behind_a_key.add(label)
+                used_keys.add(options["key"])
                 try:
                     job = await jobs.schedule(when, work, label, takes, failures, **options)
                     answers.append(job.state == "expired" or job.args)

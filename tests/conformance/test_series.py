@@ -1,10 +1,12 @@
 """Every and Cron: their slots, and what becomes of those that cannot run."""
 
-from datetime import timedelta, timezone
+from datetime import UTC, datetime, timedelta, timezone
+from itertools import pairwise
 
 import pytest
 
 from aiodefer import Cron, Every, Retry, current_run
+from aiodefer.testing import ManualClock
 
 from ..durable.support import START, at
 from ..scheduler.support import messages
@@ -198,6 +200,17 @@ async def test_cron_repeats_nothing_when_the_wall_clock_goes_back(jobs, clock, l
     clock.step_wall(-30)
     await clock.advance(90)
     assert log.times == [60, 150]
+
+
+@pytest.mark.parametrize(("day", "hours"), [((3, 27), [24, 23.5, 23.5]), ((10, 23), [24, 24, 25])])
+async def test_a_nightly_job_runs_once_a_day_across_a_clock_change(build, day, hours):
+    clock, runs = ManualClock(datetime(2026, *day, tzinfo=UTC)), []
+    async with build(clock=clock) as jobs:
+        await jobs.schedule(
+            Cron("30 2 * * *", tz="Europe/Berlin"), lambda: runs.append(clock.now())
+        )
+        await clock.advance(timedelta(days=4))
+    assert [(b - a) / timedelta(hours=1) for a, b in pairwise(runs)] == hours
 
 
 @AWAITING_FIX

@@ -1,7 +1,5 @@
 """Every and Cron, where memory goes beyond what the conformance suite asks."""
 
-from datetime import UTC, datetime, timedelta
-from itertools import pairwise
 
 import pytest
 
@@ -14,7 +12,6 @@ from aiodefer import (
     Scheduler,
     current_run,
 )
-from aiodefer.testing import ManualClock
 from aiodefer.timers import TimerWheel
 
 from .support import Gate, Payload, is_collected, noop, until
@@ -139,17 +136,6 @@ async def test_a_series_cannot_be_moved_and_is_not_joined(scheduler):
         with pytest.raises(TypeError, match="series"):
             move()
     await scheduler.join()
-
-
-@pytest.mark.parametrize(("day", "hours"), [((3, 27), [24, 23.5, 23.5]), ((10, 23), [24, 24, 25])])
-async def test_a_nightly_job_runs_once_a_day_across_a_clock_change(day, hours):
-    clock, runs = ManualClock(datetime(2026, *day, tzinfo=UTC)), []
-    async with Scheduler(clock=clock) as scheduler:
-        await scheduler.schedule(
-            Cron("30 2 * * *", tz="Europe/Berlin"), lambda: runs.append(clock.now())
-        )
-        await clock.advance(timedelta(days=4))
-    assert [(b - a) / timedelta(hours=1) for a, b in pairwise(runs)] == hours
 
 
 async def test_a_declared_series_is_armed_at_every_start(build, clock, log):
