@@ -12,7 +12,7 @@ from aiodefer.testing import ManualClock
 
 from ..durable.databases import Sqlite
 from ..durable.support import START, elapsed
-from .backends import AWAITING_FIX, Memory, Stored
+from .backends import Memory, Stored
 
 # Each kind of duration has a fraction of its own, so that events seldom tie. What comes first at
 # one instant is not promised.
@@ -101,7 +101,6 @@ async def play(steps, build):
     return sorted(runs), sorted(errors), answers
 
 
-@AWAITING_FIX
 @settings(max_examples=60)
 @given(st.lists(st.tuples(call, pause), min_size=1, max_size=5))
 def test_a_store_agrees_with_memory(steps):

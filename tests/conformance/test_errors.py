@@ -53,9 +53,12 @@ async def test_a_strange_error_fails_its_job_alone(jobs, clock, log, errors, kin
         await jobs.expect_state(job, "failed", RuntimeError)
 
 
-@AWAITING_FIX
-async def test_a_failure_is_logged_with_its_job_and_traceback_by_default(build, clock, log, caplog):
+async def test_a_failure_is_logged_with_its_job_and_traceback_by_default(
+    request, build, clock, log, caplog
+):
     async with build(on_error=None) as jobs:
+        if not jobs.is_stored:
+            request.applymarker(AWAITING_FIX)
         await jobs.schedule(0, log.note)  # So that no id is 1 by chance.
         job = await jobs.schedule(0, log.fail, "boom", name="mailer", key="k", retry=Retry(2))
         await clock.advance(5)
@@ -65,8 +68,9 @@ async def test_a_failure_is_logged_with_its_job_and_traceback_by_default(build, 
     assert subject_of(record) == ("mailer", "k", job.id, 2)
 
 
-@AWAITING_FIX
-async def test_an_expiry_is_logged_with_its_job(jobs, clock, log, caplog):
+async def test_an_expiry_is_logged_with_its_job(request, jobs, clock, log, caplog):
+    if not jobs.is_stored:
+        request.applymarker(AWAITING_FIX)
     job = await jobs.schedule(1, log.note, name="stale", key="k", max_lateness=1)
     clock.jump(5)
     await clock.advance(0)

@@ -5,7 +5,6 @@ import pytest
 from aiodefer import Every, KeyConflictError, Retry
 
 from ..durable.support import at
-from .backends import AWAITING_FIX
 
 pytestmark = pytest.mark.anyio
 
@@ -61,11 +60,7 @@ async def test_a_new_job_waits_for_a_running_one(jobs, clock, log, on_conflict):
     ],
     ids=["added", "replaced"],
 )
-async def test_only_replace_ends_the_running_jobs_retries(
-    request, jobs, clock, log, on_conflict, expected
-):
-    if jobs.is_stored and on_conflict == "error":
-        request.applymarker(AWAITING_FIX)
+async def test_only_replace_ends_the_running_jobs_retries(jobs, clock, log, on_conflict, expected):
     old = await jobs.schedule(0, log.fail, "old", 2, key="k", retry=STEADY)
     await clock.advance(1)
     await jobs.schedule(0, log.note, "new", key="k", on_conflict=on_conflict)

@@ -8,7 +8,6 @@ from aiodefer import Every, Retry
 
 from ..durable.support import at
 from ..scheduler.support import messages
-from .backends import AWAITING_FIX
 
 pytestmark = pytest.mark.anyio
 
@@ -75,10 +74,8 @@ async def test_waiting_for_a_key_counts_as_lateness(jobs, clock, log):
 
 @pytest.mark.parametrize("when", [0, Every(100, first=0)], ids=["once", "series"])
 async def test_a_retry_past_max_lateness_leaves_its_error_in_the_log(
-    request, jobs, clock, log, caplog, when
+    jobs, clock, log, caplog, when
 ):
-    if jobs.is_stored:
-        request.applymarker(AWAITING_FIX)
     await jobs.schedule(when, log.fail, "boom", retry=Retry(3), max_lateness=1)
     await clock.advance(0)
     clock.jump(10)

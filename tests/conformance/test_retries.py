@@ -105,8 +105,6 @@ async def test_a_task_group_is_retried_if_each_of_its_errors_is(jobs, clock, log
 
 @pytest.mark.parametrize("kind", [AttributeError, asyncio.CancelledError])
 async def test_a_predicate_that_raises_fails_the_job_alone(jobs, clock, log, errors, caplog, kind):
-    if jobs.is_stored and kind is asyncio.CancelledError:
-        pytest.xfail("awaiting fix")  # On trio the stop would hang.
 
     def predicate(error):
         raise kind

@@ -94,11 +94,15 @@ async def test_the_queued_run_is_that_of_the_first_slot_that_had_to_wait(jobs, c
     assert log.entries == [(10, 10), (45, 20), (50, 50)]
 
 
-@AWAITING_FIX
-async def test_a_run_that_displaces_slots_is_warned_of_ever_more_rarely(jobs, clock, caplog):
-    await jobs.schedule(Every(2), clock.sleep, 900, name="hung")
-    for seconds, warnings in (7, 0), (2, 1), (52, 1), (2, 2):  # 2, 3, 29 and 30 slots.
-        await clock.advance(seconds)
+async def test_a_run_that_displaces_slots_is_warned_of_ever_more_rarely(
+    request, jobs, clock, caplog
+):
+    if not jobs.is_stored:
+        request.applymarker(AWAITING_FIX)
+    await jobs.schedule(Every(20), clock.sleep, 900, name="hung")
+    # The third slot is displaced at 80, and the thirtieth at 620. A store notices as it renews.
+    for time, warnings in (79, 0), (95, 1), (619, 1), (635, 2):
+        await clock.advance(time - clock.monotonic())
         assert ["'hung'" in each for each in messages(caplog, "WARNING")] == [True] * warnings
 
 
@@ -213,9 +217,12 @@ async def test_a_nightly_job_runs_once_a_day_across_a_clock_change(build, day, h
     assert [(b - a) / timedelta(hours=1) for a, b in pairwise(runs)] == hours
 
 
-@AWAITING_FIX
-async def test_a_series_recovers_from_a_clock_that_was_a_year_ahead(build, clock, log, caplog):
+async def test_a_series_recovers_from_a_clock_that_was_a_year_ahead(
+    request, build, clock, log, caplog
+):
     jobs = build()
+    if not jobs.is_stored:
+        request.applymarker(AWAITING_FIX)
     jobs.declare(Cron("0 * * * *"), log.note)
     async with jobs:
         await clock.advance(0)

@@ -31,12 +31,7 @@ def failing(jobs, clock):
 @pytest.mark.parametrize(
     ("when", "on_conflict", "later"),
     [
-        pytest.param(
-            1,
-            "error",
-            [(110, "bad"), (220, "bad"), (230, "good")],
-            marks=pytest.mark.xfail(reason="awaiting fix"),
-        ),
+        (1, "error", [(110, "bad"), (220, "bad"), (230, "good")]),
         (1, "replace", [(10, "good")]),
         (Debounce(1), "error", [(10, "good")]),
     ],

@@ -1,6 +1,5 @@
 """Every and Cron, where memory goes beyond what the conformance suite asks."""
 
-
 import pytest
 
 from aiodefer import (
