@@ -1,12 +1,13 @@
 """Starting and stopping."""
 
 import asyncio
+import sys
 import threading
 
 import anyio
 import pytest
 
-from aiodefer import Debounce
+from aiodefer import Debounce, Retry
 from aiodefer.durable import DurableScheduler
 
 from .support import ONE_LOOP, at, elapsed, eventually, recorder
@@ -225,6 +226,25 @@ def test_an_exit_that_lands_in_a_run_is_a_lapse_and_no_failure(sqlite, backend, 
         anyio.run(serve, backend=backend)
     at_rest = "SELECT state, lapses > 0 FROM aiodefer_jobs WHERE state <> 'running'"
     assert anyio.run(eventually, lambda: sqlite.execute(at_rest)) == [("pending", True)]
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_an_exit_that_lands_in_the_worker_ends_the_program_and_leaves_no_lease(sqlite, backend):
+    jobs = DurableScheduler(sqlite.url)
+
+    @jobs.task("bad", retry=Retry(2, on=lambda error: sys.exit()))
+    async def bad():
+        raise OSError
+
+    async def serve():
+        async with jobs:
+            await jobs.schedule(0, bad)
+            await anyio.sleep_forever()
+
+    with pytest.raises(SystemExit):
+        anyio.run(serve, backend=backend)
+    at_rest = "SELECT state FROM aiodefer_jobs WHERE state <> 'running'"
+    assert anyio.run(eventually, lambda: sqlite.execute(at_rest)) == [("pending",)]
 
 
 @pytest.mark.parametrize("anyio_backend", ["trio"])
