@@ -7,9 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from aiodefer._checks import MAX_SECONDS, show
 from aiodefer._log import Subject
-from aiodefer._policy.timescales import END_OF_TIME as END_OF_TIME
-from aiodefer._policy.timescales import Micros as Micros
-from aiodefer._policy.timescales import span, to_datetime, to_micros
+from aiodefer._policy.timescales import END_OF_TIME, Micros, span, to_datetime, to_micros
 from aiodefer._work import JobState
 
 # Two states are the trace of a job that is over:
