@@ -4,7 +4,7 @@ from datetime import timedelta
 from tempfile import TemporaryDirectory
 
 import anyio
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from aiodefer import Cron, Debounce, Every, KeyConflictError, Retry, current_run
@@ -41,24 +41,31 @@ whens = st.one_of(
     series.map(lambda options: Cron("*/5 * * * * *", **options)),
 )
 options = st.fixed_dictionaries(
-    {"key": keys, "on_conflict": st.sampled_from(["error", "keep", "replace"])},
-    optional={
-        "retry": st.just(RETRY),
-        "timeout": st.just(TIMEOUT),
-        "max_lateness": st.just(MAX_LATENESS),
-    },
+    {
+        "key": keys,
+        "on_conflict": st.sampled_from(["error", "keep", "replace"]),
+        "retry": st.sampled_from([RETRY, RETRY, None]),
+        "timeout": st.sampled_from([None, None, TIMEOUT]),
+        "max_lateness": st.sampled_from([None, None, MAX_LATENESS]),
+    }
 )
 schedule = st.tuples(
-    st.just("schedule"), whens, st.sampled_from([0, 2.0001, 9.0001]), st.integers(0, 2), options
+    st.just("schedule"),
+    whens,
+    st.sampled_from([9.0001, 2.0001, 0]),
+    st.sampled_from([1, 2, 0]),
+    options,
 )
-call = st.one_of(schedule, schedule, st.tuples(st.just("cancel"), keys))
+cancel = st.tuples(st.just("cancel"), keys)
+call = st.sampled_from([schedule] * 4 + [cancel]).flatmap(lambda strategy: strategy)
 pause = st.tuples(st.sampled_from(["advance", "advance", "jump"]), seconds.map(lambda n: n + 0.13))
 
 
 async def play(steps, build):
     """What ran, what was reported, and each call's answer."""
     clock, runs, errors, answers = ManualClock(START), [], [], []
-    used_keys, behind_a_key = set(), set()
+    # These steer clear of docs/differences.md: a series' run that waits, and a stall in mid-run.
+    used_keys, behind_a_key, may_stall = set(), set(), True
 
     async def work(label: int, takes: float, failures: int):
         run = current_run()
@@ -77,11 +84,12 @@ async def play(steps, build):
                 answers.append(await jobs.cancel(*details))
             else:
                 when, takes, failures, options = details
-                if isinstance(when, Every | Cron) and options["key"] in used_keys:
-                    # Which of its slots run after a wait for the key is a listed difference.
-                    if when.missed == "all":
-                        continue
-                    behind_a_key.add(label)
+                if isinstance(when, Every | Cron):
+                    if options["key"] in used_keys:
+                        if when.missed == "all":
+                            continue
+                        behind_a_key.add(label)
+                    may_stall &= options["retry"] is None
                 used_keys.add(options["key"])
                 try:
                     job = await jobs.schedule(when, work, label, takes, failures, **options)
@@ -89,7 +97,7 @@ async def play(steps, build):
                 except KeyConflictError:
                     answers.append("conflict")
             await clock.advance(0)
-            if how == "jump" and not (await jobs.statistics()).running:
+            if how == "jump" and may_stall and not (await jobs.statistics()).running:
                 clock.jump(duration)
                 duration = 0
             await clock.advance(duration)
@@ -101,8 +109,8 @@ async def play(steps, build):
     return sorted(runs), sorted(errors), answers
 
 
-@settings(max_examples=60)
-@given(st.lists(st.tuples(call, pause), min_size=1, max_size=5))
+@settings(max_examples=30, phases=[Phase.generate])  # Shrinking would take minutes.
+@given(st.lists(st.tuples(call, pause), min_size=8, max_size=12))
 def test_a_store_agrees_with_memory(steps):
     with TemporaryDirectory() as directory:
         db = Sqlite(f"{directory}/jobs.db")

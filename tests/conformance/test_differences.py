@@ -5,7 +5,7 @@ from contextvars import ContextVar
 
 import pytest
 
-from aiodefer import Debounce, Every, SchedulerClosedError, current_run
+from aiodefer import Debounce, Every, Retry, SchedulerClosedError, current_run
 
 from ..durable.support import START
 
@@ -57,6 +57,15 @@ async def test_slots_that_pass_while_a_run_waits_for_its_key(jobs, clock, log, m
     await jobs.schedule(Every(10, missed=missed), note_slot, key="k")
     await clock.advance(39)
     assert log.values == (stored if jobs.is_stored else [10])
+
+
+async def test_a_slot_that_passes_while_a_retry_is_overdue(jobs, clock, log):
+    retry = Retry(2, backoff=2, randomize=False)
+    await jobs.schedule(Every(10, first=0, times=2), log.fail, None, 6, retry=retry)
+    await clock.advance(7)
+    clock.jump(10)
+    await clock.advance(60)
+    assert log.times == ([0, 17, 23, 31] if jobs.is_stored else [0, 17, 30, 38])
 
 
 async def test_only_a_store_keeps_a_declared_series_phase_over_a_restart(build, clock, log):

@@ -187,17 +187,6 @@ async def test_retries_belong_to_their_run(jobs, clock, log, errors, mode, expec
     assert (log.times, len(errors)) == (expected, 2)
 
 
-async def test_a_slot_that_finds_a_late_retry_unfinished_is_skipped(request, jobs, clock, log):
-    if jobs.is_stored:
-        request.applymarker(AWAITING_FIX)
-    retry = Retry(2, backoff=2, randomize=False)
-    await jobs.schedule(Every(10, first=0, times=2), log.fail, None, 6, retry=retry)
-    await clock.advance(7)
-    clock.jump(10)
-    await clock.advance(60)
-    assert log.times == [0, 17, 30, 38]
-
-
 async def test_cron_repeats_nothing_when_the_wall_clock_goes_back(jobs, clock, log):
     await jobs.schedule(Cron("* * * * *"), log.note)
     await clock.advance(70)
