@@ -1,42 +1,32 @@
 """What users may ask of a store."""
 
 import inspect
-import os
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from datetime import datetime
 from types import EllipsisType, TracebackType
 from typing import Any, Literal, Self, TypeVar, TypeVarTuple
-
-import anyio
 
 from aiodefer._callbacks import name_of, place_of
 from aiodefer._checks import Duration, check_choice, check_count, show, to_seconds
 from aiodefer._clock import Clock, to_clock
 from aiodefer._policy import Debounce, Recurring, Retry
 from aiodefer._policy.conflict import OnConflict
-from aiodefer._policy.timescales import Micros
 from aiodefer._runtime import trio_task
 from aiodefer._work import JobState
 
+from ._lifetime import Lifetime
 from ._rules.requests import Cancel, Delete, Revive
 from ._rules.row import Row, RowState, StoredJob, StoreStatistics
-from ._store.base import StoreError
 from ._store.queries import count_rows, find_row, list_rows, newest_live_row
-from ._store.thread import StoreThread
-from ._store.transactions import rebase_series
 from ._store.url import StoreUrl, to_store_factory
 from ._tasks import TaskRegistry, check_text
-from ._worker.driver import WorkerDriver
-from ._worker.peers import tell_peers
 from ._worker.reports import OnStoredError, ResultReporter
-from ._worker.worker import Worker, WorkerSettings
+from ._worker.worker import WorkerSettings
 
 F = TypeVar("F", bound=Callable[..., Any])
 Ts = TypeVarTuple("Ts")
 
 _LISTED_STATES: tuple[RowState, ...] = ("pending", "running", "failed")
-_DISCONNECT_TIMEOUT = 2.0
 
 
 class DurableScheduler:
@@ -90,14 +80,8 @@ class DurableScheduler:
         self._tasks = TaskRegistry()
         self._reporter = ResultReporter(self._tasks, on_error)
         new_store = to_store_factory(url)
-        # Two connections, so that listing a million rows cannot hold up the renewal of a lease.
-        self._writer = StoreThread(new_store(), settings.clock, self._on_news)
-        self._reader = StoreThread(new_store(), settings.clock, self._on_news)
-        self._started_in: int | None = None  # A process id: a forked child has not started.
-        self._stops = 0
-        self._driver: WorkerDriver | None = None
-        # For each trio task, the drivers that its open `async with` blocks began.
-        self._blocks: dict[object, list[WorkerDriver | None]] = {}
+        self._lifetime = Lifetime(new_store, settings, self._tasks, self._reporter)
+        self._writer, self._reader = self._lifetime.writer, self._lifetime.reader
 
     @classmethod
     def _on_existing_store(cls, url: str) -> Self:
@@ -161,7 +145,7 @@ class DurableScheduler:
             declaration = self._tasks.declare(
                 trigger, known_as, function, retry, timeout, max_lateness, names_before
             )
-            if self._is_started() and self._is_worker:
+            if self._lifetime.is_started() and self._is_worker:
                 self._writer.call_later(declaration)
             return function
 
@@ -265,7 +249,7 @@ class DurableScheduler:
                 "start() cannot work on trio, where a background task needs a block to live in; "
                 "write `async with jobs:` instead"
             )
-        await self._start()
+        await self._lifetime.start(is_worker=self._is_worker)
 
     async def stop(
         self,
@@ -282,24 +266,10 @@ class DurableScheduler:
         """
         check_choice(mode, "mode", ("drain", "cancel"))
         seconds = self._stop_timeout if timeout is ... else _to_timeout(timeout, "timeout")
-        driver = self._own_driver()
-        self._started_in = None
-        self._stops += 1
-        try:
-            if driver is not None:
-                await driver.stop(mode, seconds)
-            for thread in (self._writer, self._reader):
-                with suppress(StoreError):
-                    await thread.disconnect(_DISCONNECT_TIMEOUT)
-        finally:
-            if not self._is_started():
-                self._writer.let_go(self)
-                self._reader.let_go(self)
+        await self._lifetime.stop(mode, seconds)
 
     async def __aenter__(self) -> Self:
-        driver = await self._start()
-        if (task := trio_task()) is not None:
-            self._blocks.setdefault(task, []).append(driver)
+        await self._lifetime.enter_block(is_worker=self._is_worker)
         return self
 
     async def __aexit__(
@@ -308,59 +278,10 @@ class DurableScheduler:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        try:
-            with anyio.CancelScope(shield=error is not None):
-                await self.stop("drain" if error is None else "cancel")
-        finally:
-            if begun := self._blocks.get(task := trio_task()):
-                driver = begun.pop()
-                if not begun:
-                    del self._blocks[task]
-                if driver is not None:
-                    await driver.close()
-
-    async def _start(self) -> WorkerDriver | None:
-        """Returns the driver, if this call began one."""
-        if self._is_started():
-            return None
-        stops = self._stops
-        if (draining := self._own_driver()) is not None:
-            await draining.stopped()
-        await self._writer.call(lambda store: store.check())
-        replacements = self._writer.store.replacements
-        if self._is_worker:
-            for declaration in self._tasks.declarations:
-                await self._writer.call(declaration)
-            await self._writer.call(lambda store: rebase_series(store, self._settings.clock))
-        if self._is_started() or self._stops != stops:
-            return None  # Another task has started it, or stopped it, in the meantime.
-        self._started_in = os.getpid()
-        self._writer.hold(self)
-        self._reader.hold(self)
-        if not self._is_worker:
-            return None
-        worker = Worker(self._settings, self._tasks, self._writer, self._reporter, replacements)
-        self._driver = driver = WorkerDriver(worker, self._writer, self._settings.clock)
-        await driver.open()
-        return driver
-
-    def _is_started(self) -> bool:
-        driver = self._own_driver()
-        return self._started_in == os.getpid() and (driver is None or driver.is_on_loop())
-
-    def _own_driver(self) -> WorkerDriver | None:
-        driver = self._driver
-        return driver if driver is not None and driver.pid == os.getpid() else None
-
-    def _on_news(self, visible_at: Micros) -> None:
-        if (driver := self._own_driver()) is not None and driver.is_on_loop():
-            driver.worker.hear(visible_at)
-        tell_peers(self._settings.clock, visible_at)
+        await self._lifetime.leave_block(self.stop, has_failed=error is not None)
 
     def _running(self) -> list[Row]:
-        """The claims whose tasks have not returned in this process, even after a stop."""
-        driver = self._own_driver()
-        return [] if driver is None else driver.worker.running()
+        return self._lifetime.running()
 
     async def _list(self, states: Collection[RowState], limit: int) -> list[StoredJob]:
         rows = await self._reader.call(lambda store: list_rows(store, states, limit))

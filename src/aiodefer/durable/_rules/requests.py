@@ -33,6 +33,11 @@ class Change(ABC, Generic[T]):
     def keys(self) -> tuple[str, ...]:
         return () if self.key is None else (self.key,)
 
+    @property
+    def new_rows(self) -> int:
+        """The most ids that it can need."""
+        return 0
+
     @abstractmethod
     def apply(self, rows: RowSet) -> T: ...
 
@@ -45,6 +50,10 @@ class Enqueue(Change[Row]):
     series: str | None
     on_conflict: OnConflict
     max_lateness: Micros | None
+
+    @property
+    def new_rows(self) -> int:
+        return 1
 
     def apply(self, rows: RowSet) -> Row:
         if self.key is None:

@@ -1,0 +1,124 @@
+"""A `DurableScheduler`'s starts and stops, and the worker that lives between each pair."""
+
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Literal
+
+import anyio
+
+from aiodefer._policy.timescales import Micros
+from aiodefer._runtime import trio_task
+
+from ._rules.row import Row
+from ._store.base import StoreError
+from ._store.thread import StoreThread
+from ._store.transactions import rebase_series
+from ._store.url import StoreFactory
+from ._tasks import TaskRegistry
+from ._worker.driver import WorkerDriver
+from ._worker.peers import tell_peers
+from ._worker.reports import ResultReporter
+from ._worker.worker import Worker, WorkerSettings
+
+_DISCONNECT_TIMEOUT = 2.0
+
+
+class Lifetime:
+    """Keeps the store's threads connected while it is started, and runs a worker if asked to."""
+
+    def __init__(
+        self,
+        new_store: StoreFactory,
+        settings: WorkerSettings,
+        tasks: TaskRegistry,
+        reporter: ResultReporter,
+    ) -> None:
+        # Two connections, so that listing a million rows cannot hold up the renewal of a lease.
+        self.writer = StoreThread(new_store(), settings.clock, self.hear)
+        self.reader = StoreThread(new_store(), settings.clock, self.hear)
+        self._settings = settings
+        self._tasks = tasks
+        self._reporter = reporter
+        self._started_in: int | None = None  # A process id: a forked child has not started.
+        self._stops = 0
+        self._driver: WorkerDriver | None = None
+        # For each trio task, the drivers that its open `async with` blocks began.
+        self._blocks: dict[object, list[WorkerDriver | None]] = {}
+
+    def is_started(self) -> bool:
+        driver = self._own_driver()
+        return self._started_in == os.getpid() and (driver is None or driver.is_on_loop())
+
+    def running(self) -> list[Row]:
+        """The claims whose tasks have not returned in this process, even after a stop."""
+        driver = self._own_driver()
+        return [] if driver is None else driver.worker.running()
+
+    def hear(self, visible_at: Micros) -> None:
+        """A job becomes claimable at this time. For any thread."""
+        if (driver := self._own_driver()) is not None and driver.is_on_loop():
+            driver.worker.hear(visible_at)
+        tell_peers(self._settings.clock, visible_at)
+
+    async def start(self, *, is_worker: bool) -> WorkerDriver | None:
+        """Returns the driver, if this call began one."""
+        if self.is_started():
+            return None
+        stops, writer, clock = self._stops, self.writer, self._settings.clock
+        if (draining := self._own_driver()) is not None:
+            await draining.stopped()
+        await writer.call(lambda store: store.check())
+        replacements = writer.store.replacements
+        if is_worker:
+            for declaration in self._tasks.declarations:
+                await writer.call(declaration)
+            await writer.call(lambda store: rebase_series(store, clock))
+        if self.is_started() or self._stops != stops:
+            return None  # Another task has started it, or stopped it, in the meantime.
+        self._started_in = os.getpid()
+        writer.hold(self)
+        self.reader.hold(self)
+        if not is_worker:
+            return None
+        worker = Worker(self._settings, self._tasks, writer, self._reporter, replacements)
+        self._driver = driver = WorkerDriver(worker, writer, clock)
+        await driver.open()
+        return driver
+
+    async def stop(self, mode: Literal["drain", "cancel"], timeout: float | None) -> None:
+        driver = self._own_driver()
+        self._started_in = None
+        self._stops += 1
+        try:
+            if driver is not None:
+                await driver.stop(mode, timeout)
+            for thread in (self.writer, self.reader):
+                with suppress(StoreError):
+                    await thread.disconnect(_DISCONNECT_TIMEOUT)
+        finally:
+            if not self.is_started():
+                self.writer.let_go(self)
+                self.reader.let_go(self)
+
+    async def enter_block(self, *, is_worker: bool) -> None:
+        driver = await self.start(is_worker=is_worker)
+        if (task := trio_task()) is not None:
+            self._blocks.setdefault(task, []).append(driver)
+
+    async def leave_block(self, stop: Callable[..., Awaitable[None]], *, has_failed: bool) -> None:
+        """`stop` is the scheduler's own, which a subclass may have extended."""
+        try:
+            with anyio.CancelScope(shield=has_failed):
+                await stop("cancel" if has_failed else "drain")
+        finally:
+            if begun := self._blocks.get(task := trio_task()):
+                driver = begun.pop()
+                if not begun:
+                    del self._blocks[task]
+                if driver is not None:
+                    await driver.close()
+
+    def _own_driver(self) -> WorkerDriver | None:
+        driver = self._driver
+        return driver if driver is not None and driver.pid == os.getpid() else None
