@@ -5,6 +5,8 @@ from contextlib import closing, contextmanager
 
 import psycopg
 
+from aiodefer.durable._store.migrations import POSTGRES
+
 
 class Database:
     def execute(self, sql):
@@ -16,7 +18,8 @@ class Database:
         return self.execute("SELECT count(*) FROM aiodefer_jobs")[0][0]
 
     def drop_tables(self):
-        tables = ("aiodefer_schema", "aiodefer_jobs", "aiodefer_job_ids")
+        added = [table.name for table in POSTGRES.tables]
+        tables = ["aiodefer_schema", "aiodefer_jobs", "aiodefer_job_ids", *added]
         drops = "".join(f"DROP TABLE IF EXISTS {table};" for table in tables)
         self.run_script(f"{self.lock_statement}; {drops} COMMIT")
 

@@ -5,6 +5,7 @@ import uuid
 import pytest
 
 from aiodefer.durable import DurableScheduler, StoreError
+from aiodefer.durable._store.postgres_grants import grants
 
 from .cluster import Cluster
 from .databases import Postgres
@@ -17,6 +18,8 @@ GRANTS = [
     "SELECT ON aiodefer_schema",
     *(f"{each} ON TABLE aiodefer_jobs" for each in ("SELECT", "INSERT", "UPDATE", "DELETE")),
     "USAGE ON SEQUENCE aiodefer_job_ids",
+    "INSERT ON TABLE aiodefer_runs",
+    "DELETE ON TABLE aiodefer_outbox",
 ]
 
 
@@ -32,9 +35,8 @@ async def owned(cluster):
     db = Postgres(cluster.url(), role)
     async with DurableScheduler(db.url, worker=False):
         db.execute(f"CREATE ROLE {role} LOGIN")
-    for grant in GRANTS:
-        db.execute(f"GRANT {grant.format(role)} TO {role}")
     db.app_url = db.url.replace("postgres@", f"{role}@")
+    db.run_script(";".join(grants(role, role)))
     yield db
     db.drop()
     db.execute(f"DROP ROLE {role}")

@@ -13,8 +13,6 @@ import pytest
 from aiodefer import Cron, Debounce, Every
 from aiodefer.durable import StoreError
 from aiodefer.durable._rules.row import Row
-from aiodefer.durable._store.postgres import PostgresStore
-from aiodefer.durable._store.sqlite import SqliteStore
 from aiodefer.testing import ManualClock
 
 from .support import ONE_LOOP, START, elapsed, recorder
@@ -50,22 +48,17 @@ async def test_a_newer_schema_is_refused_untouched(db, deploy, jobs, clock):
     assert runs == []
 
 
-async def test_a_migration_is_applied_once_and_whole(db, deploy, monkeypatch):
-    """As a later release would do it, which is the only way to have a second migration."""
-    async with deploy():
-        before = db.layout()
-    store = SqliteStore if db.kind == "sqlite" else PostgresStore
-    released, addition = store.migrations, "ALTER TABLE aiodefer_jobs ADD COLUMN priority integer"
-
-    monkeypatch.setattr(store, "migrations", [*released, [addition, "SELECT no_such_column"]])
-    with pytest.raises(StoreError, match="no_such_column"):
-        await deploy().start()
-    assert db.layout() == before
-
-    monkeypatch.setattr(store, "migrations", [*released, [addition]])
-    async with deploy(), deploy():
-        assert db.execute("SELECT priority FROM aiodefer_jobs") == []
-    assert db.execute("SELECT version FROM aiodefer_schema ORDER BY 1") == [(1,), (2,)]
+async def test_a_store_with_later_additions_is_used_as_it_is(db, deploy, jobs, clock):
+    note, runs = recorder(jobs, clock)
+    async with jobs:
+        db.execute("ALTER TABLE aiodefer_jobs ADD COLUMN colour integer NOT NULL DEFAULT 7")
+        db.execute("UPDATE aiodefer_store SET migration = migration + 1")
+        before = db.layout(), db.execute("SELECT * FROM aiodefer_store")
+        async with deploy(worker=False):
+            await jobs.schedule(1, note)
+            await clock.advance(1)
+    assert runs == [(1,)]
+    assert (db.layout(), db.execute("SELECT * FROM aiodefer_store")) == before
 
 
 async def test_a_store_of_version_1_opens_and_runs(db, jobs, clock):

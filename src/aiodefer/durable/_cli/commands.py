@@ -56,7 +56,10 @@ def delete(url: str, id: int) -> None:
 
 def _ask(url: str, question: Callable[[DurableScheduler], Awaitable[T]]) -> T:
     async def ask() -> T:
-        async with DurableScheduler._on_existing_store(url) as store:
+        store = DurableScheduler(url, worker=False)
+        for thread in (store._writer, store._reader):
+            thread.store.may_migrate, thread.store.is_for_command = False, True
+        async with store:
             return await question(store)
 
     return asyncio.run(ask())

@@ -1,20 +1,22 @@
 """A store owns a connection: it makes one, has the schema migrated, and lends out transactions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from aiodefer._errors import AiodeferError
 from aiodefer._log import logger
 from aiodefer._policy.timescales import Micros
 
-from .statements import Statements
+from .layout import MIGRATION, SCHEMA_VERSION, Layout
+from .statements import Execute, Statements
 
 # How long to wait for a connection or for another process's lock.
 PATIENCE = 5.0
 
 VERSION = "SELECT coalesce(max(version), 0) FROM aiodefer_schema"
+STORE_ID = "SELECT id FROM aiodefer_store"
 
 
 class StoreError(AiodeferError):
@@ -25,31 +27,57 @@ class RejectedError(StoreError):
     """The database refused what was written, and rolled all of it back."""
 
 
+class UnsettledError(Exception):
+    """The outbox holds committed requests, which come first. Nothing was done."""
+
+
+class Opening(NamedTuple):
+    """What a transaction finds as it begins."""
+
+    version: int
+    store_id: str | None
+    is_replaced: bool  # Whether this is a write to another store than the last.
+    has_requests: bool = False  # In the outbox, and this connection could settle them.
+
+
 class Store(ABC):
     """One connection, made when first needed and again after a failure. For one thread at a time.
 
     Args:
         label: Names the database in messages. It holds no password.
+        may_migrate: Whether to create a store that does not exist, and upgrade an old one.
     """
 
     dialect: ClassVar[type[Statements]]
-    # Each entry takes the schema from the version that is its index to the next.
-    migrations: ClassVar[Sequence[Sequence[str]]]
+    layout: ClassVar[Layout]
+    may_create: bool
 
-    def __init__(self, label: str) -> None:
+    def __init__(self, label: str, may_migrate: bool) -> None:
         self.label = label
-        self.may_create = True  # A store that does not exist; and to upgrade an old one.
+        self.may_migrate = may_migrate
+        # The command leaves a store as it finds it, and may have only a standby or a reader's role.
+        self.is_for_command = False
+        self.id: str | None = None  # As of the last transaction. A copy of a store has the same.
         # How often a write has found another store than the write before it. Ids and tokens
         # begin again there, so a claim that was made under a lower count means nothing.
         self.replacements = 0
+        self.is_old = False  # Whether it has had no migration, which only the command accepts.
+        self.is_migrating = False  # Then a slow answer is no outage.
+        # Set by the store's thread, around the work that it has settled the outbox for.
+        self.outbox: Literal["unknown", "settled", "behind"] = "unknown"
+        self._prefix = ""
+
+    def table(self, name: str) -> str:
+        """How to name one of the store's tables on any connection, once a transaction has begun."""
+        return self._prefix + name
 
     @contextmanager
     def transaction(self, *, write: bool = True) -> Iterator[Statements]:
         """Commit at the end of the block, or roll back."""
         with self._session():
             try:
-                version, is_another = self._begin(write=write)
-                if is_another:
+                opening = self._begin(write=write)
+                if opening.is_replaced:
                     self.replacements += 1
                     logger.error(
                         "The store at %s was replaced, and the jobs of the old one are gone "
@@ -57,20 +85,41 @@ class Store(ABC):
                         self.label,
                     )
                 # Every time, because a newer deploy can migrate the store under this one.
-                if version != len(self.migrations):
-                    raise self._wrong_version(version)
-                yield self.dialect(self._execute)
+                self._check_version(opening.version)
+                if opening.store_id is None and not self.is_old:
+                    raise self._needs_migration()
+                self.id = opening.store_id
+                must_settle = opening.has_requests and self.outbox == "unknown"
+                if not must_settle:
+                    yield self.dialect(self._execute)
                 self._commit()
             except BaseException:
                 self.close()  # Rolls back, whatever state the connection is in.
                 raise
+        if must_settle:
+            raise UnsettledError
 
     def check(self) -> None:
         """Open the store, and raise now for whatever would make its writes fail later."""
         with self.transaction(write=False):
-            # The command must be able to list a standby's jobs, or with a reader's role.
-            if self.may_create and (obstacle := self._obstacle_to_writing()):
+            if not self.is_for_command and (obstacle := self._obstacle_to_writing()):
                 raise StoreError(f"cannot write to the store at {self.label}: {obstacle}")
+
+    def migrate(self) -> bool:
+        """Create or upgrade the store, however long that takes. False if there was no need."""
+        with self._session():
+            try:
+                return self._migrate_patiently()
+            finally:
+                self.close()
+
+    def migration_script(self) -> str:
+        """What `migrate` would do now, and any grants, for the database's own shell."""
+        with self._session():
+            try:
+                return "".join(f"{statement};\n" for statement in self._script())
+            finally:
+                self.close()
 
     @abstractmethod
     def watch(self, on_news: Callable[[Micros], None]) -> Callable[[], None]:
@@ -88,11 +137,8 @@ class Store(ABC):
         """Surrounds each use of the connection, and turns the driver's errors into `StoreError`."""
 
     @abstractmethod
-    def _begin(self, *, write: bool) -> tuple[int, bool]:
-        """Begin a transaction. Call `_migrate` first if the connection is new.
-
-        Returns the schema's version, and whether this is a write to another store than the last.
-        """
+    def _begin(self, *, write: bool) -> Opening:
+        """Begin a transaction. If the connection is new, migrate first if need be."""
 
     @abstractmethod
     def _execute(self, sql: str, /, *parameters: object) -> list[Any]:
@@ -107,43 +153,57 @@ class Store(ABC):
 
     # The schema.
 
-    def _migrate(self) -> None:
-        if self._version() == len(self.migrations):
-            return
-        self._begin_migration()
-        # Workers start together, so another may have done it while this one waited.
-        version = self._version()
-        for number, statements in enumerate(self.migrations[version:], version + 1):
-            for statement in statements:
-                self._execute(statement)
-            self._execute(f"INSERT INTO aiodefer_schema VALUES ({number})")
-        self._execute("COMMIT")
-
-    def _version(self) -> int:
-        """The schema's version, unless this store can neither use it nor upgrade it."""
-        version: int = self._execute(VERSION)[0][0] if self._has_schema() else 0
-        known = len(self.migrations)
-        if version > known or (version < known and not self.may_create):
-            raise self._wrong_version(version)
-        return version
+    @abstractmethod
+    def _migrate_patiently(self) -> bool: ...
 
     @abstractmethod
-    def _begin_migration(self) -> None:
-        """Begin a transaction that excludes every other writer."""
+    def _script(self) -> list[str]: ...
 
-    @abstractmethod
-    def _has_schema(self) -> bool:
-        """Whether the table `aiodefer_schema` exists."""
+    @contextmanager
+    def _migrating(self) -> Iterator[None]:
+        self.is_migrating = True
+        try:
+            yield
+        finally:
+            self.is_migrating = False
 
-    def _wrong_version(self, version: int) -> StoreError:
+    def _needs_migrating(self, execute: Execute, present: Collection[str]) -> bool:
+        """Whether a store with these parts must be migrated before use. Raises if it may not be."""
+        if self._is_current(execute, present):
+            return False
+        if self.may_migrate:
+            return True
+        if "aiodefer_schema" not in present:
+            raise self._no_store()
+        if not self.is_for_command:
+            raise self._needs_migration()
+        return False
+
+    def _is_current(self, execute: Execute, present: Collection[str]) -> bool:
+        """Raises for a store that this release must not touch."""
+        if "aiodefer_schema" in present:
+            self._check_version(execute(VERSION)[0][0])
+        return self.layout.is_complete(present) and bool(
+            execute(f"{STORE_ID} WHERE migration >= {MIGRATION}")
+        )
+
+    def _check_version(self, version: int) -> None:
         if version == 0:
-            return StoreError(
-                f"there is no job store at {self.label}; check the URL, or start a "
-                "DurableScheduler on it, which creates one"
+            raise self._no_store()
+        if version != SCHEMA_VERSION:
+            raise StoreError(
+                f"the store at {self.label} has schema version {version}, but this aiodefer uses "
+                f"version {SCHEMA_VERSION}, and has left it untouched; upgrade aiodefer"
             )
-        known = len(self.migrations)
-        remedy = "upgrade aiodefer" if version > known else "start a DurableScheduler to upgrade it"
+
+    def _no_store(self) -> StoreError:
         return StoreError(
-            f"the store at {self.label} has schema version {version}, but this aiodefer uses "
-            f"version {known}, and has left it untouched; {remedy}"
+            f"there is no job store at {self.label}; check the URL, or create one with "
+            "`aiodefer migrate`"
+        )
+
+    def _needs_migration(self) -> StoreError:
+        return StoreError(
+            f"the store at {self.label} lacks what this aiodefer has added to it; run "
+            "`aiodefer migrate`, which older processes can work through"
         )

@@ -1,11 +1,17 @@
-"""The numbered migrations. A released one never changes: append the next to both lists.
+"""The tables of each dialect. What has been released never changes: append, and raise `MIGRATION`.
 
 A pending job is visible from its due time, and a running one from the end of its lease. So one
 index on `visible_at` finds new work and lapsed leases alike, and never reaches far-off rows.
 """
 
-SQLITE_MIGRATIONS = [
-    [
+from .layout import Column, Index, Layout, Table
+
+# Queries repeat these exactly. They keep PostgreSQL's planner off `aiodefer_jobs_visible`.
+_WAITING = "(CASE WHEN state NOT IN ('running', 'cancelled') THEN visible_at END)"
+_LEASED = "(CASE WHEN state IN ('running', 'cancelled') THEN visible_at END)"
+
+SQLITE = Layout(
+    first_release=[
         "CREATE TABLE aiodefer_schema (version INTEGER PRIMARY KEY)",
         # SQLite hands a deleted rowid out again, and a late write would then hit another job.
         "CREATE TABLE aiodefer_job_ids (last_id INTEGER NOT NULL)",
@@ -34,11 +40,103 @@ SQLITE_MIGRATIONS = [
         " WHERE visible_at IS NOT NULL",
         "CREATE INDEX aiodefer_jobs_key ON aiodefer_jobs (key)"
         " WHERE key IS NOT NULL AND state <> 'failed'",
+        "INSERT INTO aiodefer_schema VALUES (1)",
     ],
-]
+    new_id="lower(hex(randomblob(16)))",
+    tables=[
+        Table("aiodefer_store", "(id TEXT PRIMARY KEY, migration INTEGER NOT NULL)"),
+        Table(
+            "aiodefer_runs",
+            """(
+    job_id INTEGER NOT NULL,
+    token INTEGER NOT NULL,
+    ended_at INTEGER NOT NULL,
+    started_at INTEGER,
+    slot_at INTEGER NOT NULL,
+    attempt INTEGER NOT NULL,
+    is_final INTEGER NOT NULL,
+    is_listed INTEGER NOT NULL,
+    name TEXT NOT NULL,
+    key TEXT,
+    outcome TEXT NOT NULL,
+    worker TEXT,
+    error TEXT,
+    traceback TEXT,
+    result TEXT,
+    PRIMARY KEY (job_id, token, ended_at)
+)""",
+        ),
+        Table(
+            "aiodefer_tasks",
+            "(digest TEXT PRIMARY KEY, name TEXT NOT NULL, paused_at INTEGER, declared_at INTEGER)",
+        ),
+        Table(
+            "aiodefer_budgets",
+            """(
+    digest TEXT PRIMARY KEY,
+    limit_name TEXT NOT NULL,
+    limit_group TEXT,
+    starts TEXT NOT NULL,
+    held_until INTEGER,
+    idle_at INTEGER NOT NULL
+)""",
+        ),
+        Table(
+            "aiodefer_workers",
+            """(
+    id TEXT PRIMARY KEY,
+    host TEXT NOT NULL,
+    pid INTEGER NOT NULL,
+    version TEXT NOT NULL,
+    tasks TEXT NOT NULL,
+    series TEXT NOT NULL,
+    running INTEGER NOT NULL,
+    started_at INTEGER NOT NULL,
+    seen_at INTEGER NOT NULL,
+    expires_at INTEGER NOT NULL
+)""",
+        ),
+    ],
+    columns=[
+        Column("worker", "TEXT"),
+        Column("started_at", "INTEGER"),
+        Column("is_awaited", "INTEGER NOT NULL DEFAULT 0"),
+        Column("priority", "INTEGER NOT NULL DEFAULT 0"),
+        Column("tag", "TEXT"),
+        Column("trace", "TEXT"),
+        Column("limit_group", "TEXT"),
+        Column("budget", "TEXT"),
+        Column("is_paused", "INTEGER NOT NULL DEFAULT 0"),
+        Column("run_now_at", "INTEGER"),
+        Column("must_interrupt", "INTEGER NOT NULL DEFAULT 0"),
+    ],
+    indexes=[
+        Index(
+            "aiodefer_jobs_waiting",
+            "(name, priority, visible_at)"
+            " WHERE visible_at IS NOT NULL AND state NOT IN ('running', 'cancelled')",
+        ),
+        Index("aiodefer_jobs_leased", "(visible_at) WHERE state IN ('running', 'cancelled')"),
+        Index("aiodefer_jobs_listed", "(name, state, due_at) WHERE state IN ('pending', 'failed')"),
+        Index("aiodefer_jobs_tag", "(tag, due_at) WHERE tag IS NOT NULL"),
+        Index("aiodefer_jobs_series", "(slot_at) WHERE series IS NOT NULL"),
+        Index(
+            "aiodefer_jobs_budget",
+            "(budget, state, priority DESC, due_at) WHERE budget IS NOT NULL",
+        ),
+        Index("aiodefer_runs_name", "(name, ended_at, job_id, token) WHERE is_listed"),
+        Index("aiodefer_runs_key", "(key, ended_at, job_id, token) WHERE key IS NOT NULL"),
+        Index(
+            "aiodefer_runs_outcome",
+            "(outcome, name, ended_at, job_id, token) WHERE is_listed AND outcome <> 'succeeded'",
+        ),
+        Index("aiodefer_runs_unlisted", "(ended_at) WHERE NOT is_listed"),
+        Index("aiodefer_budgets_idle", "(idle_at)"),
+    ],
+)
 
-POSTGRES_MIGRATIONS = [
-    [
+POSTGRES = Layout(
+    first_release=[
         "CREATE TABLE aiodefer_schema (version integer PRIMARY KEY)",
         # Vacuum by the number of dead rows, not their share: a million far-off jobs must not
         # let the front of the index fill with finished ones.
@@ -68,5 +166,122 @@ POSTGRES_MIGRATIONS = [
         # A whole key can be 4,000 bytes, which is more than an index entry holds.
         "CREATE INDEX aiodefer_jobs_key ON aiodefer_jobs (left(key, 500))"
         " WHERE key IS NOT NULL AND state <> 'failed'",
+        "INSERT INTO aiodefer_schema VALUES (1)",
     ],
-]
+    new_id="left(encode(sha256(concat(random(), clock_timestamp())::bytea), 'hex'), 32)",
+    tables=[
+        Table(
+            "aiodefer_store",
+            "(id text PRIMARY KEY, migration integer NOT NULL, build_began_at timestamptz)",
+        ),
+        Table(
+            "aiodefer_outbox",
+            """(id bigint PRIMARY KEY, key text COLLATE "C" NOT NULL, request text NOT NULL)
+WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000)""",
+        ),
+        Table(
+            "aiodefer_runs",
+            """(
+    job_id bigint NOT NULL,
+    token bigint NOT NULL,
+    ended_at bigint NOT NULL,
+    started_at bigint,
+    slot_at bigint NOT NULL,
+    attempt bigint NOT NULL,
+    is_final boolean NOT NULL,
+    is_listed boolean NOT NULL,
+    name text COLLATE "C" NOT NULL,
+    key text COLLATE "C",
+    outcome text COLLATE "C" NOT NULL,
+    worker text,
+    error text,
+    traceback text,
+    result text,
+    PRIMARY KEY (job_id, token, ended_at)
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 50000)""",
+        ),
+        Table(
+            "aiodefer_tasks",
+            """(
+    digest text COLLATE "C" PRIMARY KEY,
+    name text NOT NULL,
+    paused_at bigint,
+    declared_at bigint
+)""",
+        ),
+        Table(
+            "aiodefer_budgets",
+            """(
+    digest text COLLATE "C" PRIMARY KEY,
+    limit_name text NOT NULL,
+    limit_group text,
+    starts text NOT NULL,
+    held_until bigint,
+    idle_at bigint NOT NULL
+)""",
+        ),
+        Table(
+            "aiodefer_workers",
+            """(
+    id text COLLATE "C" PRIMARY KEY,
+    host text NOT NULL,
+    pid bigint NOT NULL,
+    version text NOT NULL,
+    tasks text NOT NULL,
+    series text NOT NULL,
+    running bigint NOT NULL,
+    started_at bigint NOT NULL,
+    seen_at bigint NOT NULL,
+    expires_at bigint NOT NULL
+)""",
+        ),
+    ],
+    columns=[
+        Column("worker", "text"),
+        Column("started_at", "bigint"),
+        Column("is_awaited", "boolean NOT NULL DEFAULT false"),
+        Column("priority", "smallint NOT NULL DEFAULT 0"),
+        Column("tag", 'text COLLATE "C"'),
+        Column("trace", "text"),
+        Column("limit_group", "text"),
+        Column("budget", 'text COLLATE "C"'),
+        Column("is_paused", "boolean NOT NULL DEFAULT false"),
+        Column("run_now_at", "bigint"),
+        Column("must_interrupt", "boolean NOT NULL DEFAULT false"),
+    ],
+    indexes=[
+        Index(
+            "aiodefer_jobs_waiting",
+            f'((left(name, 500) COLLATE "C"), priority, {_WAITING}, id)'
+            f" WHERE {_WAITING} IS NOT NULL",
+        ),
+        Index("aiodefer_jobs_leased", f"({_LEASED}) WHERE {_LEASED} IS NOT NULL"),
+        Index(
+            "aiodefer_jobs_listed",
+            '((left(name, 500) COLLATE "C"), (state COLLATE "C"), due_at, id)'
+            " WHERE state IN ('pending', 'failed')",
+        ),
+        Index("aiodefer_jobs_tag", "(left(tag, 500), due_at, id) WHERE tag IS NOT NULL"),
+        Index(
+            "aiodefer_jobs_key_order",
+            "(left(key, 500), id) WHERE key IS NOT NULL AND state <> 'failed'",
+        ),
+        Index("aiodefer_jobs_series", "(slot_at) WHERE series IS NOT NULL"),
+        Index(
+            "aiodefer_jobs_budget",
+            '(budget, (state COLLATE "C"), priority DESC, due_at, id) WHERE budget IS NOT NULL',
+        ),
+        Index("aiodefer_outbox_key", "(left(key, 500))"),
+        Index("aiodefer_runs_name", "(left(name, 500), ended_at, job_id, token) WHERE is_listed"),
+        Index(
+            "aiodefer_runs_key", "(left(key, 500), ended_at, job_id, token) WHERE key IS NOT NULL"
+        ),
+        Index(
+            "aiodefer_runs_outcome",
+            "(outcome, left(name, 500), ended_at, job_id, token)"
+            " WHERE is_listed AND outcome <> 'succeeded'",
+        ),
+        Index("aiodefer_runs_unlisted", "(ended_at) WHERE NOT is_listed"),
+        Index("aiodefer_budgets_idle", "(idle_at)"),
+    ],
+)

@@ -4,6 +4,7 @@ psycopg's async API needs asyncio; this one serves every loop, from a thread. No
 a transaction on the server's session, which a pooler hands from client to client.
 """
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,11 +14,13 @@ import psycopg
 
 from aiodefer._policy.timescales import Micros
 
-from .base import PATIENCE, VERSION, RejectedError, Store, StoreError
-from .migrations import POSTGRES_MIGRATIONS
+from .base import PATIENCE, STORE_ID, VERSION, Opening, RejectedError, Store, StoreError
+from .migrations import POSTGRES
+from .postgres_grants import missing_grants
 from .postgres_listener import Listener
+from .postgres_migrator import Migrator
 from .postgres_server import Connection, Server
-from .postgres_statements import LOCK_SPACE, MIGRATION_LOCK, PostgresStatements
+from .postgres_statements import PostgresStatements
 
 # A thread cannot be cancelled, so the server must end whatever takes too long. That includes a
 # frozen worker's transaction, whose locks would otherwise stay.
@@ -31,19 +34,14 @@ _FLUSH = """SELECT set_config('synchronous_commit', 'on', true)
     WHERE current_setting('synchronous_commit') = 'off'"""
 # A queue goes from empty to huge faster than its statistics do, so leave the planner no choice.
 _BY_INDEX = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off"
-_VERSION_AND_OIDS = f"""SELECT ({VERSION}), 'aiodefer_jobs'::regclass::oid,
+# A store that was restored from a dump has its old id, but not these.
+_OIDS = """'aiodefer_jobs'::regclass::oid,
     (SELECT oid FROM pg_catalog.pg_database WHERE datname = current_database())"""
-# Each is one round trip.
-_BEGIN_READ = f"{_BEGIN}; {_VERSION_AND_OIDS}"
-_BEGIN_WRITE = f"{_BEGIN}; {_BY_INDEX}; {_FLUSH}; {_VERSION_AND_OIDS}"
 
-# Besides SELECT on `aiodefer_schema`, without which no transaction begins.
-_GRANTS = [
-    *(("table", "aiodefer_jobs", each) for each in ("SELECT", "INSERT", "UPDATE", "DELETE")),
-    ("sequence", "aiodefer_job_ids", "USAGE, UPDATE"),  # Either will do.
-    ("function", "pg_advisory_xact_lock(integer, integer)", "EXECUTE"),
-    ("function", "pg_notify(text, text)", "EXECUTE"),
-]
+_HAS_REQUESTS = """(SELECT min(id) FROM aiodefer_outbox) IS NOT NULL
+    AND has_table_privilege('aiodefer_outbox', 'DELETE')
+    AND NOT current_setting('transaction_read_only')::boolean"""
+_LOCK_TRIES = 20  # About half a minute.
 
 # A forked child shares these with its parent, so it may neither use them nor close them.
 _inherited: list[Connection] = []
@@ -51,16 +49,20 @@ _inherited: list[Connection] = []
 
 class PostgresStore(Store):
     dialect = PostgresStatements
-    migrations = POSTGRES_MIGRATIONS
+    layout = POSTGRES
 
-    def __init__(self, server: Server) -> None:
-        super().__init__(server.label)
+    def __init__(self, server: Server, schema: str | None, may_migrate: bool) -> None:
+        label = server.label if schema is None else f"{server.label} (schema {schema})"
+        super().__init__(label, may_migrate)
         self._server = server
+        self._schema = schema
+        self._begin_any = _BEGIN
+        if schema is not None:
+            self._begin_any += f'; SET LOCAL search_path = "{schema}"'
         self._connection: Connection | None = None
         self._pid = os.getpid()
-        self._cluster: int | None = None
-        # The cluster, table and database of the last write. A promoted standby has the same.
-        self._identity: tuple[int | None, ...] | None = None
+        # The id and oids at the last write. A promoted standby has the same.
+        self._identity: tuple[object, ...] | None = None
 
     def watch(self, on_news: Callable[[Micros], None]) -> Callable[[], None]:
         return Listener(self._server, on_news).close
@@ -83,29 +85,55 @@ class PostgresStore(Store):
             )
             raise (RejectedError if rejected else StoreError)(self._server.explain(error)) from None
 
-    def _begin(self, *, write: bool) -> tuple[int, bool]:
-        [(version, *oids)] = self._execute_or_connect(_BEGIN_WRITE if write else _BEGIN_READ)
-        if not write:
-            return version, False
-        earlier, self._identity = self._identity, (self._cluster, *oids)
-        return version, earlier not in (None, self._identity)
+    def _begin(self, *, write: bool) -> Opening:
+        version, id, has_requests, *oids = self._begin_on_any_connection(write=write)
+        is_replaced = write and self._identity not in (None, (id, *oids))
+        if write:
+            self._identity = (id, *oids)
+        return Opening(version, id, is_replaced, has_requests)
 
-    def _execute_or_connect(self, begin: str) -> list[Any]:
+    def _begin_on_any_connection(self, *, write: bool) -> Any:
         if self._connection is not None and self._pid == os.getpid():
             try:
-                return self._execute(begin)
+                return self._send_begin(write=write)
             except psycopg.Error:
                 # If it died while idle, nothing has been written, so a new one is as good.
                 if not self._connection.closed:
                     raise
+        migrator = self._connect()
+        with migrator.survey() as catalog:
+            needs_migrating = self._needs_migrating(self._execute, catalog.present)
+        self.is_old = self.is_for_command and not self.layout.has_tables(catalog.present)
+        if needs_migrating:
+            with self._migrating():
+                migrator.run(tries=_LOCK_TRIES)
+        self._prefix = catalog.prefix
+        return self._send_begin(write=write)
+
+    def _send_begin(self, *, write: bool) -> Any:
+        """In one round trip."""
+        begin = f"{self._begin_any}; {_BY_INDEX}; {_FLUSH}" if write else self._begin_any
+        added = "NULL, false" if self.is_old else f"({STORE_ID}), {_HAS_REQUESTS}"
+        return self._execute(f"{begin}; SELECT ({VERSION}), {added}, {_OIDS}")[0]
+
+    def _connect(self) -> Migrator:
         self.close()
         self._connection, self._pid = self._server.connect(), os.getpid()
         self._check_encoding(self._connection.info.parameter_status("server_encoding"))
-        # Two new clusters hand out the same oids. Some hosts withhold what tells them apart.
-        if self._has_grant("function", "pg_control_system()", "EXECUTE"):
-            [(self._cluster,)] = self._execute("SELECT system_identifier FROM pg_control_system()")
-        self._migrate()
-        return self._execute(begin)
+        return Migrator(
+            self._execute,
+            lambda present: self._is_current(self._execute, present),
+            begin=f"{self._begin_any}; {_FLUSH}",
+            schema=self._schema,
+            label=self.label,
+            backend_pid=self._connection.info.backend_pid,
+        )
+
+    def _migrate_patiently(self) -> bool:
+        return self._connect().run(tries=math.inf)
+
+    def _script(self) -> list[str]:
+        return self._connect().script()
 
     def _check_encoding(self, encoding: str | None) -> None:
         if encoding not in ("UTF8", "SQL_ASCII"):
@@ -122,33 +150,8 @@ class PostgresStore(Store):
             return "the server is a standby; name the primary in the URL, alone or as well"
         if is_read_only:
             return "its transactions are read-only; turn default_transaction_read_only off"
-        missing = [
-            f"GRANT {privilege.partition(',')[0]} ON {kind.upper()} {name}"
-            for kind, name, privilege in _GRANTS
-            if not self._has_grant(kind, name, privilege)
-        ]
+        missing = missing_grants(self._execute)
         return f"its role lacks privileges; it needs {' and '.join(missing)}" if missing else None
-
-    def _has_grant(self, kind: str, name: str, privilege: str) -> bool:
-        return bool(self._execute(f"SELECT has_{kind}_privilege('{name}', '{privilege}')")[0][0])
-
-    def _begin_migration(self) -> None:
-        self._execute(
-            f"{_BEGIN}; SET LOCAL lock_timeout = 0; SET LOCAL statement_timeout = 0; {_FLUSH};"
-            f" SELECT pg_advisory_xact_lock({LOCK_SPACE}, {MIGRATION_LOCK})"
-        )
-        if self._has_schema():
-            # Every transaction reads this table first, so this waits for them and holds them off.
-            self._execute("LOCK TABLE aiodefer_schema")
-
-    def _has_schema(self) -> bool:
-        # Not `to_regclass`: its cache can miss a table created since this transaction began.
-        return bool(
-            self._execute(
-                "SELECT 1 FROM pg_catalog.pg_tables"
-                " WHERE tablename = 'aiodefer_schema' AND schemaname = ANY(current_schemas(false))"
-            )
-        )
 
     def _execute(self, sql: str, /, *parameters: object) -> list[Any]:
         """Without parameters, `sql` may be several statements. The rows are the last one's."""

@@ -34,8 +34,8 @@ _PLAIN = {
 
 _GRANT_REMEDY = (
     "check that the search_path names a schema that exists, and GRANT the role USAGE on it (and "
-    "CREATE, to make the store), SELECT on aiodefer_schema, SELECT, INSERT, UPDATE and DELETE on "
-    "aiodefer_jobs, and USAGE on the sequence aiodefer_job_ids"
+    "CREATE, to make the store) and the use of its tables; only their owner can upgrade them, with "
+    "`aiodefer migrate`, and `aiodefer migrate --sql` prints the statements and the grants"
 )
 
 

@@ -5,17 +5,20 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from aiodefer._policy.timescales import Micros
 
-from .base import PATIENCE, VERSION, RejectedError, Store, StoreError
-from .migrations import SQLITE_MIGRATIONS
+from .base import PATIENCE, STORE_ID, VERSION, Opening, RejectedError, Store, StoreError
+from .layout import RECORD_MIGRATION
+from .migrations import SQLITE
 from .sqlite_statements import SqliteStatements
-from .statements import to_text
+from .statements import Execute, to_text
+
+T = TypeVar("T")
 
 _OLDEST_SQLITE = (3, 24)  # The first with upserts.
 
@@ -25,12 +28,9 @@ _REMEDIES = {
     sqlite3.SQLITE_CANTOPEN: "check that its directory exists and can be written",
 }
 
-_VERSION_AND_TRAITS = f"""SELECT ({VERSION}),
-    (SELECT CAST(total(last_id) AS integer) FROM aiodefer_job_ids),
-    (SELECT schema_version FROM pragma_schema_version),
-    (SELECT total(length(sql)) FROM sqlite_master)"""
-# Dropping the three tables, and making them and their two indexes again.
-_CHANGES_TO_REMAKE = 8
+_LAST_JOB_ID = "SELECT CAST(total(last_id) AS integer) FROM aiodefer_job_ids"
+_PRESENT = """SELECT name FROM sqlite_master WHERE name LIKE 'aiodefer%'
+    UNION SELECT name FROM pragma_table_info('aiodefer_jobs')"""
 
 
 class Inodes(NamedTuple):
@@ -38,20 +38,21 @@ class Inodes(NamedTuple):
     wal: int | None
 
 
-class Traits(NamedTuple):
-    """What tells one store from the next at the same path, since a store holds no name."""
+class Identity(NamedTuple):
+    """Tells one store from the next at the same path."""
 
+    id: str | None
+    # A backup has its store's id. But it is another file, or has handed out fewer ids.
     inode: int | None
-    last_id: int
-    schema_changes: int
-    schema_size: float
+    last_job_id: int
 
-    def continues(self, earlier: "Traits") -> bool:
-        is_remade = (
-            self.schema_size == earlier.schema_size
-            and self.schema_changes - earlier.schema_changes >= _CHANGES_TO_REMAKE
-        )
-        return self.inode == earlier.inode and self.last_id >= earlier.last_id and not is_remade
+    def continues(self, earlier: "Identity") -> bool:
+        is_same = (self.id, self.inode) == (earlier.id, earlier.inode)
+        return is_same and self.last_job_id >= earlier.last_job_id
+
+
+def _find_parts(execute: Execute) -> set[str]:
+    return {name for (name,) in execute(_PRESENT)}
 
 
 def _primary_code(error: sqlite3.Error) -> int:
@@ -67,15 +68,16 @@ def _inode(path: str | Path) -> int | None:
 
 class SqliteStore(Store):
     dialect = SqliteStatements
-    migrations = SQLITE_MIGRATIONS
+    layout = SQLITE
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(f"sqlite:///{path}")
-        self._path = path
+    def __init__(self, path: Path, may_migrate: bool) -> None:
+        super().__init__(f"sqlite:///{path}", may_migrate)
+        self._prefix = "main."
+        self.path = path
         self._connection: sqlite3.Connection | None = None
         self._real_path = str(path)  # SQLite follows a symlink, and puts the WAL beside its target.
         self._opened: Inodes | None = None  # Once the connection is ready for use.
-        self._traits: Traits | None = None  # At the last write.
+        self._identity: Identity | None = None  # At the last write.
         self._in_use = threading.Condition()
         with _forking:
             _stores.add(self)
@@ -97,8 +99,9 @@ class SqliteStore(Store):
         found = self._find_inodes()
         if found.file == opened.file:
             return
-        if self._traits is not None:
-            self._traits = self._traits._replace(inode=None)  # The next file may reuse the number.
+        if self._identity is not None:
+            # The next file may reuse the number.
+            self._identity = self._identity._replace(inode=None)
         if found.wal is not None and found.wal == opened.wal:
             # SQLite would leave this WAL behind, and then apply it to the next file of that name.
             connection.rollback()
@@ -107,7 +110,7 @@ class SqliteStore(Store):
                 Path(self._real_path + suffix).unlink(missing_ok=True)
 
     def _find_inodes(self) -> Inodes:
-        return Inodes(_inode(self._path), _inode(f"{self._real_path}-wal"))
+        return Inodes(_inode(self.path), _inode(f"{self._real_path}-wal"))
 
     def _has_moved(self) -> bool:
         """Whether the connection writes to a file that has been deleted, renamed or replaced."""
@@ -130,13 +133,16 @@ class SqliteStore(Store):
                     "its permissions"
                 ) from None
 
-    def _begin(self, *, write: bool) -> tuple[int, bool]:
+    def _begin(self, *, write: bool) -> Opening:
+        return self._retry_while_busy(lambda: self._try_to_begin(write=write))
+
+    def _retry_while_busy(self, attempt: Callable[[], T]) -> T:
         # SQLite's own busy handler backs off to 100 ms, which lets busy writers starve a patient
         # one, and it is not called at all when two processes switch to WAL together.
         give_up_at = time.monotonic() + PATIENCE
         while True:
             try:
-                return self._try_to_begin(write=write)
+                return attempt()
             except sqlite3.OperationalError as error:
                 if _primary_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > give_up_at:
                     raise
@@ -144,18 +150,20 @@ class SqliteStore(Store):
                 self.close()  # It was half way through something.
             self._in_use.wait(0.001)  # Lets a fork go ahead, so that it waits for no other process.
 
-    def _try_to_begin(self, *, write: bool) -> tuple[int, bool]:
+    def _try_to_begin(self, *, write: bool) -> Opening:
         if self._has_moved():
             self.close()
         if self._opened is None:
-            self._opened = self._connect()
+            self._opened = self._open()
         # In any journal mode this takes each lock that a write needs, so nothing later is busy.
         self._execute("BEGIN EXCLUSIVE" if write else "BEGIN")
-        [(version, *traits)] = self._execute(_VERSION_AND_TRAITS)
+        [(version, id, last_job_id)] = self._execute(
+            f"SELECT ({VERSION}), ({'NULL' if self.is_old else STORE_ID}), ({_LAST_JOB_ID})"
+        )
         if not write:
-            return version, False
-        earlier, self._traits = self._traits, Traits(self._opened.file, *traits)
-        return version, earlier is not None and not self._traits.continues(earlier)
+            return Opening(version, id, is_replaced=False)
+        earlier, self._identity = self._identity, Identity(id, self._opened.file, last_job_id)
+        return Opening(version, id, earlier is not None and not self._identity.continues(earlier))
 
     def _commit(self) -> None:
         super()._commit()
@@ -165,28 +173,35 @@ class SqliteStore(Store):
                 "transaction; try again"
             )
 
-    def _connect(self) -> Inodes:
-        if not self.may_create and not self._path.exists():
-            raise self._wrong_version(0)
+    def _open(self) -> Inodes:
+        self._connect()
+        inode, self._real_path = _inode(self.path), str(self.path.resolve())
+        present = _find_parts(self._execute)
+        self.is_old = self.is_for_command and not self.layout.has_tables(present)
+        if self._needs_migrating(self._execute, present):
+            with self._migrating():
+                self._migrate()
+        if not self.is_for_command:
+            # Only now, because it writes to the file, and a newer store must stay untouched.
+            self._execute("PRAGMA journal_mode = WAL")
+            self._execute(VERSION)  # Opens the WAL.
+        return self._find_inodes()._replace(file=inode)
+
+    def _connect(self) -> None:
+        if not self.may_migrate and not self.path.exists():
+            raise self._no_store()
         self._connection = sqlite3.connect(
-            f"{self._path.as_uri()}?mode={'rwc' if self.may_create else 'rw'}",
+            f"{self.path.as_uri()}?mode={'rwc' if self.may_migrate else 'rw'}",
             uri=True,
             timeout=0,
             isolation_level=None,
             check_same_thread=False,  # A fork closes it from the forking thread.
         )
-        inode, self._real_path = _inode(self._path), str(self._path.resolve())
         self._connection.text_factory = to_text
         self._check_library()
         # In WAL mode anything less than FULL can lose a commit when the power fails.
         self._execute("PRAGMA synchronous = FULL")
         self._execute("PRAGMA fullfsync = ON")
-        self._migrate()
-        if self.may_create:
-            # Only now, because it writes to the file, and a newer store must stay untouched.
-            self._execute("PRAGMA journal_mode = WAL")
-            self._execute(VERSION)  # Opens the WAL.
-        return self._find_inodes()._replace(file=inode)
 
     def _check_library(self) -> None:
         try:
@@ -203,15 +218,50 @@ class SqliteStore(Store):
         )
 
     def _obstacle_to_writing(self) -> str | None:
-        if os.access(self._path, os.W_OK, effective_ids=os.access in os.supports_effective_ids):
+        if os.access(self.path, os.W_OK, effective_ids=os.access in os.supports_effective_ids):
             return None
         return "the file is read-only; let this user write to it and to its directory"
 
-    def _begin_migration(self) -> None:
-        self._execute("BEGIN EXCLUSIVE")
+    def migrate_through(self, execute: Execute) -> None:
+        """Migrate if need be, in a write transaction of someone else's. From any thread."""
+        if self._needs_migrating(execute, present := _find_parts(execute)):
+            for statement in self._migration(execute, present):
+                execute(statement)
 
-    def _has_schema(self) -> bool:
-        return bool(self._execute("SELECT 1 FROM sqlite_master WHERE name = 'aiodefer_schema'"))
+    def _migrate(self) -> bool:
+        self._execute("BEGIN EXCLUSIVE")
+        # Workers start together, so another may have done it while this one waited.
+        statements = self._migration(self._execute, _find_parts(self._execute))
+        for statement in statements:
+            self._execute(statement)
+        self._execute("COMMIT")
+        return bool(statements)
+
+    def _migration(self, execute: Execute, present: Collection[str]) -> list[str]:
+        if self._is_current(execute, present):
+            return []
+        indexes = [index.creation() for index in self.layout.missing_indexes(present)]
+        return [*self.layout.table_statements(present), *indexes, RECORD_MIGRATION]
+
+    def _migrate_patiently(self) -> bool:
+        def attempt() -> bool:
+            self._connect()
+            return self._migrate()
+
+        return self._retry_while_busy(attempt)
+
+    def _script(self) -> list[str]:
+        def attempt() -> list[str]:
+            self._connect()
+            return self._migration(self._execute, _find_parts(self._execute))
+
+        statements = (
+            self._retry_while_busy(attempt)
+            if self.path.exists()
+            else self._migration(self._execute, ())
+        )
+        wait = f"PRAGMA busy_timeout = {PATIENCE * 1000:g}"
+        return [wait, "BEGIN EXCLUSIVE", *statements, "COMMIT"] if statements else []
 
     def _execute(self, sql: str, /, *parameters: object) -> list[Any]:
         assert self._connection is not None

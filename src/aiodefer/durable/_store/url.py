@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 from urllib.parse import quote, unquote, urlencode
 
+from aiodefer._checks import show
 from aiodefer.integrations._extras import missing_extra
 
 from .base import Store
@@ -36,11 +37,15 @@ StoreUrl: TypeAlias = str | os.PathLike[str] | PydanticUrl | SqlalchemyUrl
 StoreFactory: TypeAlias = Callable[[], Store]
 
 
-def to_store_factory(url: object) -> StoreFactory:
-    """Check `url`, touching no file or network."""
+def to_store_factory(url: object, *, schema: object = None, migrate: object = True) -> StoreFactory:
+    """Check the arguments, touching no file or network."""
+    if not isinstance(migrate, bool):
+        raise TypeError(f"migrate is a flag, not {show(migrate)}; pass True or False")
+    schema = None if schema is None else _check_schema(schema)
     text = _unwrap(_to_text(url))
     if re.match(r"\w+\s*=", text) and not re.match(r"\w+\s*=\W*[\w+]+://", text):
-        return _postgres(text)  # libpq's `key=value`, and not a line of an environment file.
+        # libpq's `key=value`, and not a line of an environment file.
+        return _postgres(text, schema, migrate)
     match = _SCHEME.match(text)
     if match is None:
         raise ValueError(f"the store's URL must begin with a scheme; {_FORMS}")
@@ -48,10 +53,27 @@ def to_store_factory(url: object) -> StoreFactory:
         raise ValueError(f"the store's URL has a line break inside it; {_FORMS}, on one line")
     scheme, rest = match[1].lower(), text[match.end() :]
     if scheme == "sqlite":
-        return _sqlite(rest)
+        if schema is not None:
+            raise ValueError(
+                f"schema={schema!r} names a PostgreSQL schema, and SQLite has none; leave it out, "
+                "and give each store a file of its own"
+            )
+        return _sqlite(rest, migrate)
     if scheme in ("postgresql", "postgres"):
-        return _postgres(f"postgresql://{rest}")
+        return _postgres(f"postgresql://{rest}", schema, migrate)
     raise ValueError(f"there is no store for the URL scheme {scheme!r}; {_FORMS}")
+
+
+def _check_schema(schema: object) -> str:
+    if not isinstance(schema, str):
+        raise TypeError(f"schema must be a str, not a {type(schema).__name__}; pass its name")
+    if not re.fullmatch(r"(?!pg_|information_schema$)[A-Za-z_][A-Za-z0-9_]{0,62}", schema):
+        shown = "a URL" if re.search("://|password", schema) else show(schema)
+        raise ValueError(
+            f"{shown} cannot name a store's schema; use up to 63 ASCII letters, digits and "
+            "underscores, with no digit first, and none of PostgreSQL's own names (pg_...)"
+        )
+    return schema
 
 
 def _to_text(url: object) -> str:
@@ -91,7 +113,7 @@ def _unwrap(text: str) -> str:
     return _unwrap(text[1:-1]) if len(text) > 1 and text[0] + text[-1] in _QUOTES else text
 
 
-def _sqlite(rest: str) -> StoreFactory:
+def _sqlite(rest: str, migrate: bool) -> StoreFactory:
     if rest in ("", "/", "/:memory:"):
         raise ValueError(
             "a SQLite store in memory would not survive a restart; name a file, as in "
@@ -103,10 +125,10 @@ def _sqlite(rest: str) -> StoreFactory:
         raise ValueError(f"the store's URL ends with a quote that nothing opened; {_FORMS}")
     # Now, so that a later chdir cannot move the store.
     path = Path(os.path.expanduser(rest[1:])).absolute()
-    return lambda: SqliteStore(path)
+    return lambda: SqliteStore(path, migrate)
 
 
-def _postgres(text: str) -> StoreFactory:
+def _postgres(text: str, schema: str | None, migrate: bool) -> StoreFactory:
     try:
         from .postgres import PostgresStore
         from .postgres_server import Server
@@ -114,4 +136,4 @@ def _postgres(text: str) -> StoreFactory:
     except ImportError as error:
         raise missing_extra("a PostgreSQL store", "psycopg", "postgres") from error
     server = Server(parse(text))
-    return lambda: PostgresStore(server)
+    return lambda: PostgresStore(server, schema, migrate)

@@ -1,0 +1,243 @@
+"""Migrating a PostgreSQL store while other processes use it, migrate it too, or are killed.
+
+Each step starts from what the catalog shows, and is one short transaction or one concurrent index
+build. Nothing is held between steps, so they work through a pooler.
+"""
+
+import math
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from psycopg import errors
+
+from aiodefer._log import logger
+
+from .base import PATIENCE, StoreError
+from .layout import RECORD_MIGRATION, Index
+from .migrations import POSTGRES
+from .postgres_grants import grants, inherited_grants
+from .postgres_statements import LOCK_SPACE, MIGRATION_LOCK
+from .statements import Execute
+
+# Up to this many bytes of jobs, building the indexes under the lock takes a moment. A concurrent
+# build would have to wait for every older transaction in the database.
+_SMALL = 2_000_000
+_PAUSE = 0.1
+_PAUSE_AFTER_BLOCKING = 1.0
+
+_TRY_LOCK = f"SELECT pg_try_advisory_xact_lock({LOCK_SPACE}, {MIGRATION_LOCK})"
+_LOCK_JOBS = [
+    # This blocks no worker, and has autovacuum give way, which takes it a second.
+    "LOCK TABLE aiodefer_jobs IN SHARE UPDATE EXCLUSIVE MODE",
+    # Everybody queues behind the next one, even while it only waits.
+    "SET LOCAL lock_timeout = '500ms'",
+    "LOCK TABLE aiodefer_jobs",
+]
+
+# These read the catalog's tables, since its caches can miss what is newer than the transaction.
+_SCHEMA_IN_PATH = """SELECT name::text FROM unnest(current_schemas(false))
+    WITH ORDINALITY AS path (name, place)
+    ORDER BY NOT EXISTS (
+        SELECT FROM pg_catalog.pg_tables WHERE schemaname = name AND tablename = 'aiodefer_schema'
+    ), place LIMIT 1"""
+_PARTS = """WITH relation AS (
+        SELECT pg_class.oid, relname FROM pg_catalog.pg_class
+        JOIN pg_catalog.pg_namespace ON pg_namespace.oid = relnamespace
+        WHERE nspname = %s AND relname LIKE 'aiodefer%%')
+    SELECT relname::text, coalesce(indisvalid, true)
+    FROM relation LEFT JOIN pg_catalog.pg_index ON indexrelid = relation.oid
+    UNION SELECT attname::text, true
+    FROM relation JOIN pg_catalog.pg_attribute ON attrelid = relation.oid
+    WHERE relname = 'aiodefer_jobs'"""
+# A build holds this lock. So does a vacuum, and a build would have to wait for that as well.
+_IS_BUILDING = """SELECT 1 FROM pg_catalog.pg_locks
+    WHERE relation = to_regclass('aiodefer_jobs') AND mode = 'ShareUpdateExclusiveLock'
+    AND database = (SELECT oid FROM pg_catalog.pg_database WHERE datname = current_database())"""
+# Two builds at once deadlock. A build begins outside any transaction, and so outside the
+# migration's lock: this keeps others off until it holds its own.
+_CLAIM_BUILD = """UPDATE aiodefer_store SET build_began_at = clock_timestamp()
+    WHERE build_began_at IS NULL OR abs(extract(epoch FROM clock_timestamp() - build_began_at)) > 3
+    RETURNING to_json(build_began_at) #>> '{}'"""
+
+
+class Catalog(NamedTuple):
+    schema: str | None  # Quoted. None if the search_path names none that the role can use.
+    present: set[str]
+    invalid: set[str]  # Indexes that are being built, or whose build was cut short.
+
+    @property
+    def prefix(self) -> str:
+        return "" if self.schema is None else f"{self.schema}."
+
+
+@dataclass
+class Migrator:
+    """For one connection, which is in no transaction between the calls."""
+
+    execute: Execute
+    is_current: Callable[[Collection[str]], bool]
+    begin: str
+    schema: str | None
+    label: str
+    backend_pid: int  # As the connection was told it. A pooler makes one up.
+
+    @contextmanager
+    def survey(self) -> Iterator[Catalog]:
+        self.execute(self.begin)
+        yield self._read_catalog()
+        self.execute("COMMIT")
+
+    def run(self, *, tries: float) -> bool:
+        """Returns whether there was anything to do.
+
+        It waits for another process's migration as long as that takes, but only asks so many
+        times for a lock that a long transaction withholds.
+        """
+        warn_at, was_needed = time.monotonic() + PATIENCE, False
+        abandoned: set[str] = set()
+        while True:
+            pause = _PAUSE
+            try:
+                if self.execute(f"{self.begin}; {_TRY_LOCK}") == [(True,)]:
+                    is_building = bool(self.execute(_IS_BUILDING))
+                    catalog = self._read_catalog()
+                    if self.is_current(catalog.present):
+                        self.execute("COMMIT")
+                        return was_needed
+                    was_needed = True
+                    # A build lets go of its lock just before it commits, so look twice.
+                    may_build = not is_building and catalog.invalid <= abandoned
+                    abandoned = set() if is_building else catalog.invalid
+                    if self._step(catalog, may_build=may_build):
+                        continue
+            except (errors.LockNotAvailable, errors.DeadlockDetected):
+                pause, tries = _PAUSE_AFTER_BLOCKING, tries - 1
+            self.execute("ROLLBACK")
+            if tries <= 0:
+                raise StoreError(
+                    f"cannot upgrade the store at {self.label}, because a long transaction keeps "
+                    "a lock on aiodefer_jobs; end it, or run `aiodefer migrate`, which waits"
+                )
+            if time.monotonic() > warn_at:
+                warn_at = math.inf
+                logger.warning(
+                    "The upgrade of the store at %s waits for another process's, or for a long "
+                    "transaction or a vacuum",
+                    self.label,
+                )
+            time.sleep(pause)
+
+    def script(self) -> list[str]:
+        with self.survey() as catalog:
+            if catalog.schema is None:
+                raise StoreError(
+                    f"the search_path at {self.label} names no schema that its role can use; "
+                    "say where the store belongs with --schema"
+                )
+            [(role,)] = self.execute("SELECT quote_ident(current_user)")
+            steps = self._table_statements(catalog)
+            try:
+                is_current = self.is_current(catalog.present)
+            except (errors.InsufficientPrivilege, errors.UndefinedTable):
+                # The role is still waiting for its grants.
+                is_current = POSTGRES.is_complete(catalog.present)
+        script = [f"SET search_path = {catalog.schema}"]
+        if not is_current:
+            script += [
+                "SET statement_timeout = 0",
+                "SET lock_timeout = 0",
+                "BEGIN",
+                f"SELECT pg_advisory_xact_lock({LOCK_SPACE}, {MIGRATION_LOCK})",
+                *steps,
+                "COMMIT",
+                *self._index_statements(catalog, concurrently=True),
+                RECORD_MIGRATION,
+            ]
+        return script + grants(catalog.schema, role)
+
+    def _read_catalog(self) -> Catalog:
+        name = self.schema or next((name for (name,) in self.execute(_SCHEMA_IN_PATH)), None)
+        parts = self.execute(_PARTS, name)
+        return Catalog(
+            None if name is None else '"{}"'.format(name.replace('"', '""')),
+            present={part for part, is_valid in parts if is_valid},
+            invalid={part for part, is_valid in parts if not is_valid},
+        )
+
+    def _step(self, catalog: Catalog, *, may_build: bool) -> bool:
+        """Do the next thing and commit. False if that must wait, and the transaction goes on."""
+        if catalog.schema is not None:  # The store may not be in the first schema of the path.
+            self.execute("SELECT set_config('search_path', %s, true)", catalog.schema)
+        indexes = POSTGRES.missing_indexes(catalog.present)
+        if not indexes or self._is_small():
+            statements = [
+                *self._table_statements(catalog),
+                *self._index_statements(catalog, concurrently=False),
+                RECORD_MIGRATION,
+            ]
+        elif not POSTGRES.has_tables(catalog.present) or not self.execute("TABLE aiodefer_store"):
+            statements = self._table_statements(catalog)
+        elif may_build and (claim := self.execute(_CLAIM_BUILD)):
+            self.execute("COMMIT")
+            self._build(indexes[0], catalog)
+            self.execute(
+                f"UPDATE {catalog.prefix}aiodefer_store SET build_began_at = NULL"
+                " WHERE build_began_at = %s::timestamptz",
+                *claim[0],
+            )
+            return True
+        else:
+            return False
+        self.execute("; ".join([*statements, "COMMIT"]))
+        return True
+
+    def _is_small(self) -> bool:
+        return bool(self.execute("SELECT pg_relation_size('aiodefer_jobs')")[0][0] <= _SMALL)
+
+    def _table_statements(self, catalog: Catalog) -> list[str]:
+        statements = POSTGRES.table_statements(catalog.present)
+        if "aiodefer_schema" not in catalog.present:
+            # Not IF NOT EXISTS, which needs the right to create a schema even if there is one.
+            if self.schema and not self.execute(
+                "SELECT 1 FROM pg_catalog.pg_namespace WHERE nspname = %s", self.schema
+            ):
+                return [f"CREATE SCHEMA {catalog.schema}", *statements]
+            return statements
+        if POSTGRES.has_tables(catalog.present):
+            return statements
+        assert catalog.schema is not None
+        new = [table.name for table in POSTGRES.tables if table.name not in catalog.present]
+        return [*_LOCK_JOBS, *statements, *inherited_grants(self.execute, catalog.schema, new)]
+
+    def _index_statements(self, catalog: Catalog, *, concurrently: bool) -> list[str]:
+        missing = POSTGRES.missing_indexes(catalog.present)
+        needs_lock = missing and not concurrently and POSTGRES.has_tables(catalog.present)
+        statements = [*_LOCK_JOBS] if needs_lock else []
+        for index in missing:
+            if index.name in catalog.invalid:
+                statements.append(f"DROP INDEX {'CONCURRENTLY ' * concurrently}{index.name}")
+            statements.append(index.creation(concurrently=concurrently))
+        return statements
+
+    def _build(self, index: Index, catalog: Catalog) -> None:
+        logger.info(
+            "Building the index %s of the store at %s, once older transactions have ended",
+            index.name,
+            self.label,
+        )
+        # A role's timeouts could end every try. But a pooler would pass these settings on.
+        has_own_session = self.execute("SELECT pg_backend_pid()") == [(self.backend_pid,)]
+        if has_own_session:
+            self.execute("SET statement_timeout = 0; SET lock_timeout = 0")
+        try:
+            if index.name in catalog.invalid:
+                self.execute(f"DROP INDEX CONCURRENTLY IF EXISTS {catalog.prefix}{index.name}")
+            else:
+                self.execute(index.creation(prefix=catalog.prefix, concurrently=True))
+        except (errors.DuplicateTable, errors.DeadlockDetected):
+            pass  # It met another build, and the next step sees what has come of both.
+        if has_own_session:
+            self.execute("RESET statement_timeout; RESET lock_timeout")
