@@ -47,6 +47,10 @@ class DurableScheduler:
         on_error: Called on the loop with the `StoredJob` and the error, once a run has failed for
             good. Sync or async. By default the error is logged.
         clock: Replaces the database's clock, for tests.
+        schema: The PostgreSQL schema that holds the store. It is created if need be. By default
+            the `search_path` decides.
+        migrate: Whether to create the store, or upgrade an old one. With False nothing runs DDL;
+            use `aiodefer migrate`.
     """
 
     def __init__(
@@ -60,6 +64,8 @@ class DurableScheduler:
         stop_timeout: Duration | None = 5.0,
         on_error: OnStoredError | None = None,
         clock: Clock | None = None,
+        schema: str | None = None,
+        migrate: bool = True,
     ) -> None:
         if not isinstance(worker, bool):
             raise TypeError(f"worker is a flag, not {show(worker)}; pass True or False")
@@ -79,7 +85,7 @@ class DurableScheduler:
         self._is_worker = worker
         self._tasks = TaskRegistry()
         self._reporter = ResultReporter(self._tasks, on_error)
-        new_store = to_store_factory(url)
+        new_store = to_store_factory(url, schema=schema, migrate=migrate)
         self._lifetime = Lifetime(new_store, settings, self._tasks, self._reporter)
         self._writer, self._reader = self._lifetime.writer, self._lifetime.reader
 
