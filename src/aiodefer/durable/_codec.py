@@ -41,6 +41,8 @@ class Codec:
         mentioned = re.findall(r"\w+", str(self._signature))
         self._locals = {word: scope[word] for word in mentioned if word in scope}
         self._adapters: dict[int, TypeAdapter[tuple[Any, ...]]] = {}
+        self._result_adapter: TypeAdapter[tuple[Any, ...]] | None = None
+        self._usual_count: int | None = None
 
     def encode(self, args: tuple[Any, ...]) -> str:
         adapter = self._adapter(len(args))
@@ -68,29 +70,75 @@ class Codec:
         return payload.decode()
 
     def decode(self, payload: str) -> tuple[Any, ...]:
+        if self._usual_count is not None:
+            with suppress(ValueError):  # To count the arguments is to parse them twice.
+                return self._adapters[self._usual_count].validate_json(payload)
         count = len(plain_values(payload))
         try:
-            return self._adapter(count).validate_json(payload)
+            args = self._adapter(count).validate_json(payload)
         except ValueError as error:
             raise TypeError(
                 f"the stored arguments do not fit task {self._name!r}: "
                 f"{self._describe(error, count)}; make its annotations accept them, "
                 "then retry the job"
             ) from None
+        self._usual_count = count
+        return args
+
+    def encode_result(self, value: object) -> str:
+        """Raises, with any exception, if `value` would not come back equal."""
+        try:
+            payload, (restored,) = _round_trip(self._adapter_of_result(), (value,))
+        except ValueError as error:
+            raise TypeError(
+                f"{show(value)} does not fit the task's return annotation, or pydantic cannot "
+                f"write it as JSON: {_first_problem(error)}"
+            ) from None
+        if len(payload) > MAX_PAYLOAD:
+            raise ValueError(
+                f"it takes {len(payload):,} bytes as JSON, and the limit is 1 MiB; store the data "
+                "elsewhere and return its id"
+            )
+        if restored != value:
+            raise TypeError(
+                f"{show(value)} would come back from JSON as {show(restored)}; annotate the task "
+                "with the type that it returns"
+            )
+        return payload[1:-1].decode()
+
+    def decode_result(self, payload: str) -> Any:
+        try:
+            return self._adapter_of_result().validate_json(f"[{payload}]")[0]
+        except ValueError as error:
+            raise TypeError(
+                f"the stored result does not fit task {self._name!r}: {_first_problem(error)}; "
+                "make its return annotation accept it, or read it with history()"
+            ) from None
+
+    def _adapter_of_result(self) -> TypeAdapter[tuple[Any, ...]]:
+        if self._result_adapter is None:
+            kind = self._resolve(_signature_of(self._function).return_annotation, "the result")
+            self._result_adapter = self._build_adapter((kind,), "returns")
+        return self._result_adapter
 
     def _adapter(self, count: int) -> TypeAdapter[tuple[Any, ...]]:
         if (adapter := self._adapters.get(count)) is None:
             self._signature = _signature_of(self._function)  # More of its names exist by now.
-            kinds = tuple(map(self._resolve, self._parameters(count)))
-            try:
-                adapter = TypeAdapter(tuple[kinds], config=_CONFIG)  # type: ignore[valid-type]
-            except Exception as error:
-                raise TypeError(
-                    f"task {self._name!r} takes {show(kinds)}, which pydantic cannot store as "
-                    "JSON; use plain types, dataclasses or models, or pass an id"
-                ) from error
-            self._adapters[count] = adapter
+            kinds = tuple(
+                self._resolve(each.annotation, f"parameter {each.name!r}")
+                for each in self._parameters(count)
+            )
+            adapter = self._adapters[count] = self._build_adapter(kinds, "takes")
         return adapter
+
+    def _build_adapter(self, kinds: tuple[Any, ...], verb: str) -> TypeAdapter[tuple[Any, ...]]:
+        try:
+            return TypeAdapter(tuple[kinds], config=_CONFIG)  # type: ignore[valid-type]
+        except Exception as error:
+            raise TypeError(
+                f"task {self._name!r} {verb} {show(kinds)}, which pydantic cannot store as "
+                "JSON; use plain types, dataclasses or models, or pass an id"
+            ) from error
 
     def _parameters(self, count: int) -> list[inspect.Parameter]:
         """The parameter that takes each of `count` positional arguments."""
@@ -104,16 +152,16 @@ class Codec:
         parameters = [self._signature.parameters[name] for name in bound.arguments]
         return parameters + parameters[-1:] * (count - len(parameters))  # *args takes the rest.
 
-    def _resolve(self, parameter: inspect.Parameter) -> Any:
-        if parameter.annotation is parameter.empty:
+    def _resolve(self, annotation: object, what: str) -> Any:
+        if annotation is inspect.Parameter.empty:
             return Any
         # One at a time: the others may name things that are imported only for type checkers.
-        holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
+        holder = SimpleNamespace(__annotations__={"it": annotation})
         try:
             hints = typing.get_type_hints(holder, self._globals, self._locals, include_extras=True)
         except Exception as error:
             raise TypeError(
-                f"the annotation {show(parameter.annotation)} of parameter {parameter.name!r} of "
+                f"the annotation {show(annotation)} of {what} of "
                 f"task {self._name!r} cannot be resolved: {error}; import it at the top of the "
                 "module, outside `if TYPE_CHECKING`"
             ) from None
@@ -128,6 +176,15 @@ class Codec:
                 path = ".".join(map(str, [self._parameters(count)[index].name, *inside]))
                 return f"{path}: {problem['msg']}"
         return problem["msg"]
+
+
+def _first_problem(error: ValueError) -> str:
+    return error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
+
+
+def plain_value(payload: str) -> Any:
+    """A result without its type."""
+    return plain_values(f"[{payload}]")[0]
 
 
 def plain_values(payload: str) -> tuple[Any, ...]:

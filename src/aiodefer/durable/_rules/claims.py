@@ -8,6 +8,9 @@
 
 Each claim raises the row's token. A worker writes only through `_held_row`, which finds nothing
 once the token has moved on: that is the fence.
+
+Most rows need none of these rules, and the store claims and ends them with statements of its own:
+see `plain_claim` and `ClaimResult.is_plain`.
 """
 
 from collections.abc import Mapping
@@ -17,9 +20,10 @@ from typing import NamedTuple
 
 from aiodefer._policy.timescales import Micros, span
 
-from .notes import Notes, describe
+from .notes import Notes, describe, format_traceback
 from .row import MAX_LAPSES, Row
 from .rowset import RowSet
+from .runs import RunOutcome, RunRow
 from .series import advance, catch_up, release, trigger_of
 
 # A row that a worker cannot read may be a newer deploy's, so it is offered again for this long.
@@ -40,19 +44,60 @@ class Outcome(Enum):
 
 UNFINISHED = (Outcome.RELEASED, Outcome.INTERRUPTED, Outcome.LAPSED)
 
+_IN_HISTORY: dict[Outcome, RunOutcome] = {
+    Outcome.SUCCEEDED: "succeeded",
+    Outcome.FAILED: "failed",
+    Outcome.DAMAGED: "failed",
+    Outcome.UNREADABLE: "failed",
+    Outcome.EXPIRED: "expired",
+    Outcome.INTERRUPTED: "interrupted",
+    Outcome.LAPSED: "lapsed",
+}
+
 
 class ClaimResult(NamedTuple):
     """How a claim ended. `claim` is the row as it was claimed."""
 
     claim: Row
     outcome: Outcome
+    ended_at: Micros | None = None  # None: as it is recorded.
+    value: str | None = None  # What it returned, as JSON, if that is kept.
     error: Exception | None = None
     last_error: str | None = None
+    traceback: str | None = None
     retry_in: float | None = None
 
     @classmethod
     def of_error(cls, claim: Row, outcome: Outcome, error: Exception) -> "ClaimResult":
-        return cls(claim, outcome, error, describe(error))
+        return cls(claim, outcome, None, None, error, describe(error), format_traceback(error))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether all that `settle` would do is to delete the row, if it is still held."""
+        claim = self.claim
+        is_alone = claim.key is None and claim.series is None
+        return self.outcome is Outcome.SUCCEEDED and self.value is None and is_alone
+
+
+class NewJob(NamedTuple):
+    """A visible one-shot job that has never been claimed: its other columns have their defaults."""
+
+    visible_at: Micros
+    id: int
+    name: str
+    key: str | None
+    args: str
+    max_lateness: Micros | None
+    first_call_at: Micros | None
+
+
+def plain_claim(job: NewJob, now: Micros, lease: Micros, worker: str) -> Row:
+    """What `claim_rows` would make of its row, but for `is_awaited`, which only `settle` reads."""
+    due_at, id, name, key, args, max_lateness, first_call_at = job
+    return Row(
+        *(id, name, key, args, "running", due_at, now + lease, 1, 1, 0, True, None, max_lateness),
+        *(first_call_at, None, None, 0, False, worker, now),
+    )
 
 
 def first_suspect(visible: list[Row]) -> Row | None:
@@ -74,11 +119,13 @@ def keep_own(rows: RowSet, visible: list[Row], held: Mapping[int, int], lease: M
     return others
 
 
-def claim_rows(rows: RowSet, visible: list[Row], lease: Micros) -> list[Row]:
+def claim_rows(rows: RowSet, visible: list[Row], lease: Micros, worker: str) -> list[Row]:
     """Take a lease on each of these rows."""
     claims: list[Row] = []
     for row in visible:
         lapses = row.lapses_if_claimed
+        if row.is_leased:
+            rows.runs.append((RunRow.of(row, "lapsed", rows.now), False))
         if row.state == "running":
             row = _note_interruption(row)
         if row.series is not None:
@@ -90,6 +137,8 @@ def claim_rows(rows: RowSet, visible: list[Row], lease: Micros) -> list[Row]:
             token=row.token + 1,
             attempts=row.attempts + (lapses < MAX_LAPSES),
             lapses=lapses,
+            worker=worker,
+            started_at=rows.now,
         )
         claims.append(rows.put(row))
     return claims
@@ -109,12 +158,34 @@ def renew(rows: RowSet, claim: Row, lease: Micros) -> bool:
 
 def settle(rows: RowSet, result: ClaimResult) -> Row | None:
     """Record `result`. Returns the row as that leaves it, or None if it came too late."""
-    row, outcome = _held_row(rows, result.claim), result.outcome
+    row = _held_row(rows, result.claim)
     if row is None:
         # Only this result can have failed the row under this token: its commit went unanswered.
         row = rows.get(result.claim.id)
         is_repeat = row is not None and (row.token, row.state) == (result.claim.token, "failed")
         return row if is_repeat else None
+    after = _apply(rows, row, result)
+    _record(rows, result, row, after)
+    return after
+
+
+def _record(rows: RowSet, result: ClaimResult, before: Row, after: Row) -> None:
+    outcome = result.outcome
+    if outcome is Outcome.RELEASED or (outcome is Outcome.UNREADABLE and after.state != "failed"):
+        return  # No attempt was made, and none is used up.
+    is_over = rows.get(after.id) is None or not after.is_live
+    ended_at = rows.now if result.ended_at is None else result.ended_at
+    run = RunRow.of(result.claim, _IN_HISTORY[outcome], ended_at)._replace(
+        error=result.last_error,
+        traceback=result.traceback,
+        result=result.value,
+        is_final=is_over and after.state != "cancelled",
+    )
+    rows.runs.append((run, run.is_final and (before.is_awaited or result.value is not None)))
+
+
+def _apply(rows: RowSet, row: Row, result: ClaimResult) -> Row:
+    outcome = result.outcome
     if outcome in UNFINISHED or outcome is Outcome.UNREADABLE:
         return _put_back(rows, row, result)
 
@@ -123,6 +194,7 @@ def settle(rows: RowSet, result: ClaimResult) -> Row | None:
         row = row._replace(last_error=result.last_error or earlier)
     if row.state == "cancelled":
         return rows.delete(row)
+    row = row._replace(slot_at=row.slot)  # A retry moves `due_at`, and so does one by hand.
     if result.retry_in is not None and row.may_retry:
         return rows.put(row._replace(state="pending", due_at=rows.after(result.retry_in)))
     if row.series is not None and outcome is not Outcome.DAMAGED:

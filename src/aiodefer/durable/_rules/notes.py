@@ -5,6 +5,7 @@ nothing to a 0.1 worker. The next attempt that ends by itself overwrites them.
 """
 
 import re
+import traceback
 from datetime import datetime
 from typing import NamedTuple, Self
 
@@ -13,6 +14,7 @@ from aiodefer._policy.timescales import Micros, to_datetime, to_micros
 from .row import Row, to_storable
 
 _MAX_ERROR_LENGTH = 2000
+_MAX_TRACEBACK_LENGTH = 10_000
 _MAX_CAUSES = 8
 _PATTERN = re.compile(r"(\[interrupted\] ?)?(?:\[unreadable since ([-+:.\dT]+)\] )?(.*)", re.DOTALL)
 
@@ -57,6 +59,18 @@ def describe(error: BaseException) -> str:
     if sum(map(len, links)) > _MAX_ERROR_LENGTH:
         links = [link[:share] for link in links]
     return "".join(links)
+
+
+def format_traceback(error: BaseException) -> str:
+    """`error` as Python prints it, less the middle of a long one."""
+    try:
+        text = "".join(traceback.format_exception(error))
+    except Exception:  # An error's attributes can be properties that raise.
+        return _summarize(error)
+    if len(text) > _MAX_TRACEBACK_LENGTH:
+        half = _MAX_TRACEBACK_LENGTH // 2
+        text = f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
+    return to_storable(text)
 
 
 def _summarize(error: BaseException) -> str:

@@ -19,7 +19,7 @@ MAX_LAPSES = 3
 
 START_OF_TIME = to_micros(datetime.min.replace(tzinfo=UTC))
 
-# Arguments can be a mebibyte, so a row that keeps its own is written with these in their place.
+# Arguments can be a mebibyte, so these stand in for them where a row keeps its own.
 SAME_ARGS = ""
 
 # How `last_error` begins in a row that must fail. Unlike the damage, it survives a write.
@@ -47,6 +47,14 @@ class Row(NamedTuple):
     slot_at: Micros | None = None
     runs: int = 0
     is_behind: bool = False
+    worker: str | None = None
+    started_at: Micros | None = None
+    is_awaited: bool = False
+
+    @property
+    def slot(self) -> Micros:
+        """A series' slot, or when a one-shot job was due for its first attempt."""
+        return self.due_at if self.slot_at is None else self.slot_at
 
     @property
     def subject(self) -> Subject:
@@ -85,11 +93,11 @@ _TIMES = range(START_OF_TIME, END_OF_TIME + span(2 * MAX_SECONDS))
 _COUNTS = range(2**62)
 _RANGES = {
     "id": range(-(2**63), 2**63),
-    **dict.fromkeys(("due_at", "visible_at", "first_call_at", "slot_at"), _TIMES),
+    **dict.fromkeys(("due_at", "visible_at", "first_call_at", "slot_at", "started_at"), _TIMES),
     **dict.fromkeys(("token", "attempts", "runs", "max_lateness"), _COUNTS),
     "lapses": range(2**30),
 }
-_FLAGS = ("may_retry", "is_behind")
+_FLAGS = ("may_retry", "is_behind", "is_awaited")
 _STATES = get_args(RowState)
 # For each column: its name, its range if it holds a number, and whether it may be null.
 _COLUMNS = [
@@ -106,7 +114,7 @@ def row_from_columns(values: Sequence[object]) -> Row:
     """
     fields: list[Any] = list(values)
     problems = []
-    for index, (name, numbers, is_optional) in enumerate(_COLUMNS):
+    for index, (name, numbers, is_optional) in enumerate(_COLUMNS[: len(fields)]):
         value = fields[index]
         if value is None:
             is_sound = is_optional
@@ -121,7 +129,7 @@ def row_from_columns(values: Sequence[object]) -> Row:
         if not is_sound:
             problems.append(f"{name} is {show(value)}")
             fields[index] = _stand_in(name, value)
-    row = Row._make(fields)
+    row = Row(*fields)
     if row.is_leased and row.visible_at is None:
         problems.append("its lease has no end")
         row = row._replace(visible_at=0)

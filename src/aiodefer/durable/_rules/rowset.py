@@ -12,6 +12,7 @@ from typing import NamedTuple
 from aiodefer._policy.timescales import Micros, span
 
 from .row import SAME_ARGS, Row
+from .runs import RunRow
 
 
 class Writes(NamedTuple):
@@ -40,6 +41,8 @@ class RowSet:
         self.now = now
         # To be logged if the transaction commits. Each text continues a sentence about its row.
         self.warnings: list[tuple[Row, str]] = []
+        # The attempts that have ended, and whether `result` may ask for each.
+        self.runs: list[tuple[RunRow, bool]] = []
         self._tick = tick
         self._spare_ids = iter(spare_ids)
         self._before = {row.id: row for row in rows}
@@ -113,7 +116,9 @@ class RowSet:
             if not row.is_leased and (row is not before or row.key in self._ids_by_key):
                 claimable = row.state == "pending" and (row.key is None or row.id in heads)
                 visible_at = self._hidden_until.get(row.id, row.due_at)
-                row = row._replace(visible_at=visible_at if claimable else None)
+                row = row._replace(
+                    visible_at=visible_at if claimable else None, worker=None, started_at=None
+                )
                 if claimable and row != before:
                     news.append(visible_at)
             if before is None or row.args != before.args:

@@ -2,11 +2,25 @@
 
 import zlib
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from aiodefer._policy.timescales import Micros
+from aiodefer.durable._rules.claims import ClaimResult
 from aiodefer.durable._rules.row import Row, RowState, row_from_columns
+from aiodefer.durable._rules.runs import RunRow
 
-from .statements import COLUMNS, IS_SUSPECT, ON_CONFLICT_UPDATE, STATE, Statements, to_json
+from .statements import (
+    IS_LEASED,
+    IS_NEW,
+    IS_SUSPECT,
+    NEW_COLUMNS,
+    PLAIN_RUN,
+    RUN_COLUMNS,
+    STATE,
+    Statements,
+    on_conflict_update,
+    to_json,
+)
 
 # A key may have no row to lock, so it has an advisory lock: (LOCK_SPACE, its stripe). Stripes
 # keep any number of batches within the server's lock table. Every version of aiodefer that
@@ -26,14 +40,54 @@ _IDS_OF_KEYS = """ARRAY(
         OFFSET 0
     ) AS found)"""
 _BY_IDS_AND_KEYS = f"id = ANY({_NUMBERS} || {_IDS_OF_KEYS}) ORDER BY id"
-_CLAIMABLE = f"""visible_at <= %s::bigint AND (name = ANY({_TEXTS}) OR state = 'cancelled')
-    AND (%s OR NOT {IS_SUSPECT}) ORDER BY visible_at, id"""
-_UPSERT = f"""INSERT INTO aiodefer_jobs ({COLUMNS})
-    SELECT {COLUMNS} FROM json_populate_recordset(NULL::aiodefer_jobs, %s::json)
-    {ON_CONFLICT_UPDATE}"""
+
+# The expressions of two indexes. No other index can serve them, whatever the statistics say.
+_WAITS_UNTIL = "CASE WHEN state NOT IN ('running', 'cancelled') THEN visible_at END"
+_LEASED_UNTIL = f"CASE WHEN {IS_LEASED} THEN visible_at END"
+# These take a time, and whether suspects count; the second also takes the tasks' names.
+_WAITING = f"""FROM aiodefer_jobs
+    WHERE left(name, 500) COLLATE "C" = left(task, 500) AND name = task AND priority = 0
+    AND {_WAITS_UNTIL} <= %s::bigint AND (%s OR NOT {IS_SUSPECT}) ORDER BY {_WAITS_UNTIL}, id"""
+_LAPSED = f"""FROM aiodefer_jobs WHERE {_LEASED_UNTIL} <= %s::bigint AND (%s OR NOT {IS_SUSPECT})
+    AND (name = ANY({_TEXTS}) OR state = 'cancelled') ORDER BY {_LEASED_UNTIL}"""
+_TASKS = "json_array_elements_text(%s::json) AS task"
+# How many of the oldest rows each task has, so that no more are locked than will be claimed.
+_SHARES = f"""SELECT task, count(*) AS share FROM (
+    SELECT task FROM {_TASKS}, LATERAL (SELECT visible_at, id {_WAITING} LIMIT %s::bigint) AS due
+    ORDER BY visible_at, id LIMIT %s::bigint) AS oldest GROUP BY task"""
+_ONLY_SHARE = "SELECT %s::text AS task, %s::bigint AS share"
+_VISIBLE = f"{IS_NEW}, {NEW_COLUMNS}"
+_LOCK_VISIBLE = f"""SELECT due.* FROM ({{shares}}) AS shares,
+        LATERAL (SELECT {_VISIBLE} {_WAITING} LIMIT share FOR UPDATE SKIP LOCKED) AS due
+    UNION ALL SELECT * FROM (
+        SELECT false, {NEW_COLUMNS} {_LAPSED} LIMIT %s::bigint FOR UPDATE SKIP LOCKED) AS lapsed
+    ORDER BY visible_at, id LIMIT %s::bigint"""
+_NEXT_VISIBLE = f"""SELECT least(
+    (SELECT min(visible_at) FROM {_TASKS}, LATERAL (SELECT visible_at {_WAITING} LIMIT 1) AS due),
+    (SELECT visible_at {_LAPSED} LIMIT 1))"""
+# With no join, the primary key gives the rows in order of id, which is the order of all locks.
+_END_PLAIN = f"""WITH ended AS (
+        DELETE FROM aiodefer_jobs WHERE id = ANY(%s::bigint[]) AND {IS_LEASED}
+        AND token = (%s::bigint[])[array_position(%s::bigint[], id)]
+        RETURNING id, token, name, attempts, slot_at, due_at, started_at, worker, state, is_awaited,
+            (%s::bigint[])[array_position(%s::bigint[], id)] AS ended_at, %s AS is_listed
+    ), recorded AS (
+        INSERT INTO aiodefer_runs ({RUN_COLUMNS}) SELECT {PLAIN_RUN} FROM ended
+        WHERE is_listed OR (is_awaited AND state = 'running')
+    ) SELECT id FROM ended"""
+
+
+def _to_array(numbers: Collection[int]) -> str:
+    return f"{{{to_json(numbers)[1:-1]}}}"
 
 
 class PostgresStatements(Statements):
+    def query(self, sql: str, *parameters: object) -> list[Any]:
+        return self._execute(sql.replace("?", "%s"), *parameters)
+
+    def indexed(self, text: str) -> str:
+        return f"left({text}, 500)"
+
     def now(self) -> Micros:
         [(now,)] = self._execute("SELECT (extract(epoch FROM clock_timestamp()) * 1e6)::bigint")
         return int(now)
@@ -44,7 +98,7 @@ class PostgresStatements(Statements):
         )
         return sorted(id for (id,) in ids)
 
-    def lock(self, ids: Collection[int], keys: Collection[str]) -> list[Row]:
+    def lock(self, ids: Collection[int], keys: Collection[str], *, args: bool = True) -> list[Row]:
         if keys:
             # A statement of its own, so that the next one sees what the last holder committed.
             self._execute(
@@ -55,30 +109,59 @@ class PostgresStatements(Statements):
             )
         elif not ids:
             return []
-        return self._select(f"{_BY_IDS_AND_KEYS} FOR UPDATE", to_json(ids), to_json(keys))
-
-    def lock_visible(
-        self, names: Collection[str], now: Micros, limit: int, *, suspects: bool
-    ) -> list[Row]:
         return self._select(
-            f"{_CLAIMABLE} LIMIT %s::bigint FOR UPDATE SKIP LOCKED",
-            *(now, to_json(names), suspects, limit),
+            f"{_BY_IDS_AND_KEYS} FOR UPDATE", to_json(ids), to_json(keys), args=args
+        )
+
+    def end_plain(self, results: Sequence[ClaimResult], now: Micros, *, listed: bool) -> set[int]:
+        ids = _to_array([result.claim.id for result in results])
+        tokens = _to_array([result.claim.token for result in results])
+        ends = _to_array([now if each.ended_at is None else each.ended_at for each in results])
+        return {id for (id,) in self._execute(_END_PLAIN, ids, tokens, ids, ends, ids, listed)}
+
+    def _lock_visible(
+        self, names: Collection[str], now: Micros, limit: int, *, suspects: bool
+    ) -> list[Any]:
+        tasks = to_json(names)
+        rest = (now, suspects, now, suspects, tasks, limit, limit)
+        if len(names) == 1:
+            return self._execute(_LOCK_VISIBLE.format(shares=_ONLY_SHARE), *names, limit, *rest)
+        return self._execute(
+            _LOCK_VISIBLE.format(shares=_SHARES), tasks, now, suspects, limit, limit, *rest
+        )
+
+    def claim_plain(self, ids: Collection[int], now: Micros, lease: Micros, worker: str) -> None:
+        self._execute(
+            "UPDATE aiodefer_jobs SET state = 'running', token = 1, attempts = 1,"
+            " visible_at = %s, started_at = %s, worker = %s WHERE id = ANY(%s::bigint[])",
+            *(now + lease, now, worker, _to_array(ids)),
         )
 
     def next_visible(
         self, names: Collection[str], horizon: Micros, *, suspects: bool
     ) -> Micros | None:
-        found = self._execute(
-            f"SELECT visible_at FROM aiodefer_jobs WHERE {_CLAIMABLE} LIMIT 1",
-            *(horizon, to_json(names), suspects),
-        )
+        tasks = to_json(names)
+        found = self._execute(_NEXT_VISIBLE, tasks, horizon, suspects, horizon, suspects, tasks)
         return found[0][0] if found else None
 
     def write(self, rows: Collection[Row], deleted: Collection[int]) -> None:
         if deleted:
             self._execute(f"DELETE FROM aiodefer_jobs WHERE id = ANY({_NUMBERS})", to_json(deleted))
         if rows:
-            self._execute(_UPSERT, to_json([row._asdict() for row in rows]))
+            columns = self._columns(args=True)
+            self._execute(
+                f"INSERT INTO aiodefer_jobs ({columns}) SELECT {columns}"
+                " FROM json_populate_recordset(NULL::aiodefer_jobs, %s::json)"
+                f" {on_conflict_update(self.fields)}",
+                to_json([row._asdict() for row in rows]),
+            )
+
+    def write_runs(self, runs: Collection[RunRow]) -> None:
+        self._execute(
+            f"INSERT INTO aiodefer_runs ({RUN_COLUMNS}) SELECT {RUN_COLUMNS}"
+            " FROM json_populate_recordset(NULL::aiodefer_runs, %s::json) ON CONFLICT DO NOTHING",
+            to_json([run._asdict() for run in runs]),
+        )
 
     def find(self, *, id: int | None = None, key: str | None = None) -> list[Row]:
         ids, keys = [] if id is None else [id], [] if key is None else [key]
@@ -92,6 +175,6 @@ class PostgresStatements(Statements):
     def announce(self, visible_at: Micros) -> None:
         self._execute("SELECT pg_notify(%s, %s)", CHANNEL, str(visible_at))
 
-    def _select(self, condition: str, *parameters: object) -> list[Row]:
-        rows = self._execute(f"SELECT {COLUMNS} FROM aiodefer_jobs WHERE {condition}", *parameters)
-        return list(map(row_from_columns, rows))
+    def _select(self, condition: str, *parameters: object, args: bool = True) -> list[Row]:
+        select = f"SELECT {self._columns(args=args)} FROM aiodefer_jobs WHERE {condition}"
+        return list(map(row_from_columns, self._execute(select, *parameters)))

@@ -7,13 +7,12 @@ from aiodefer._policy.timescales import span
 from aiodefer.durable._rules.row import Row, RowState
 
 from .base import Store
+from .statements import MAX_INTEGER
 from .transactions import read_now
-
-_MAX_INTEGER = 2**63 - 1
 
 
 def find_row(store: Store, id: int) -> Row | None:
-    if abs(id) > _MAX_INTEGER:
+    if abs(id) > MAX_INTEGER:
         return None
     with store.transaction(write=False) as statements:
         return next(iter(statements.find(id=id)), None)
@@ -26,7 +25,7 @@ def newest_live_row(store: Store, key: str) -> Row | None:
 
 def list_rows(store: Store, states: Collection[RowState], limit: int) -> list[Row]:
     with store.transaction(write=False) as statements:
-        return statements.soonest(states, min(limit, _MAX_INTEGER))
+        return statements.soonest(states, min(limit, MAX_INTEGER))
 
 
 def count_rows(store: Store, clock: Clock | None) -> tuple[int, int, int, int, float]:

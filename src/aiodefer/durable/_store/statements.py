@@ -10,18 +10,28 @@ from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, Protocol, get_args
 
 from aiodefer._policy.timescales import END_OF_TIME, Micros
-from aiodefer.durable._rules.row import MAX_LAPSES, START_OF_TIME, Row, RowState
+from aiodefer.durable._rules.claims import ClaimResult, NewJob
+from aiodefer.durable._rules.row import MAX_LAPSES, START_OF_TIME, Row, RowState, to_storable
+from aiodefer.durable._rules.runs import RunRow
 
-COLUMNS = ", ".join(Row._fields)
+MAX_INTEGER = 2**63 - 1
 
-# The empty text is `SAME_ARGS`.
-ON_CONFLICT_UPDATE = "ON CONFLICT (id) DO UPDATE SET " + ", ".join(
-    "args = coalesce(nullif(excluded.args, ''), aiodefer_jobs.args)"
-    if column == "args"
-    else f"{column} = excluded.{column}"
-    for column in Row._fields
-    if column not in ("id", "key")
-)
+RUN_COLUMNS = ", ".join(RunRow._fields)
+
+IS_LEASED = "state IN ('running', 'cancelled')"
+
+# The rows that a `NewJob` can stand for, and its columns. Any damage must fail the test.
+IS_NEW = f"""state = 'pending' AND token = 0 AND attempts = 0 AND lapses = 0 AND runs = 0
+    AND may_retry = true AND is_behind = false AND is_awaited IN (true, false)
+    AND last_error IS NULL AND series IS NULL AND slot_at IS NULL
+    AND due_at = visible_at AND due_at >= {START_OF_TIME}
+    AND coalesce(max_lateness, 0) BETWEEN 0 AND {END_OF_TIME}
+    AND coalesce(first_call_at, 0) BETWEEN 0 AND {END_OF_TIME}"""
+NEW_COLUMNS = ", ".join(NewJob._fields)
+
+# The `RUN_COLUMNS` of a plain success, from its job's row, `ended_at` and `is_listed`.
+PLAIN_RUN = """ended_at, id, token, name, NULL, attempts, 'succeeded', coalesce(slot_at, due_at),
+    started_at, worker, NULL, NULL, NULL, state = 'running', is_listed"""
 
 # `Row.is_suspect`, counting the lapse that a claim of this row would discover.
 IS_SUSPECT = f"lapses = {MAX_LAPSES - 1} - CASE state WHEN 'running' THEN 1 ELSE 0 END"
@@ -45,14 +55,37 @@ def to_text(stored: bytes) -> str:
     return stored.decode(errors="surrogateescape")
 
 
+def on_conflict_update(fields: Sequence[str]) -> str:
+    special = {
+        "args": "coalesce(nullif(excluded.args, ''), aiodefer_jobs.args)",  # `SAME_ARGS`
+        "is_awaited": "excluded.is_awaited OR aiodefer_jobs.is_awaited",
+    }
+    changes = (
+        f"{each} = {special.get(each, f'excluded.{each}')}"
+        for each in fields
+        if each not in ("id", "key")
+    )
+    return f"ON CONFLICT (id) DO UPDATE SET {', '.join(changes)}"
+
+
 class Statements(ABC):
     """The SQL of one dialect."""
 
     # How far behind the true time `now()` can be.
     clock_tick: ClassVar[Micros] = 0
+    # The columns that it reads and writes: the first so many of a `Row`.
+    fields: ClassVar[tuple[str, ...]] = Row._fields
 
     def __init__(self, execute: Execute) -> None:
         self._execute = execute
+
+    @abstractmethod
+    def query(self, sql: str, *parameters: object) -> list[Any]:
+        """Run SQL that suits both dialects, with `?` for each parameter."""
+
+    @abstractmethod
+    def indexed(self, text: str) -> str:
+        """The expression for as much of a name or a key as an index holds."""
 
     @abstractmethod
     def now(self) -> Micros:
@@ -63,21 +96,45 @@ class Statements(ABC):
         """Ascending ids that no job has ever had."""
 
     @abstractmethod
-    def lock(self, ids: Collection[int], keys: Collection[str]) -> list[Row]:
+    def lock(self, ids: Collection[int], keys: Collection[str], *, args: bool = True) -> list[Row]:
         """Lock these keys, then the rows with these ids and the unfailed rows with these keys.
 
-        It is the only call that waits for other transactions, and it takes its locks in one
-        order. So a transaction that makes it first, and once, cannot be part of a deadlock.
+        Only this and `end_plain` wait for other transactions, and they take their locks in one
+        order. So a transaction that makes one such call, first, cannot be part of a deadlock.
+
+        Args:
+            args: False leaves the arguments unread, with `SAME_ARGS` in their place.
         """
 
     @abstractmethod
+    def end_plain(self, results: Sequence[ClaimResult], now: Micros, *, listed: bool) -> set[int]:
+        """As `settle`, for results that are all `is_plain`. Returns the ids that were held."""
+
     def lock_visible(
         self, names: Collection[str], now: Micros, limit: int, *, suspects: bool
-    ) -> list[Row]:
+    ) -> list[NewJob | Row]:
         """Lock the rows that have been claimable for longest, passing over any that are locked.
 
         Those are the visible rows of these tasks, and the `cancelled` rows of any task.
         """
+        found = self._lock_visible(names, now, limit, suspects=suspects)
+        jobs: dict[int, NewJob | Row | None] = {}
+        for is_new, *columns in found:
+            job = NewJob._make(columns)
+            jobs[job.id] = job if is_new and _is_sound(job.args) and _is_sound(job.key) else None
+        if others := [id for id, job in jobs.items() if job is None]:
+            jobs.update((row.id, row) for row in self.lock(others, ()))
+        return [job for job in jobs.values() if job is not None]
+
+    @abstractmethod
+    def _lock_visible(
+        self, names: Collection[str], now: Micros, limit: int, *, suspects: bool
+    ) -> list[Any]:
+        """For each row in order, whether it `IS_NEW`, and then its `NEW_COLUMNS`."""
+
+    @abstractmethod
+    def claim_plain(self, ids: Collection[int], now: Micros, lease: Micros, worker: str) -> None:
+        """Make each of these locked rows its `plain_claim`."""
 
     @abstractmethod
     def next_visible(
@@ -88,6 +145,10 @@ class Statements(ABC):
     @abstractmethod
     def write(self, rows: Collection[Row], deleted: Collection[int]) -> None:
         """Insert or update `rows`, and delete the rows with the other ids."""
+
+    @abstractmethod
+    def write_runs(self, runs: Collection[RunRow]) -> None:
+        """Add to the history."""
 
     @abstractmethod
     def find(self, *, id: int | None = None, key: str | None = None) -> list[Row]:
@@ -102,8 +163,11 @@ class Statements(ABC):
         """At commit, tell those who `watch` the store that a job becomes claimable at this time."""
 
     @abstractmethod
-    def _select(self, condition: str, *parameters: object) -> list[Row]:
+    def _select(self, condition: str, *parameters: object, args: bool = True) -> list[Row]:
         """The rows that meet `condition`, not always in its order."""
+
+    def _columns(self, *, args: bool) -> str:
+        return ", ".join(each if args or each != "args" else "'' AS args" for each in self.fields)
 
     def furthest_series(self, after: Micros, limit: int) -> list[Row]:
         """The pending series that have run, and whose next slots are furthest beyond `after`."""
@@ -119,3 +183,7 @@ class Statements(ABC):
             f"SELECT {STATE}, count(*), count(CASE WHEN due_at <= {now:d} THEN 1 END),"
             f" CAST(coalesce(min({sound}), {now:d}) AS bigint) FROM aiodefer_jobs GROUP BY 1"
         )
+
+
+def _is_sound(text: str | None) -> bool:
+    return text is None or to_storable(text) == text

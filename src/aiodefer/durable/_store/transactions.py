@@ -10,13 +10,15 @@ from aiodefer._policy.slots import warn_of_rebase
 from aiodefer._policy.timescales import END_OF_TIME, Micros, span, to_micros
 from aiodefer.durable._rules.claims import (
     ClaimResult,
+    NewJob,
     claim_rows,
     first_suspect,
     keep_own,
+    plain_claim,
     renew,
     settle,
 )
-from aiodefer.durable._rules.requests import Change, Declare, Enqueue, Rebase, rebased
+from aiodefer.durable._rules.requests import Change, Declare, Rebase, rebased
 from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.rowset import RowSet
 
@@ -40,10 +42,12 @@ class Turn(NamedTuple):
     suspects: bool  # Whether to look at jobs that are on their last lease.
     is_calm: bool  # Whether it can start one of those now.
     look_ahead: Micros
+    worker: str
+    keeps_history: bool
 
 
 class TurnReply(NamedTuple):
-    settled: list[Row | None]
+    settled: list[Row | None]  # As `settle` returns them; for a plain result, its claim.
     renewed: list[bool]
     claims: list[Row]
     has_met_suspect: bool  # Then that is the only claim, if there is any.
@@ -71,24 +75,29 @@ def commit_changes(
     store: Store, clock: Clock | None, changes: Sequence[Change[Any]]
 ) -> tuple[list[Any], Micros | None]:
     """Returns the result or refusal of each change, and when the earliest new work is due."""
+    with store.transaction() as statements:
+        results, news, rows = apply_changes(statements, clock, changes)
+    log_warnings(rows)
+    return results, news
+
+
+def apply_changes(
+    statements: Statements, clock: Clock | None, changes: Sequence[Change[Any]]
+) -> tuple[list[Any], Micros | None, RowSet]:
+    """`commit_changes` inside a transaction. The rows are for `log_warnings`, if that commits."""
     keys = {key for change in changes for key in change.keys}
     ids = {change.id for change in changes if change.id is not None}
-    new_rows = sum(isinstance(change, Enqueue) for change in changes)
+    new_rows = sum(change.new_rows for change in changes)
+    locked = statements.lock(ids, keys)
+    spare_ids = statements.reserve_ids(new_rows) if new_rows else ()
+    rows = RowSet(locked, keys, read_now(statements, clock), _tick(statements, clock), spare_ids)
     results: list[Any] = []
-    with store.transaction() as statements:
-        locked = statements.lock(ids, keys)
-        spare_ids = statements.reserve_ids(new_rows) if new_rows else ()
-        rows = RowSet(
-            locked, keys, read_now(statements, clock), _tick(statements, clock), spare_ids
-        )
-        for change in changes:
-            try:
-                results.append(change.apply(rows))
-            except KeyConflictError as refusal:
-                results.append(refusal.with_traceback(None))
-        news = _write(statements, rows)
-    _log_warnings(rows)
-    return results, news
+    for change in changes:
+        try:
+            results.append(change.apply(rows))
+        except KeyConflictError as refusal:
+            results.append(refusal.with_traceback(None))
+    return results, _write(statements, rows), rows
 
 
 def rebase_series(store: Store, clock: Clock | None) -> None:
@@ -113,39 +122,72 @@ def take_turn(store: Store, clock: Clock | None, turn: Turn) -> TurnReply | Stor
         commit_changes(store, clock, turn.declarations)
     monotonic = (clock or SystemClock()).monotonic
     ended = [result.claim for result in turn.results]
+    is_plain = _is_plain(turn)
+    ids = [] if is_plain else [row.id for row in (*ended, *turn.renewals)]
     keys = {row.key for row in ended if row.key is not None}
     with store.transaction() as statements:
         if store.replacements != turn.replacements:
             # Ids and tokens have begun again, so an old claim could pass for a stranger's.
             return StoreReplaced(store.replacements)
-        locked = statements.lock([row.id for row in (*ended, *turn.renewals)], keys)
+        locked = statements.lock(ids, keys, args=False)
         before_now, now, after_now = monotonic(), read_now(statements, clock), monotonic()
         rows = RowSet(locked, keys, now, _tick(statements, clock))
-        settled = [settle(rows, result) for result in turn.results]
+        if is_plain:
+            held = statements.end_plain(turn.results, now, listed=turn.keeps_history)
+            settled = [claim if claim.id in held else None for claim in ended]
+        else:
+            settled = [settle(rows, result) for result in turn.results]
         renewed = [renew(rows, row, turn.lease) for row in turn.renewals]
         news = _write(statements, rows)
+        _write_runs(statements, rows, turn)
 
-        claims, has_met_suspect = _claim(statements, turn, now) if turn.room else ([], False)
-        next_visible = None
-        if len(claims) < turn.room:
+        # A request that is still in the outbox may cancel or replace what a claim would find.
+        room = 0 if store.outbox == "behind" else turn.room
+        claims, has_met_suspect = _claim(statements, turn, now) if room else ([], False)
+        next_visible = now if room < turn.room else None
+        if len(claims) < room:
             horizon = min(now + turn.look_ahead, END_OF_TIME)
             next_visible = statements.next_visible(turn.names, horizon, suspects=turn.suspects)
-    _log_warnings(rows)
+    log_warnings(rows)
     return TurnReply(
         settled, renewed, claims, has_met_suspect, next_visible, news, now, before_now, after_now
     )
 
 
+def _is_plain(turn: Turn) -> bool:
+    """Whether one statement can do all that it tells the store, and so take all its locks."""
+    results = turn.results
+    if turn.renewals or not results or not all(result.is_plain for result in results):
+        return False
+    # A worker that has lost a job can claim it again, and end both claims in one turn.
+    return len({result.claim.id for result in results}) == len(results)
+
+
 def _claim(statements: Statements, turn: Turn, now: Micros) -> tuple[list[Row], bool]:
     """The claims, and whether a suspect was among the visible rows."""
     visible = statements.lock_visible(turn.names, now, turn.room, suspects=turn.suspects)
-    rows = RowSet(visible, (), now, tick=0)
-    visible = keep_own(rows, visible, turn.held, turn.lease)
-    if (suspect := first_suspect(visible)) is not None:
-        visible = [suspect] if turn.is_calm else []
-    claims = claim_rows(rows, visible, turn.lease)
+    new = [job for job in visible if isinstance(job, NewJob)]
+    others = [row for row in visible if isinstance(row, Row)]
+    rows = RowSet(others, (), now, tick=0)
+    others = keep_own(rows, others, turn.held, turn.lease)
+    if (suspect := first_suspect(others)) is not None:
+        new, others = [], [suspect] if turn.is_calm else []
+    claims = {row.id: row for row in claim_rows(rows, others, turn.lease, turn.worker)}
     _write(statements, rows)
-    return claims, suspect is not None
+    _write_runs(statements, rows, turn)
+    if new:
+        statements.claim_plain([job.id for job in new], now, turn.lease, turn.worker)
+        claims.update({job.id: plain_claim(job, now, turn.lease, turn.worker) for job in new})
+    return [claims[each.id] for each in visible if each.id in claims], suspect is not None
+
+
+def _write_runs(statements: Statements, rows: RowSet, turn: Turn) -> None:
+    if turn.keeps_history:
+        runs = [run for run, _ in rows.runs]
+    else:
+        runs = [run.unlisted() for run, is_wanted in rows.runs if is_wanted]
+    if runs:
+        statements.write_runs(runs)
 
 
 def _tick(statements: Statements, clock: Clock | None) -> Micros:
@@ -160,6 +202,6 @@ def _write(statements: Statements, rows: RowSet) -> Micros | None:
     return writes.visible_at
 
 
-def _log_warnings(rows: RowSet) -> None:
+def log_warnings(rows: RowSet) -> None:
     for row, text in rows.warnings:
         logger.warning("stored %s %s", row.subject, text, extra=row.subject.extra)

@@ -41,7 +41,15 @@ class Lease:
 
 
 class LeaseTable:
-    def __init__(self, lease: float, capacity: int, look_ahead: float, replacements: int) -> None:
+    def __init__(
+        self,
+        lease: float,
+        capacity: int,
+        look_ahead: float,
+        replacements: int,
+        worker: str,
+        keeps_history: bool,
+    ) -> None:
         self.leases: set[Lease] = set()
         self.results: list[ClaimResult] = []  # Until they are known to be committed.
         self.is_claiming = True
@@ -49,6 +57,8 @@ class LeaseTable:
         self._capacity = capacity
         self._look_ahead = span(look_ahead)
         self._replacements = replacements
+        self._worker = worker
+        self._keeps_history = keeps_history
         self._must_declare = False
         self._look_at = -inf  # When there may be something to claim.
         self._anchor: tuple[Micros, float] | None = None  # One moment, on both clocks.
@@ -121,6 +131,8 @@ class LeaseTable:
             ),
             is_calm=self._calm_at() <= now,
             look_ahead=self._look_ahead,
+            worker=self._worker,
+            keeps_history=self._keeps_history,
         )
 
     def end_turn(self, turn: Turn, reply: TurnReply) -> tuple[list[Lease], list[Lease]]:
@@ -150,6 +162,13 @@ class LeaseTable:
         gained = [Lease(claim, reply.before_now) for claim in reply.claims]
         self.leases.update(gained)
         return gained, lost
+
+    def to_stored(self, time: float) -> Micros | None:
+        """A time of the worker's clock, by the database's."""
+        if self._anchor is None:
+            return None
+        stored_then, then = self._anchor
+        return stored_then + span(time - then)
 
     def _room(self) -> int:
         return min(self._capacity - len(self.leases), _MAX_CLAIMS) if self.is_claiming else 0

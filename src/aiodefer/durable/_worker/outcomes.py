@@ -44,19 +44,22 @@ def admit(
     return ClaimResult(claim, Outcome.EXPIRED) if is_too_late(claim, now) else (task, args)
 
 
-def judge(lease: Lease, task: RegisteredTask, end: TaskCallEnd) -> ClaimResult:
+def judge(
+    lease: Lease, task: RegisteredTask, end: TaskCallEnd, ended_at: Micros | None
+) -> ClaimResult:
     """The result of a claim whose call has ended."""
     claim = lease.claim
     if end.error is None:
         # Without the lapse, a task that blocks the loop for most of a lease would run for ever.
         has_lapsed = lease.was_neglected and end.outcome is not Outcome.SUCCEEDED
-        return ClaimResult(claim, Outcome.LAPSED if has_lapsed else end.outcome)
+        return ClaimResult(claim, Outcome.LAPSED if has_lapsed else end.outcome, ended_at)
     # An attempt that died with its worker is repeated, and uses up none of the retries.
     attempt = max(1, claim.attempts - claim.lapses)
     retry_in = wait_before_retry(
         task.retry if end.may_retry else None, attempt, end.error, claim.subject
     )
-    return ClaimResult.of_error(claim, Outcome.FAILED, end.error)._replace(retry_in=retry_in)
+    result = ClaimResult.of_error(claim, Outcome.FAILED, end.error)
+    return result._replace(ended_at=ended_at, retry_in=retry_in)
 
 
 def _is_well_formed(claim: Row) -> bool:

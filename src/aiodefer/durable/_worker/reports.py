@@ -14,6 +14,7 @@ from aiodefer.durable._rules.series import count_displaced, trigger_of
 from aiodefer.durable._tasks import TaskRegistry
 
 from .calls import TaskCaller
+from .waiters import ResultWaiters
 
 OnStoredError: TypeAlias = Callable[[StoredJob, Exception], object]
 
@@ -24,6 +25,7 @@ class ResultReporter:
     def __init__(self, tasks: TaskRegistry, on_error: OnStoredError | None) -> None:
         self.succeeded = 0
         self.expired = 0
+        self.waiters = ResultWaiters()
         self._on_error = on_error
         self._tasks = tasks
 
@@ -61,7 +63,9 @@ class ResultReporter:
             # The run that failed: the row of a series has moved on to its next slot by now.
             failed = row if row.state == "failed" else result.claim
             failed = failed._replace(
-                state="pending" if row.state == "pending" else "failed", last_error=row.last_error
+                args=result.claim.args,
+                state="pending" if row.state == "pending" else "failed",
+                last_error=row.last_error,
             )
             is_handled = caller.call_handler(self._on_error, self._tasks.snapshot(failed), error)
         # Damage is the operator's business too, whatever the application makes of it.

@@ -4,6 +4,9 @@
 So a run is interrupted in time even if the store never answers.
 """
 
+import os
+import secrets
+import socket
 import time
 from collections import deque
 from collections.abc import Callable
@@ -17,7 +20,7 @@ from aiodefer._clock import Clock, VirtualClock, to_clock
 from aiodefer._log import logger
 from aiodefer._policy.timescales import Micros
 from aiodefer.durable._rules.claims import ClaimResult, Outcome
-from aiodefer.durable._rules.row import Row
+from aiodefer.durable._rules.row import Row, to_storable
 from aiodefer.durable._store.base import StoreError
 from aiodefer.durable._store.thread import Call, StoreThread
 from aiodefer.durable._store.transactions import StoreReplaced, Turn, TurnReply, take_turn
@@ -27,6 +30,7 @@ from .calls import TaskCall, TaskCaller
 from .leases import Lease, LeaseTable
 from .outcomes import admit, judge
 from .peers import tell_peers
+from .pruner import Pruner
 from .reports import DisplacedSlots, ResultReporter, log, report_ignored
 
 _FIRST_BACKOFF = 0.05
@@ -41,6 +45,7 @@ class WorkerSettings:
     max_concurrency: int
     poll_interval: float
     clock: Clock | None
+    history: float | None = 7 * 86_400
 
 
 class Worker:
@@ -59,6 +64,7 @@ class Worker:
         replacements: int,
     ) -> None:
         self.caller = TaskCaller(settings.max_concurrency, settings.clock)
+        self.id = to_storable(f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(3)}")
         self.wake: Callable[[], None] = lambda: None
 
         self._settings = settings
@@ -73,7 +79,10 @@ class Worker:
             # Past the next poll. A virtual clock leaps, and must be told of whatever it can reach.
             look_ahead=MAX_SECONDS if self._is_virtual else 2 * settings.poll_interval,
             replacements=replacements,
+            worker=self.id,
+            keeps_history=settings.history is not None,
         )
+        self._pruner = Pruner(thread, settings.history, lambda: self.wake(), not self._is_virtual)
         self._calls: dict[Lease, TaskCall] = {}
         self._ended: deque[Lease] = deque()
         self._displaced = DisplacedSlots()
@@ -102,7 +111,8 @@ class Worker:
         self._table.is_claiming = False
 
     def is_idle(self) -> bool:
-        return not (self._ended or self._news or self._in_flight or self._is_stepping)
+        is_busy = self._ended or self._news or self._in_flight or self._is_stepping
+        return not is_busy and self._pruner.is_idle()
 
     def has_recorded_all(self) -> bool:
         """Whether the store knows of every run that has ended."""
@@ -130,10 +140,12 @@ class Worker:
                 self._end_turn(turn, call)
             now = self._monotonic()
             self._give_up_on_old_leases(now)
+            ended_at = self._table.to_stored(now)
             while self._ended:
-                self._end_run(self._ended.popleft())
+                self._end_run(self._ended.popleft(), ended_at)
             if self._in_flight is None:
                 self._consider_a_turn(now)
+            until_pruning = self._pruner.step(self._table.is_claiming and not self._failures)
         except BaseException:
             self._recover()
             raise
@@ -141,8 +153,8 @@ class Worker:
             self._is_stepping = False
         until_poll = self._poll_at - time.monotonic() if self._in_flight is None else inf
         if self._is_virtual:
-            return until_poll
-        return min(until_poll, self.next_deadline() - self._monotonic())
+            return min(until_poll, until_pruning)
+        return min(until_poll, until_pruning, self.next_deadline() - self._monotonic())
 
     def _recover(self) -> None:
         """After a step that was cut short: hold no lease for work that nobody is doing."""
@@ -197,6 +209,9 @@ class Worker:
                 self._reporter.report(result, row, reply.now, self.caller)
             except Exception as error:
                 log(ERROR, result.claim, f"ended as {result.outcome.name}, unreported", error)
+        if waiters := self._reporter.waiters:
+            waiters.notify({result.claim.id for result in turn.results})
+        self._pruner.note_turn([r.claim.name for r in turn.results], reply.after_now, reply.now)
         self._begin_runs(gained, reply.now)
 
     def _leave_old_store(self, replacements: int) -> None:
@@ -269,10 +284,10 @@ class Worker:
         self._ended.append(lease)
         self.wake()
 
-    def _end_run(self, lease: Lease) -> None:
+    def _end_run(self, lease: Lease, ended_at: Micros | None) -> None:
         if (call := self._calls.pop(lease, None)) is None:
             return  # An exit fell between its start and its entry here, and it has lapsed.
-        result = judge(lease, self._tasks.by_name[lease.claim.name], call.end())
+        result = judge(lease, self._tasks.by_name[lease.claim.name], call.end(), ended_at)
         if not self._table.end(lease, result):
             report_ignored(result)
 
