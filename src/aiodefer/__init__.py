@@ -13,14 +13,14 @@ from ._errors import (
     SchedulerClosedError,
     SchedulerFullError,
 )
-from ._events import JobEvent
-from ._job import Job
+from ._loop.stop import StopReport
 from ._policy import Cron, Debounce, Every, Retry
-from ._run import Run, current_run
 from ._scheduler import Scheduler
-from ._shutdown import StopReport
-from ._statistics import Statistics
-from ._work import JobState
+from ._state.events import JobEvent
+from ._state.job import Job
+from ._state.run import Run, current_run
+from ._state.states import JobState
+from ._state.statistics import Statistics
 
 __all__ = [
     "AiodeferError",

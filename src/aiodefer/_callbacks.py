@@ -1,10 +1,13 @@
 """What a callback is called, and where it runs."""
 
 import inspect
+import sys
+from contextvars import Context
 from enum import Enum
 from functools import partial
 from inspect import CO_COROUTINE
 from types import BuiltinMethodType, FunctionType, MethodType
+from typing import Any
 
 from ._checks import show
 
@@ -19,6 +22,9 @@ TASK, THREAD, INLINE = Place
 
 # Their objects are not thread-safe, and their sync methods do not block.
 _LOOP_LIBRARIES = frozenset({"asyncio", "_asyncio", "anyio", "trio", "uvloop"})
+# Except those whose purpose is to wait for a loop, such as `BlockingPortal.call`.
+_BLOCKING_MODULES = frozenset({"anyio.from_thread", "asyncio.runners"})
+_BLOCKING_METHODS = frozenset({"run_forever", "run_until_complete"})
 
 
 def place_of(callback: object, inline: bool | None) -> Place:
@@ -46,13 +52,16 @@ def _inspect_place(callback: object, inline: bool | None) -> Place:
             "of its body; pass a function that iterates over it"
         )
     if inline is None:
-        inline = is_routine and _belongs_to_a_loop(getattr(target, "__self__", None))
+        inline = is_routine and _belongs_on_the_loop(target)
     return INLINE if inline else THREAD
 
 
-def _belongs_to_a_loop(owner: object) -> bool:
-    return any(
-        str(kind.__module__).partition(".")[0] in _LOOP_LIBRARIES for kind in type(owner).__mro__
+def _belongs_on_the_loop(method: Any) -> bool:
+    modules = [str(kind.__module__) for kind in type(getattr(method, "__self__", None)).__mro__]
+    return (
+        any(module.partition(".")[0] in _LOOP_LIBRARIES for module in modules)
+        and _BLOCKING_MODULES.isdisjoint(modules)
+        and getattr(method, "__name__", None) not in _BLOCKING_METHODS
     )
 
 
@@ -71,8 +80,9 @@ def _why_not_callable(callback: object) -> str:
 
 def name_of(callback: object) -> str:
     """The qualified name of `callback`. Cannot raise."""
-    if type(callback) is FunctionType:
-        return callback.__qualname__
+    function = callback.__func__ if type(callback) is MethodType else callback
+    if type(function) is FunctionType:
+        return function.__qualname__
     try:
         while isinstance(callback, partial):
             callback = callback.func
@@ -86,6 +96,14 @@ def discard(value: object) -> None:
     """Close a coroutine that will never be awaited, so that it does not warn."""
     if inspect.iscoroutine(value):
         value.close()
+
+
+def forget_async_library(context: Context) -> None:
+    """`anyio.run` notes its back end in the context, which would mislead another thread."""
+    if context and (sniffio := sys.modules.get("sniffio")):
+        library = getattr(sniffio, "current_async_library_cvar", None)
+        if library is not None and context.get(library) is not None:
+            context.run(library.set, None)
 
 
 def is_fatal(error: BaseException) -> bool:

@@ -24,7 +24,9 @@ class SystemClock:
     """The operating system's clocks: the default `Clock`."""
 
     # Not the loop's clock: uvloop's moves in whole milliseconds, and trio's has a random offset.
-    monotonic = staticmethod(time.monotonic)
+    # Nor `time.monotonic`, which moves in steps of 16 ms on Windows before Python 3.13, so that
+    # a delay could end early. Everywhere else the two are the same clock.
+    monotonic = staticmethod(time.perf_counter)
 
     def now(self) -> datetime:
         """The time now, in UTC."""
@@ -46,7 +48,7 @@ def to_clock(clock: object) -> Clock:
     return clock
 
 
-class Calendar:
+class WallAnchor:
     """Translates between a clock's monotonic and wall times.
 
     Two clocks cannot be read at one instant, so a fresh pair of readings would give a slightly
@@ -96,12 +98,15 @@ class Follower(Protocol):
     def active_runs(self) -> Collection["Activity"]:
         """The runs in progress, which the clock waits for unless they sleep on it."""
 
+    def blocked_runs(self) -> Collection["Activity"]:
+        """The runs, its own or another's, that wait for one of its jobs to end."""
+
 
 class Activity(Protocol):
     """A run, as a `VirtualClock` sees it. Its repr names it."""
 
     @property
-    def _is_lingering(self) -> bool:
+    def is_lingering(self) -> bool:
         """Whether it is a thread that has outlived its timeout or interrupt."""
 
 

@@ -31,3 +31,11 @@ class JobCancelledError(AiodeferError):
 
 class JobExpiredError(AiodeferError):
     """The job's time passed without a run, so it has no result."""
+
+
+def missing_extra(user: str, library: str, extra: str) -> ImportError:
+    """For when a library that only an extra installs cannot be imported."""
+    return ImportError(
+        f"{user} needs {library}, which cannot be imported; install the extra "
+        f"aiodefer[{extra}], as in: pip install 'path/to/aiodefer[{extra}]'"
+    )

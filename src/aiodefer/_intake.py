@@ -1,34 +1,31 @@
-"""Whether a registration is accepted, and what it does to the other jobs of its key."""
+"""From the arguments of `schedule` to a job, or to an error that says what is wrong with them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextvars import Context
 from datetime import datetime, timedelta
-from math import inf
 from numbers import Real
 from typing import Any, TypeAlias
 
-from ._callbacks import name_of
+from ._callbacks import TASK, forget_async_library, name_of, place_of
 from ._checks import MAX_SECONDS, Duration, show, to_moment
-from ._errors import KeyConflictError, SchedulerClosedError, SchedulerFullError
-from ._job import Job, new_job
-from ._keys import Line
-from ._ledger import Ledger
-from ._options import JobOptions, Options
-from ._policy import Cron, Debounce, Every, Recurring
+from ._options import JobOptions, check_key
+from ._policy import Debounce, Recurring
 from ._policy.slots import slots_of
-from ._run import calling_run
-from ._series import Series
-from ._work import DRAINING, OPEN, PENDING
+from ._state.deadlines import WallDeadline, to_deadline
+from ._state.job import Job, Occurrence, OwnedOptions, new_job
+from ._state.requests import File, Requests
+from ._state.series import Series
 
-When: TypeAlias = Duration | datetime | Debounce | Every | Cron
-File: TypeAlias = Callable[[Job[Any]], None]
+When: TypeAlias = Duration | datetime | Debounce | Recurring
 
 
 class Intake:
-    """Every check comes before the first change, so a refused call changes nothing."""
-
-    def __init__(self, ledger: Ledger, max_pending: float) -> None:
-        self._ledger = ledger
-        self._max_pending = max_pending
+    def __init__(self, requests: Requests) -> None:
+        self._requests = requests
+        self._monotonic = requests.clock.monotonic
+        # Shared by the jobs that have no options.
+        self._plain_task = self.check_options(_coroutine_function, {})
+        self._plain_thread = self.check_options(print, {})
 
     def register(
         self,
@@ -36,167 +33,82 @@ class Intake:
         callback: Callable[..., Any],
         args: tuple[Any, ...],
         given: JobOptions,
-        file: File,
+        context: Context,
+        file: File | None,
     ) -> Job[Any]:
-        """Accept a call of `schedule`. `file` hands a new job to the dispatcher."""
-        ledger = self._ledger
-        if type(when) is Debounce:
-            return self._debounce(when, callback, args, ledger.options_for(callback, given), file)
+        """Accept a call of `schedule` that was made in `context`. `file` is as for `add`."""
+        if (type(when) is float or type(when) is int) and 0 <= when <= MAX_SECONDS:
+            if given:
+                options = self.check_options(callback, given)
+                context = context_for(given, context)
+            else:
+                options = self._plain_options(callback)
+            job = new_job(callback, args, context, options, when, self._monotonic() + when)
+            return self._requests.add(job, file)
+
+        if type(when) is Debounce and len(given) == 1 and (key := given.get("key")) is not None:
+            check_key(key)
+            place = place_of(callback, None)
+            if merged := self._requests.debounce(key, when, callback, args, context, place):
+                return merged
         checked = _check_when(when, callback)
-        job = self.build(checked, callback, args, ledger.options_for(callback, given))
-        return self.accept(job, file)
+        options = self.check_options(callback, given) if given else self._plain_options(callback)
+        job = self.build(checked, callback, args, options, context_for(given, context))
+        return self._requests.add(job, file)
+
+    def check_options(self, callback: object, given: JobOptions) -> OwnedOptions:
+        options = OwnedOptions(callback, given)
+        options.owner = self._requests
+        return options
 
     def build(
         self,
-        when: float | datetime | Recurring,
+        when: float | datetime | Debounce | Recurring,
         callback: Callable[..., Any],
         args: tuple[Any, ...],
-        options: Options,
+        options: OwnedOptions,
+        context: Context,
     ) -> Job[Any]:
-        """A job that the ledger does not know of yet."""
-        ledger = self._ledger
-        trigger: float | Series | None
-        due: float | datetime
+        """A job that the table does not know of yet."""
+        now = self._monotonic()
+        if isinstance(when, datetime):
+            return new_job(callback, args, context, options, None, WallDeadline(when))
+        if isinstance(when, Debounce):
+            _check_debounce(when, options)
+            return new_job(callback, args, context, options, when, when._deadline(now, now))
         if isinstance(when, Recurring):
             _check_series(when, options)
-            if options is ledger.plain_task:
-                options = ledger.adopt(Options(options.place))
-            trigger = Series(when, slots_of(when, ledger.clock, ledger.calendar))
-            first = trigger.next_due()
-            due = ledger.monotonic() if first is None else first
-        elif isinstance(when, datetime):
-            trigger, due = None, when
-        else:
-            trigger, due = when, ledger.monotonic() + when
-        deadline, instant = (inf, due) if isinstance(due, datetime) else (due, None)
-        context = options.take_context()
-        return new_job(callback, args, context, options, trigger, deadline, instant)
+            slots = slots_of(when, self._requests.clock, self._requests.anchor)
+            series: Series[Occurrence] = Series(when, slots)
+            first = series.next_due()
+            deadline = now if first is None else to_deadline(first)
+            return new_job(callback, args, context, options, series, deadline)
+        return new_job(callback, args, context, options, when, now + when)
 
-    def accept(self, job: Job[Any], file: File, *, always_fits: bool = False) -> Job[Any]:
-        """Enter `job` in the books. Returns it, or the job of its key that was kept instead."""
-        ledger, options = self._ledger, job._options
-        tally = ledger.tally
-        key = options.key if options.loan is None else None  # A loan's key is only a label.
-        with ledger.lock:
-            if ledger.phase is not OPEN:
-                self._check_follow_up(job)
-            replaced: Sequence[Job[Any]] = ()
-            if key is not None and (line := ledger.keys.get(key)) is not None:
-                if (rivals := self.rivals(key)) and options.on_conflict == "keep":
-                    return rivals[-1]
-                if rivals and options.on_conflict == "error":
-                    raise conflict(key, repr(rivals[-1]))
-                replaced = [other for other in line.jobs if _replaces(job, other)]
-            if tally.pending >= self._max_pending and not (always_fits or replaced):
-                raise self._full(job)
-
-            for other in replaced:
-                # For a running one-shot job, this only ends its retries.
-                ledger.withdraw(other, interrupt=False)
-            if key is not None:
-                ledger.keys.join(key, job)
-            tally.scheduled += 1
-            tally.pending += 1
-            if type(job._when) is not Series:
-                ledger.unfinished += 1
-            ledger.live.add(job)
-            if ledger.events.listeners:
-                ledger.events.record("scheduled", job)
-                ledger.mailbox.ring()
-        file(job)
-        return job
-
-    def rivals(self, key: object) -> list[Job[Any]]:
-        """The jobs that a new one with this key conflicts with. Needs the lock."""
-        if (line := self._ledger.keys.get(key)) is None:
-            return []
-        return [job for job in line.jobs if job._state is PENDING or type(job._when) is Series]
-
-    def _debounce(
-        self,
-        when: Debounce,
-        callback: Callable[..., Any],
-        args: tuple[Any, ...],
-        options: Options,
-        file: File,
-    ) -> Job[Any]:
-        ledger = self._ledger
-        if options.key is None:
-            raise ValueError(
-                f"{when!r} needs a key, to tell which calls belong together; pass key=..., "
-                "such as the id of the thing that changed"
-            )
-        context = options.take_context()
-        with ledger.lock:
-            now = ledger.monotonic()
-            line = ledger.keys.get(options.key)
-            job = None if line is None else _pending_debounce(line)
-            if line is None or job is None:
-                deadline = when._deadline(now, now)
-                fresh = new_job(callback, args, context, options, when, deadline, None)
-                job = self.accept(fresh, _file_later)
-                if job is not fresh:
-                    return job
-                if (line := ledger.keys.get(options.key)) is not None:
-                    line.first_call = now
-            else:
-                if ledger.phase is not OPEN:
-                    self._check_follow_up(job)
-                if job._run is not None:  # It waits for a retry: this call begins a new burst.
-                    job._run = job._outcome = None
-                    line.first_call = now
-                # The old call outlives the lock, so that no finalizer of it runs under the lock.
-                _replaced = job._callback, job._args, job._context
-                has_moved = options.place is not job._options.place
-                job._callback, job._args, job._context = callback, args, context
-                job._options, job._when = options, when
-                ledger.retime(job, when._deadline(line.first_call, now), None)
-                if not has_moved:  # Otherwise it may be waiting under the wrong limit.
-                    return job
-        file(job)
-        return job
-
-    def _check_follow_up(self, job: Job[Any]) -> None:
-        ledger = self._ledger
-        if ledger.phase is not DRAINING:
-            state = "is stopping or has stopped; start it again first, or schedule sooner"
-        elif calling_run(ledger) is None or type(job._when) is Series:
-            state = (
-                "is draining, and accepts only one-shot follow-ups from its own runs; "
-                "stop whatever schedules jobs before you stop the scheduler"
-            )
-        else:
-            return
-        raise SchedulerClosedError(f"cannot schedule {job.name!r}: the scheduler {state}")
-
-    def _full(self, job: Job[Any]) -> SchedulerFullError:
-        return SchedulerFullError(
-            f"cannot schedule {job.name!r}: the scheduler has reached max_pending="
-            f"{self._max_pending}; try again when some jobs have run, or raise that limit"
-        )
+    def _plain_options(self, callback: object) -> OwnedOptions:
+        place = place_of(callback, None)
+        if place is TASK:
+            return self._plain_task
+        if place is self._plain_thread.place:
+            return self._plain_thread
+        return self.check_options(callback, {})
 
 
-def _file_later(job: Job[Any]) -> None:
-    """For a caller that holds the lock, and files the job itself once it has let go."""
+def context_for(given: JobOptions, callers: Context) -> Context:
+    """A job's own context: a copy of the one in its checked options, or else the caller's."""
+    if (chosen := given.get("context")) is None:
+        return callers
+    context = chosen.copy()
+    forget_async_library(context)
+    return context
 
 
-def _replaces(job: Job[Any], other: Job[Any]) -> bool:
-    return job._options.on_conflict == "replace" or (
-        type(job._when) is Debounce and type(other._when) is Debounce
-    )
+async def _coroutine_function() -> None:
+    """Stands for any, since options depend only on where their callback runs."""
 
 
-def _pending_debounce(line: Line) -> Job[Any] | None:
-    # Only the newest: merging into an older one would let an earlier call run after this one.
-    if line.jobs and (job := line.jobs[-1])._state is PENDING and type(job._when) is Debounce:
-        return job
-    return None
-
-
-def _check_when(when: object, callback: object) -> float | datetime | Recurring:
-    if (type(when) is float or type(when) is int) and 0 <= when <= MAX_SECONDS:
-        return when
-    if isinstance(when, Recurring):
+def _check_when(when: object, callback: object) -> float | datetime | Debounce | Recurring:
+    if type(when) is Debounce or isinstance(when, Recurring):
         return when
     if isinstance(when, datetime | timedelta | Real) and not isinstance(when, bool):
         return to_moment(when, "when")
@@ -214,16 +126,17 @@ def _check_when(when: object, callback: object) -> float | datetime | Recurring:
     )
 
 
-def _check_series(trigger: Recurring, options: Options) -> None:
+def _check_debounce(trigger: Debounce, options: OwnedOptions) -> None:
+    if options.key is None:
+        raise ValueError(
+            f"{trigger!r} needs a key, to tell which calls belong together; pass key=..., "
+            "such as the id of the thing that changed"
+        )
+
+
+def _check_series(trigger: Recurring, options: OwnedOptions) -> None:
     if trigger.overlap == "allow" and options.key is not None:
         raise ValueError(
             f"overlap='allow' cannot go with key={show(options.key)}, because runs that share a "
             "key never overlap; drop the key, or choose overlap='queue'"
         )
-
-
-def conflict(key: object, holder: str) -> KeyConflictError:
-    return KeyConflictError(
-        f"key {show(key)} already belongs to {holder}, and a key has one waiting job at a time; "
-        "pass on_conflict='replace' or 'keep', or choose another key"
-    )

@@ -1,19 +1,17 @@
 """The keyword options of `schedule`, and their checks."""
 
-import sys
 from collections.abc import Callable, Hashable
-from contextvars import Context, copy_context
+from contextvars import Context
 from difflib import get_close_matches
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
-from ._callbacks import Place, place_of
+from ._callbacks import place_of
 from ._checks import Duration, check_choice, show, to_seconds
+from ._log import Subject
 from ._policy import Retry
+from ._policy.conflict import ON_CONFLICT, OnConflict
+from ._policy.recurring import SeriesOptions
 
-if TYPE_CHECKING:
-    from ._ledger import Ledger
-
-OnConflict: TypeAlias = Literal["error", "replace", "keep"]
 OnStop: TypeAlias = Literal["wait", "flush", "drop"]
 
 
@@ -32,30 +30,37 @@ class JobOptions(TypedDict, total=False):
 _NAMES = frozenset(JobOptions.__annotations__)
 
 
-class Loan:
-    """Ties a job to its owner in a layer above, which counts attempts and holds the key itself."""
+class Keeper(Protocol):
+    """A layer that keeps a job elsewhere, and has lent one attempt at it to the scheduler.
 
-    def __init__(self, attempt: int, on_vacate: Callable[[Any], None]) -> None:
-        self.attempt = attempt
-        self._on_vacate = on_vacate
-        # The job, and later its run. Whichever lets go last tells the owner.
-        self.holders = 1
+    It counts the attempts, holds the key and reports the outcome itself.
+    """
 
-    def let_go(self, job: object) -> None:
-        """Call with the ledger's lock held."""
-        self.holders -= 1
-        if not self.holders:
-            self._on_vacate(job)
+    subject: Subject
+
+    def may_begin(self) -> bool:
+        """Asked last thing before the callback, in its task or thread."""
+
+    def note_success(self, value: object) -> None: ...
+
+    def note_failure(self, error: Exception, *, is_exit: bool) -> None:
+        """Not for an interrupt. `is_exit` if the error stands for one that ends the program."""
+
+    def note_stop(self) -> None:
+        """A stop is about to interrupt it."""
+
+    @property
+    def note_vacated(self) -> Callable[[], None]:
+        """For when it is over, and none of its code runs. From any thread, and must not block."""
 
 
 class Options:
     """A job's checked options. A scheduler's jobs without any share one of three instances."""
 
     __slots__ = (
-        "context",
+        "is_key_alone",
+        "keeper",
         "key",
-        "ledger",
-        "loan",
         "max_lateness",
         "name",
         "on_conflict",
@@ -65,10 +70,9 @@ class Options:
         "timeout",
     )
 
-    ledger: "Ledger"  # Set by `Ledger.adopt`. Here, because a slot in each job would cost more.
-
-    def __init__(self, place: Place) -> None:
-        self.place = place
+    def __init__(self, callback: object, given: JobOptions) -> None:
+        """Check a callback and its options. `context` is the caller's to apply."""
+        self.place = place_of(callback, given.get("inline"))
         self.key: Hashable | None = None
         self.on_conflict: OnConflict = "error"
         self.name: str | None = None
@@ -76,31 +80,41 @@ class Options:
         self.retry: Retry | None = None
         self.max_lateness: float | None = None
         self.on_stop: OnStop | None = None
-        self.context: Context | None = None
-        self.loan: Loan | None = None
+        self.keeper: Keeper | None = None
+        self.is_key_alone = len(given) == 1
+        value: Any
+        for name, value in given.items():
+            if name == "key":
+                check_key(value)
+                self.key = value
+            elif name == "on_conflict":
+                check_choice(value, name, ON_CONFLICT)
+                self.on_conflict = value
+            elif name not in _NAMES:
+                raise TypeError(_why_unknown(name))
+            elif value is None:
+                pass
+            elif name == "timeout":
+                self.timeout = to_seconds(value, name)
+            else:
+                self._set(name, value)
 
-    def take_context(self) -> Context:
-        """The job's own context. The options outlive the job, so they do not keep it."""
-        given, self.context = self.context, None
-        context = copy_context() if given is None else given.copy()
-        if context and (sniffio := sys.modules.get("sniffio")):
-            # `anyio.run` notes its back end there, and the job's loop may be of another kind.
-            library = getattr(sniffio, "current_async_library_cvar", None)
-            if library is not None and context.get(library) == "trio":
-                context.run(library.set, None)
-        return context
-
-
-def to_options(callback: object, given: JobOptions) -> Options:
-    """Check a callback and its options."""
-    options = Options(place_of(callback, given.get("inline")))
-    for name, value in given.items():
-        if name == "key":
-            check_key(value)
-            options.key = value
-        else:
-            _set_option(options, name, value)
-    return options
+    def _set(self, name: str, value: Any) -> None:
+        if name == "max_lateness":
+            self.max_lateness = to_seconds(value, name)
+        elif name == "on_stop":
+            check_choice(value, name, ("wait", "flush", "drop"))
+            self.on_stop = value
+        elif name == "name":
+            _check_type(value, name, str, "name='send-mail'")
+            self.name = value
+        elif name == "retry":
+            _check_type(value, name, Retry, "retry=Retry(3)")
+            self.retry = value
+        elif name == "context":
+            _check_type(value, name, Context, "context=contextvars.copy_context()")
+        elif not isinstance(value, bool):
+            raise ValueError(f"inline cannot be {show(value)}; choose one of True, False, None")
 
 
 def check_key(key: object) -> None:
@@ -112,34 +126,6 @@ def check_key(key: object) -> None:
         ) from None
 
 
-def _set_option(options: Options, name: str, value: Any) -> None:
-    if name not in _NAMES:
-        raise TypeError(_why_unknown(name))
-    if name == "on_conflict":
-        check_choice(value, name, ("error", "replace", "keep"))
-        options.on_conflict = value
-    elif value is None:
-        return
-    elif name == "timeout":
-        options.timeout = to_seconds(value, name)
-    elif name == "max_lateness":
-        options.max_lateness = to_seconds(value, name)
-    elif name == "on_stop":
-        check_choice(value, name, ("wait", "flush", "drop"))
-        options.on_stop = value
-    elif name == "name":
-        _check_type(value, name, str, "name='send-mail'")
-        options.name = value
-    elif name == "retry":
-        _check_type(value, name, Retry, "retry=Retry(3)")
-        options.retry = value
-    elif name == "context":
-        _check_type(value, name, Context, "context=contextvars.copy_context()")
-        options.context = value
-    elif not isinstance(value, bool):
-        raise ValueError(f"inline cannot be {show(value)}; choose one of True, False, None")
-
-
 def _check_type(value: object, name: str, kind: type, example: str) -> None:
     if not isinstance(value, kind):
         raise TypeError(
@@ -148,6 +134,11 @@ def _check_type(value: object, name: str, kind: type, example: str) -> None:
 
 
 def _why_unknown(name: str) -> str:
+    if name in SeriesOptions.__annotations__:
+        return (
+            f"{name!r} is an option of the trigger, not of the job; write, for example, "
+            f"Every(60, {name}=...) or Cron('0 * * * *', {name}=...)"
+        )
     known = list(JobOptions.__annotations__)
     guess = get_close_matches(name, known, n=1, cutoff=0.75)
     return (

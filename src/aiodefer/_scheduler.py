@@ -3,29 +3,30 @@
 import time
 import warnings
 from collections.abc import Awaitable, Callable, Hashable
-from datetime import datetime
+from contextvars import copy_context
 from enum import Enum
+from functools import partial
 from math import inf
 from threading import get_ident
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar, TypeVarTuple, Unpack, overload
 
-from ._blocking import LoopThread
+from ._callbacks import forget_async_library
 from ._checks import Duration, check_choice, check_count, show, to_seconds
 from ._clock import Clock, to_clock
-from ._events import Listener
-from ._intake import Intake, When
-from ._job import Job
-from ._ledger import Ledger
-from ._lifecycle import Declaration, Lifecycle
-from ._options import JobOptions, Loan, check_key, to_options
-from ._policy import Cron, Every, Recurring
-from ._reporting import OnError
-from ._run import calling_run
+from ._intake import Intake, When, context_for
+from ._loop.lifecycle import Lifecycle
+from ._loop.loop_thread import LoopThread
+from ._loop.session import NO_DRAIN, Session, SessionSettings
+from ._loop.stop import StopReport
+from ._options import JobOptions, check_key
+from ._policy import Recurring
 from ._runtime import is_loop_running, trio_task
-from ._session import NO_DRAIN, Session, Settings
-from ._shutdown import StopReport
-from ._statistics import Statistics
+from ._state.events import Listener
+from ._state.job import Job, calling_attempt
+from ._state.requests import Requests
+from ._state.statistics import Statistics
+from ._state.table import JobTable
 from .timers._heap import TimerHeap
 from .timers._timeline import TimerStructure
 
@@ -64,7 +65,7 @@ class Scheduler:
         stop_timeout: Duration | None = 5.0,
         timers: TimerStructure | None = None,
         clock: Clock | None = None,
-        on_error: OnError | None = None,
+        on_error: Callable[[Job[Any], Exception], object] | None = None,
     ) -> None:
         concurrency = _to_limit(max_concurrency, "max_concurrency")
         pending = _to_limit(max_pending, "max_pending")
@@ -79,13 +80,14 @@ class Scheduler:
                 f"timers cannot be {show(timers)}; pass a new TimerHeap(), TimerWheel() or "
                 "HierarchicalTimerWheel() from aiodefer.timers"
             )
-        ledger = Ledger(to_clock(clock))
-        timeline = (TimerHeap() if timers is None else timers)._claim(ledger.monotonic())
-        self._intake = Intake(ledger, pending)
-        settings = Settings(concurrency, max_threads, pending, on_error, timeline)
-        self._lifecycle = Lifecycle(ledger, self._intake, settings)
+        table = JobTable(to_clock(clock))
+        timeline = (TimerHeap() if timers is None else timers)._claim(table.monotonic())
+        self._requests = Requests(table, pending)
+        self._intake = Intake(self._requests)
+        settings = SessionSettings(concurrency, max_threads, on_error, timeline)
+        self._lifecycle = Lifecycle(table, self._requests, settings)
         self._loop_threads: list[LoopThread] = []
-        self._ledger = ledger
+        self._table = table
 
     @overload
     async def schedule(
@@ -138,11 +140,9 @@ class Scheduler:
         session = self._lifecycle.session
         if session is None or session.host.thread != get_ident() or session.host.is_dead():
             return self._register_from_afar(when, callback, args, options)
-        if not options and (job := session.express.register(when, callback, args)) is not None:
-            return job
-        job = self._intake.register(when, callback, args, options, session.dispatcher.file)
-        if self._ledger.events.undelivered:
-            self._ledger.events.deliver()
+        job = self._intake.register(when, callback, args, options, copy_context(), session.file)
+        if self._table.events.undelivered:
+            self._table.events.deliver()
         return job
 
     @overload
@@ -174,9 +174,7 @@ class Scheduler:
         """
         return self._register_from_afar(when, callback, args, options)
 
-    def scheduled(
-        self, trigger: Every | Cron, /, **options: Unpack[JobOptions]
-    ) -> Callable[[F], F]:
+    def scheduled(self, trigger: Recurring, /, **options: Unpack[JobOptions]) -> Callable[[F], F]:
         """A decorator that makes a function a series, armed at every start.
 
         It takes the options of `schedule`, and returns the function unchanged.
@@ -188,8 +186,11 @@ class Scheduler:
             )
 
         def declare(function: F) -> F:
-            checked = self._ledger.options_for(function, options)
-            self._lifecycle.declare(Declaration(trigger, function, checked, checked.take_context()))
+            checked = self._intake.check_options(function, options)
+            context = context_for(options, copy_context())
+            forget_async_library(context)
+            build = partial(self._intake.build, trigger, function, (), checked, context)
+            self._lifecycle.declare(build, trigger)
             return function
 
         return declare
@@ -197,33 +198,24 @@ class Scheduler:
     def get(self, key: Hashable) -> Job[Any] | None:
         """The newest live job with this key."""
         check_key(key)
-        with self._ledger.lock:
-            line = self._ledger.keys.get(key)
-            return line.jobs[-1] if line is not None and line.jobs else None
+        return self._table.newest_with_key(key)
 
     def cancel(self, key: Hashable) -> bool:
         """Cancel every live job with this key. False if none, or if a one-shot run goes on."""
         check_key(key)
-        ledger = self._ledger
-        with ledger.lock:
-            line = ledger.keys.get(key)
-            jobs = [] if line is None else line.jobs.copy()
-            answers = [ledger.withdraw(job, interrupt=False) for job in jobs]
-        ledger.follow_up_unattended()
-        return bool(answers) and all(answers)
+        return self._requests.cancel_key(key)
 
     def jobs(self) -> list[Job[Any]]:
         """The jobs that are pending or running, soonest first."""
-        return self._ledger.snapshot()
+        return self._table.live_jobs()
 
     def statistics(self) -> Statistics:
         """A snapshot of its counters."""
-        with self._ledger.lock:
-            return self._ledger.tally.snapshot()
+        return self._table.statistics()
 
     def add_listener(self, listener: Listener) -> Callable[[], None]:
         """Have a sync function called on the loop with every `JobEvent`. Returns its remover."""
-        return self._ledger.events.add_listener(listener)
+        return self._table.events.add_listener(listener)
 
     async def start(self) -> None:
         """Start, unless it is running. On asyncio only; another task may call `stop`."""
@@ -236,13 +228,12 @@ class Scheduler:
 
     async def join(self) -> None:
         """Wait until no one-shot job is pending or running. Stops nothing."""
-        ledger = self._ledger
-        if (run := calling_run(ledger)) is not None:
+        if (run := calling_attempt(self._requests)) is not None:
             raise RuntimeError(
                 f"job {run.job.name!r} called join(), but a run cannot wait for all runs, its "
                 "own among them; await the result() of the jobs that it needs"
             )
-        await ledger.waiters.wait(ledger, lambda: not ledger.unfinished)
+        await self._requests.join()
 
     async def stop(
         self,
@@ -303,10 +294,10 @@ class Scheduler:
         return f"<Scheduler {state}, {counts.pending} pending, {counts.running} running>"
 
     def __del__(self) -> None:
-        ledger: Ledger | None = getattr(self, "_ledger", None)  # A refused constructor sets none.
-        if ledger is None or ledger.mailbox.is_open:
+        table: JobTable | None = getattr(self, "_table", None)  # A refused constructor sets none.
+        if table is None or table.inbox.is_open:
             return
-        if waiting := [job for job in ledger.snapshot() if job.cancel()]:
+        if waiting := [job for job in table.live_jobs() if job.cancel()]:
             warnings.warn(
                 f"a Scheduler was discarded without being started, so {len(waiting)} of its jobs "
                 f"never ran (the first is {waiting[0].name!r}); use it in `async with`",
@@ -320,37 +311,15 @@ class Scheduler:
         session = self._lifecycle.session
         if session is not None and session.host.is_dead():
             session.request_stop(NO_DRAIN)
-        job = self._intake.register(when, callback, args, options, self._ledger.post)
-        self._ledger.follow_up_unattended()  # It may have replaced a job.
-        if self._ledger.mailbox.is_behind and session and session.host.thread != get_ident():
+        context = copy_context()
+        forget_async_library(context)
+        job = self._intake.register(when, callback, args, options, context, None)
+        if session is None:
+            self._requests.follow_up_without_loop()  # It may have replaced a job.
+        elif self._table.inbox.is_behind and session.host.thread != get_ident():
             # Give up the GIL. With equal shares of it, a few threads can register jobs faster
             # than the loop can start them, and lateness grows for as long as they keep it up.
             time.sleep(0)
-        return job
-
-    def _run_now(
-        self,
-        callback: Callable[..., Any],
-        args: tuple[Any, ...],
-        *,
-        name: str,
-        key: Hashable | None,
-        timeout: float | None,
-        attempt: int,
-        due_at: datetime,
-        on_vacate: Callable[[Job[Any]], None],
-    ) -> Job[Any]:
-        """Run one attempt for a layer that keeps the job elsewhere. The key is only a label.
-
-        `on_vacate` is called once, from any thread, when the job has ended and none of its code
-        is still running. It must not block.
-        """
-        options = self._ledger.adopt(to_options(callback, {}))
-        options.name, options.key, options.timeout = name, key, timeout
-        options.loan = Loan(attempt, on_vacate)
-        job = self._intake.build(0.0, callback, args, options)
-        job._instant = due_at
-        self._intake.accept(job, self._ledger.post)
         return job
 
 

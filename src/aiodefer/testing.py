@@ -13,8 +13,8 @@ import anyio.lowlevel
 
 from ._checks import Duration, to_seconds, to_utc
 from ._clock import Activity, Follower, VirtualClock
-from ._run import CURRENT_RUN
 from ._runtime import Signal
+from ._state.job import CURRENT_ATTEMPT
 from .timers._heap import HeapTimeline
 from .timers._timeline import Timer, disarm
 
@@ -36,7 +36,7 @@ class _Sleeper(Timer):
 
     def __init__(self) -> None:
         self._entry = None
-        self.run: Activity | None = CURRENT_RUN.get()
+        self.run: Activity | None = CURRENT_ATTEMPT.get()
         self.signal = Signal()
 
 
@@ -75,10 +75,11 @@ class ManualClock(VirtualClock):
     async def advance(self, seconds: Duration) -> None:
         """Move both clocks on, deadline by deadline, and return once the runs have settled.
 
-        A run has settled when it has ended or is in `sleep`. Threads count.
+        A run has settled when it has ended, is in `sleep`, or waits for the result of another
+        job. Threads count.
 
         Raises:
-            RuntimeError: A run did neither in five real seconds.
+            RuntimeError: A run did none of these in five real seconds.
         """
         target = self._ticks + _to_ticks(to_seconds(seconds, "seconds"))
         self._awake_since, self._given_up = {}, set()
@@ -221,8 +222,11 @@ class ManualClock(VirtualClock):
 
     def _awake_runs(self) -> set[Activity]:
         runs: set[Activity] = set()
-        for follower in self._followers.copy().values():
+        followers = self._followers.copy().values()
+        for follower in followers:
             runs.update(follower.active_runs())
+        for follower in followers:
+            runs.difference_update(follower.blocked_runs())
         with self._lock:
             return runs.difference(self._asleep, self._given_up)
 
@@ -231,7 +235,7 @@ class ManualClock(VirtualClock):
         self._awake_since = {run: self._awake_since.get(run, now) for run in self._awake_runs()}
         stuck = set()
         for run, since in self._awake_since.copy().items():
-            if run._is_lingering:
+            if run.is_lingering:
                 if now - since > _BRIEF_PATIENCE:
                     self._given_up.add(run)
             elif now - since > patience:

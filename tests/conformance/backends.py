@@ -12,8 +12,6 @@ from aiodefer.durable import DurableScheduler
 
 from ..scheduler.support import is_balanced
 
-AWAITING_FIX = pytest.mark.xfail(reason="awaiting fix")
-
 # A store takes these where a task is declared, and the others where a job is scheduled.
 TASK_OPTIONS = {"retry", "timeout", "limit", "queue", "keep_result"}
 

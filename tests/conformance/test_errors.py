@@ -8,8 +8,6 @@ import pytest
 
 from aiodefer import Every, Retry
 
-from .backends import AWAITING_FIX
-
 pytestmark = pytest.mark.anyio
 
 
@@ -53,12 +51,8 @@ async def test_a_strange_error_fails_its_job_alone(jobs, clock, log, errors, kin
         await jobs.expect_state(job, "failed", RuntimeError)
 
 
-async def test_a_failure_is_logged_with_its_job_and_traceback_by_default(
-    request, build, clock, log, caplog
-):
+async def test_a_failure_is_logged_with_its_job_and_traceback_by_default(build, clock, log, caplog):
     async with build(on_error=None) as jobs:
-        if not jobs.is_stored:
-            request.applymarker(AWAITING_FIX)
         await jobs.schedule(0, log.note)  # So that no id is 1 by chance.
         job = await jobs.schedule(0, log.fail, "boom", name="mailer", key="k", retry=Retry(2))
         await clock.advance(5)
@@ -68,9 +62,7 @@ async def test_a_failure_is_logged_with_its_job_and_traceback_by_default(
     assert subject_of(record) == ("mailer", "k", job.id, 2)
 
 
-async def test_an_expiry_is_logged_with_its_job(request, jobs, clock, log, caplog):
-    if not jobs.is_stored:
-        request.applymarker(AWAITING_FIX)
+async def test_an_expiry_is_logged_with_its_job(jobs, clock, log, caplog):
     job = await jobs.schedule(1, log.note, name="stale", key="k", max_lateness=1)
     clock.jump(5)
     await clock.advance(0)
@@ -80,10 +72,8 @@ async def test_an_expiry_is_logged_with_its_job(request, jobs, clock, log, caplo
 
 @pytest.mark.parametrize("fail", [throw, throw_on_loop])
 @pytest.mark.parametrize("kind", [KeyError, asyncio.CancelledError])
-async def test_a_broken_handler_loses_neither_error(request, build, clock, log, caplog, fail, kind):
+async def test_a_broken_handler_loses_neither_error(build, clock, log, caplog, fail, kind):
     async with build(on_error=lambda job, error: fail(kind("handler"))) as jobs:
-        if jobs.is_stored:
-            request.applymarker(AWAITING_FIX)
         await jobs.schedule(0, log.fail, "boom")
         await jobs.schedule(1, log.note, "unharmed")
         await clock.advance(1)
@@ -115,12 +105,8 @@ async def test_the_key_is_free_when_the_last_failure_is_reported(build, clock, l
     assert log.entries[-1] == (2, "successor")
 
 
-async def test_the_handler_sees_the_arguments_of_a_series_cancelled_in_mid_run(
-    request, build, clock, log
-):
+async def test_the_handler_sees_the_arguments_of_a_series_cancelled_in_mid_run(build, clock, log):
     async with build(on_error=lambda job, error: log.note_sync(job.args)) as jobs:
-        if not jobs.is_stored:
-            request.applymarker(AWAITING_FIX)
         await jobs.schedule(Every(10), log.fail, "boom", 5, key="k", retry=Retry(3))
         await clock.advance(12)
         assert await jobs.cancel("k") is True

@@ -10,7 +10,6 @@ from aiodefer.testing import ManualClock
 
 from ..durable.support import START, at
 from ..scheduler.support import messages
-from .backends import AWAITING_FIX
 
 pytestmark = pytest.mark.anyio
 
@@ -94,11 +93,7 @@ async def test_the_queued_run_is_that_of_the_first_slot_that_had_to_wait(jobs, c
     assert log.entries == [(10, 10), (45, 20), (50, 50)]
 
 
-async def test_a_run_that_displaces_slots_is_warned_of_ever_more_rarely(
-    request, jobs, clock, caplog
-):
-    if not jobs.is_stored:
-        request.applymarker(AWAITING_FIX)
+async def test_a_run_that_displaces_slots_is_warned_of_ever_more_rarely(jobs, clock, caplog):
     await jobs.schedule(Every(20), clock.sleep, 900, name="hung")
     # The third slot is displaced at 80, and the thirtieth at 620. A store notices as it renews.
     for time, warnings in (79, 0), (95, 1), (619, 1), (635, 2):
@@ -206,12 +201,8 @@ async def test_a_nightly_job_runs_once_a_day_across_a_clock_change(build, day, h
     assert [(b - a) / timedelta(hours=1) for a, b in pairwise(runs)] == hours
 
 
-async def test_a_series_recovers_from_a_clock_that_was_a_year_ahead(
-    request, build, clock, log, caplog
-):
+async def test_a_series_recovers_from_a_clock_that_was_a_year_ahead(build, clock, log, caplog):
     jobs = build()
-    if not jobs.is_stored:
-        request.applymarker(AWAITING_FIX)
     jobs.declare(Cron("0 * * * *"), log.note)
     async with jobs:
         await clock.advance(0)

@@ -19,8 +19,6 @@ from aiodefer import Debounce, Every, Scheduler
 
 from .support import is_balanced, noop
 
-pytestmark = pytest.mark.xfail(reason="awaiting fix", run=False)
-
 PATIENCE = 20  # Only ever waited out by a test that is about to fail.
 HOUR = 3600
 KEYS = "new", "keyed", "debounced", "running", "series"

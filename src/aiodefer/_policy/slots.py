@@ -2,10 +2,9 @@
 
 import math
 from datetime import datetime, timedelta
-from typing import Protocol
 
 from aiodefer._checks import to_seconds
-from aiodefer._clock import Clock
+from aiodefer._clock import Clock, WallAnchor
 from aiodefer._log import Subject, logger
 
 from .recurring import Recurring
@@ -116,11 +115,7 @@ class Slots:
         return min(self._scale.now() - self._scale.length_of(lag), self._end())
 
 
-class _Anchor(Protocol):
-    def to_monotonic(self, instant: datetime, /) -> float: ...
-
-
-def slots_of(trigger: Recurring, clock: Clock, anchor: _Anchor) -> Slots:
+def slots_of(trigger: Recurring, clock: Clock, anchor: WallAnchor) -> Slots:
     """A cursor at the first slot of a series that starts now, in memory."""
     if trigger._follows_wall_clock:
         return Slots.begin(trigger, WallScale(lambda: to_micros(clock.now())))

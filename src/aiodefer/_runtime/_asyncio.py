@@ -2,12 +2,13 @@
 
 import asyncio
 import math
+import sys
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from contextvars import Context
 from typing import Any, cast
 
-from ._base import A, BaseSignal, Host, Task
+from ._base import A, BaseSignal, Host, Task, TaskFunction
 
 # The loop holds its tasks only weakly, and the user may drop a running scheduler.
 _hosts: set[asyncio.Task[None]] = set()
@@ -16,43 +17,53 @@ _hosts: set[asyncio.Task[None]] = set()
 class AsyncioSignal(BaseSignal):
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.Handle | None = None
         super().__init__(asyncio.Event(), self._loop.call_soon_threadsafe)
 
+    def set_within(self, seconds: float) -> None:
+        # By way of the loop even if at once: Ctrl-C inside `Event.set` loses the waiter for good.
+        earlier = self._timer
+        if seconds <= 0:
+            self._timer = self._loop.call_soon(self._event.set)
+        else:
+            # uvloop rounds a shorter timeout down to nothing, and the caller would spin.
+            self._timer = self._loop.call_later(max(seconds, 0.001), self._event.set)
+        if earlier is not None:
+            earlier.cancel()
+
     async def wait_for(self, seconds: float) -> None:
-        if seconds == math.inf:
-            await self._event.wait()
-            return
-        # uvloop rounds a shorter timeout down to nothing, and the caller would spin.
-        timer = self._loop.call_later(max(seconds, 0.001), self._event.set)
+        if seconds != math.inf:
+            self.set_within(max(seconds, 0.001))
         try:
             await self._event.wait()
         finally:
-            timer.cancel()
+            if self._timer is not None:
+                self._timer.cancel()
 
 
 class AsyncioHost(Host):
-    """The group belongs to the background task, so any task may start or stop it."""
+    """The background task belongs to no other, so any task may start or stop it.
+
+    `asyncio.TaskGroup` would add a callback, and so a turn of the loop, to each task. Whoever
+    spawns here hears of each task's end anyway.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._loop = asyncio.get_running_loop()
-        self._group = asyncio.TaskGroup()
         self._task: asyncio.Task[None] | None = None
         self._is_propagating = False
+        self.is_dead = self._loop.is_closed
 
     async def open(
         self, main: Callable[[], Coroutine[Any, Any, None]], on_exit: Callable[[], None]
     ) -> None:
-        async def host() -> None:
-            async with self._group:
-                await main()
-
         # A callback, because a task that is cancelled before its first step runs no `finally`.
         def exited(task: asyncio.Task[None]) -> None:
             _hosts.discard(task)
             on_exit()
 
-        coroutine = host()
+        coroutine = main()
         try:
             self._task = self._loop.create_task(coroutine, name="aiodefer", context=Context())
         except BaseException:
@@ -64,12 +75,17 @@ class AsyncioHost(Host):
     async def close(self) -> None:
         """There is nothing to undo: the opening task was never involved."""
 
-    def spawn(
-        self, function: Callable[[A], Coroutine[Any, Any, None]], argument: A, context: Context
-    ) -> Task:
-        coroutine = function(argument)
+    def spawn(self, function: TaskFunction[A], argument: A, context: Context, name: str) -> Task:
+        loop, coroutine = self._loop, function(argument)
         try:
-            return self._group.create_task(coroutine, context=context)
+            if loop.get_task_factory() is not None:
+                return loop.create_task(coroutine, name=name, context=context)
+            if sys.version_info >= (3, 12):
+                # Most callbacks then end without ever entering the loop's queue.
+                return asyncio.Task(
+                    coroutine, loop=loop, name=name, context=context, eager_start=True
+                )
+            return asyncio.Task(coroutine, loop=loop, name=name, context=context)
         except BaseException:
             coroutine.close()
             raise
@@ -80,8 +96,7 @@ class AsyncioHost(Host):
             task.cancel()
 
     def propagate(self, error: BaseException) -> None:
-        # Once, and not from a child, whose group would raise it again: a second exception would
-        # cut short the loop's own cleanup.
+        # Once: a second exception would cut short the loop's own cleanup.
         def reraise() -> None:
             self._is_propagating = False
             raise error
@@ -99,6 +114,3 @@ class AsyncioHost(Host):
 
     def is_unwinding(self) -> bool:
         return self._task is not None and self._task.cancelling() > 0
-
-    def is_dead(self) -> bool:
-        return self._loop.is_closed()

@@ -1,13 +1,15 @@
 """The little that aiodefer needs from an event loop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from contextvars import Context
+from math import inf
 from threading import get_ident
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 A = TypeVar("A")
+TaskFunction: TypeAlias = Callable[[A], Coroutine[Any, Any, None]]
 
 
 class Event(Protocol):
@@ -48,8 +50,12 @@ class BaseSignal(ABC):
                 self._call_soon(self._event.set)
             self._is_on_its_way = True  # Last, or a Ctrl-C here would block every later wake.
 
-    async def wait(self) -> None:
-        await self._event.wait()
+    def wait(self) -> Awaitable[None]:
+        return self.wait_for(inf)
+
+    @abstractmethod
+    def set_within(self, seconds: float) -> None:
+        """On the loop: end the wait that is in progress after this long, rather than when due."""
 
     @abstractmethod
     async def wait_for(self, seconds: float) -> None:
@@ -57,29 +63,31 @@ class BaseSignal(ABC):
 
 
 class Host(ABC):
-    """One background task, and the task group that it owns.
+    """One background task, and the tasks that it spawns.
 
     Cancelling the task that opened it reaches neither: whoever opens a host also winds it down.
     """
 
     def __init__(self) -> None:
         self.thread = get_ident()
+        self.is_dead: Callable[[], bool] = lambda: False  # Its loop closed from under its tasks.
 
     @abstractmethod
     async def open(
         self, main: Callable[[], Coroutine[Any, Any, None]], on_exit: Callable[[], None]
     ) -> None:
-        """Start `main`, without suspending. `on_exit` follows once every task is gone."""
+        """Start `main`, without suspending. `on_exit` follows its end."""
 
     @abstractmethod
     async def close(self) -> None:
         """Undo `open`, in the same task, if this runtime insists on that."""
 
     @abstractmethod
-    def spawn(
-        self, function: Callable[[A], Coroutine[Any, Any, None]], argument: A, context: Context
-    ) -> Task:
-        """Run `function(argument)`, which must not raise, in the group. It may begin at once."""
+    def spawn(self, function: TaskFunction[A], argument: A, context: Context, name: str) -> Task:
+        """Run `function(argument)`, which must not raise, in a task. It may begin at once.
+
+        The caller keeps the task, and `main` does not return before it has ended.
+        """
 
     @abstractmethod
     def cancel(self, task: Task) -> None:
@@ -99,8 +107,4 @@ class Host(ABC):
 
     def is_unwinding(self) -> bool:
         """Whether the loop is cancelling all its tasks, ours among them, in order to exit."""
-        return False
-
-    def is_dead(self) -> bool:
-        """Whether the loop was closed from under its tasks."""
         return False

@@ -8,15 +8,20 @@ from typing import Any
 import anyio
 import trio
 
-from ._base import A, BaseSignal, Host, Task
+from ._base import A, BaseSignal, Host, Task, TaskFunction
 
 
 class TrioSignal(BaseSignal):
     def __init__(self) -> None:
+        self._scope = trio.CancelScope()
         super().__init__(anyio.Event(), trio.lowlevel.current_trio_token().run_sync_soon)
 
+    def set_within(self, seconds: float) -> None:
+        self._scope.deadline = trio.current_time() + seconds
+
     async def wait_for(self, seconds: float) -> None:
-        with trio.move_on_after(max(seconds, 0)):
+        self.set_within(seconds)
+        with self._scope:
             await self._event.wait()
 
 
@@ -59,15 +64,13 @@ class TrioHost(Host):
             error = error.exceptions[0]
         raise error
 
-    def spawn(
-        self, function: Callable[[A], Coroutine[Any, Any, None]], argument: A, context: Context
-    ) -> Task:
+    def spawn(self, function: TaskFunction[A], argument: A, context: Context, name: str) -> Task:
         async def scoped() -> None:
             with scope:
                 await function(argument)
 
         scope = trio.CancelScope()
-        context.run(lambda: self._group.start_soon(scoped, name="aiodefer run"))
+        context.run(lambda: self._group.start_soon(scoped, name=name))
         return scope
 
     def cancel(self, task: Task) -> None:

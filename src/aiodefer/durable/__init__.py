@@ -1,6 +1,6 @@
 """Jobs that survive a restart and run once across workers, kept in SQLite or PostgreSQL."""
 
-from aiodefer.integrations._extras import missing_extra as _missing_extra
+from aiodefer._errors import missing_extra as _missing_extra
 
 try:
     import pydantic as _pydantic  # noqa: F401

@@ -12,7 +12,7 @@ from aiodefer._clock import Clock, to_clock
 from aiodefer._policy import Debounce, Recurring, Retry
 from aiodefer._policy.conflict import OnConflict
 from aiodefer._runtime import trio_task
-from aiodefer._work import JobState
+from aiodefer._state.states import JobState
 
 from ._lifetime import Lifetime
 from ._rules.requests import Cancel, Delete, Revive

@@ -9,7 +9,7 @@ from typing import Any
 
 from aiodefer._callbacks import discard, is_fatal, name_of
 from aiodefer._checks import Duration, check_choice, show, to_moment, to_seconds
-from aiodefer._options import to_options
+from aiodefer._options import Options
 from aiodefer._policy import Debounce, Recurring, Retry
 from aiodefer._policy.conflict import ON_CONFLICT, OnConflict
 from aiodefer._policy.timescales import Micros, span
@@ -149,7 +149,7 @@ class TaskRegistry:
                 f"the name {name!r} already belongs to {name_of(self.by_name[name].function)}, "
                 "and a stored job finds its task by name alone; choose another name"
             )
-        options = to_options(function, {"retry": retry, "timeout": timeout})
+        options = Options(function, {"retry": retry, "timeout": timeout})
         return RegisteredTask(
             name, function, options.retry, options.timeout, Codec(name, function, scope)
         )

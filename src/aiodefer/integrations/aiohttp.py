@@ -4,11 +4,11 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
 
 from aiodefer._checks import show
-from aiodefer._events import logger
+from aiodefer._errors import missing_extra
+from aiodefer._log import logger
 from aiodefer._scheduler import Scheduler
 
-from ._extras import missing_extra
-from ._lineup import Lineup, Member, check_members
+from ._members import Member, Members, check_members
 
 try:
     from aiohttp import web
@@ -38,13 +38,13 @@ def setup(app: web.Application, *schedulers: Member) -> None:
     """
     _check_app(app)
     check_members(schedulers, "setup(app, Scheduler())")
-    lineup = Lineup(schedulers)
+    members = Members(schedulers)
     started = AsyncExitStack()
 
     async def run(app: web.Application) -> AsyncIterator[None]:
         with suppress(_StartupFailedError):
             async with started:
-                await started.enter_async_context(lineup.running())
+                await started.enter_async_context(members.running())
                 yield
                 # `drain` has emptied the stack, unless the start-up failed: aiohttp then skips
                 # `on_cleanup`, and may already have closed what the jobs use.
@@ -57,7 +57,7 @@ def setup(app: web.Application, *schedulers: Member) -> None:
             # Raising would keep aiohttp from running the rest of the application's cleanup.
             logger.exception("a scheduler failed to stop")
 
-    app[_SCHEDULER] = lineup.scheduler
+    app[_SCHEDULER] = members.scheduler
     app.cleanup_ctx.append(run)
     # `on_shutdown` comes while requests are still in flight, and the contexts exit from a handler
     # that aiohttp puts at the head of this list.

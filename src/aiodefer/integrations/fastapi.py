@@ -5,10 +5,10 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from aiodefer._checks import show
+from aiodefer._errors import missing_extra
 from aiodefer._scheduler import Scheduler
 
-from ._extras import missing_extra
-from ._lineup import Lineup, Member, check_members
+from ._members import Member, Members, check_members
 
 try:
     from starlette.applications import Starlette
@@ -41,17 +41,17 @@ def lifespan(*schedulers: Member) -> Callable[[Any], AbstractAsyncContextManager
 
     @asynccontextmanager
     async def run(app: Any) -> AsyncIterator[dict[str, Any]]:
-        lineup = Lineup(schedulers)
+        members = Members(schedulers)
         # A mounted app hides `scope["app"]`, and an outer lifespan may withhold our state. The
         # root's router is the one thing that every request still carries.
         router = getattr(app, "router", None)
         running = [] if router is None else vars(router).setdefault(_ROUTER_ATTRIBUTE, [])
-        running.append(lineup.scheduler)
+        running.append(members.scheduler)
         try:
-            async with lineup.running():
-                yield {_STATE_KEY: lineup.scheduler}
+            async with members.running():
+                yield {_STATE_KEY: members.scheduler}
         finally:
-            running.remove(lineup.scheduler)
+            running.remove(members.scheduler)
 
     return run
 

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from aiodefer._checks import show
+from aiodefer._errors import missing_extra
 from aiodefer._scheduler import Scheduler
-
-from ._extras import missing_extra
 
 try:
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric

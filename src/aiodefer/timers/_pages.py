@@ -90,6 +90,7 @@ class Lineup(Generic[T]):
         if (page := self._arrivals) is None:
             page = self._arrivals = Page(self._tally)
         page.entries[timer] = timer._entry = (deadline, order, timer, page)
+        timer._shelf = page
         # Arrivals pay for their own sorting, so that no flood of them can starve `pop`.
         if len(page.entries) >= PAGE_SIZE:
             self._arrivals = None

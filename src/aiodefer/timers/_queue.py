@@ -5,7 +5,7 @@ from math import inf, ulp
 from typing import Generic
 
 from aiodefer._checks import Duration, show, to_moment
-from aiodefer._clock import Calendar, Clock, to_clock
+from aiodefer._clock import Clock, WallAnchor, to_clock
 
 from ._heap import TimerHeap
 from ._table import IdMap, TimerTable, V
@@ -36,8 +36,8 @@ class DeadlineQueue(Generic[V]):
             )
         self._structure = timers
         self._clock = to_clock(clock)
-        self._calendar = Calendar(self._clock)
-        # The timers that were given a datetime, and where the calendar that they were armed by
+        self._anchor = WallAnchor(self._clock)
+        # The timers that were given a datetime, and where the anchor that they were armed by
         # puts `_LANDMARK`. If that moves, so must they.
         self._instants: IdMap[datetime] = IdMap()
         self._landmark_at: float | None = None
@@ -108,18 +108,18 @@ class DeadlineQueue(Generic[V]):
         now = self._clock.monotonic()
         if isinstance(moment, datetime):
             self._follow_wall_clock(now)
-            return self._calendar.to_monotonic(moment)
+            return self._anchor.to_monotonic(moment)
         return now + moment
 
     def _follow_wall_clock(self, now: float) -> None:
-        if self._calendar.to_monotonic(self._clock.now()) < now - _HARMLESS_LAG:
-            # The wall clock fell behind by too little for the calendar to notice.
-            self._calendar = Calendar(self._clock)
-        landmark_at = self._calendar.to_monotonic(_LANDMARK)
+        if self._anchor.to_monotonic(self._clock.now()) < now - _HARMLESS_LAG:
+            # The wall clock fell behind by too little for the anchor to notice.
+            self._anchor = WallAnchor(self._clock)
+        landmark_at = self._anchor.to_monotonic(_LANDMARK)
         if landmark_at != self._landmark_at:
             self._landmark_at = landmark_at
             for timer_id, instant in self._instants.items():
-                self._table.move(timer_id, self._calendar.to_monotonic(instant))
+                self._table.move(timer_id, self._anchor.to_monotonic(instant))
 
     def _forget_instant(self, timer_id: int) -> None:
         if timer_id in self._instants:

@@ -7,6 +7,8 @@ So the first entry of the lineup is the first of the whole wheel.
 """
 
 from abc import abstractmethod
+from collections.abc import Iterator
+from itertools import chain
 from math import inf
 
 from ._grid import Grid
@@ -17,6 +19,7 @@ from ._timeline import Entry, T, Timeline
 # Work is counted in entries. Handling a page at all costs about as much as a few of them.
 _WORK_PER_CALL = PAGE_SIZE
 _WORK_PER_PAGE = 8
+_PAGES_PER_CLEARING_STEP = 32
 
 
 class WheelTimeline(Timeline[T]):
@@ -66,10 +69,12 @@ class WheelTimeline(Timeline[T]):
     def last_tick(self, now: float) -> float:
         return min(now, self._grid.time_of(self._grid.round_down(now)))
 
-    def clear(self) -> None:
-        for pages in (self._lineup.pages(), *filter(None, self._slots)):
-            for page in pages:
-                page.disarm_all()
+    def clear_in_steps(self) -> Iterator[None]:
+        pages = [*self._lineup.pages(), *chain.from_iterable(filter(None, self._slots))]
+        for number, page in enumerate(pages, 1):
+            page.disarm_all()
+            if not number % _PAGES_PER_CLEARING_STEP:
+                yield
         self._tally.drained += self._tally.pending()
         self._reset(len(self._slots))
 
@@ -91,6 +96,7 @@ class WheelTimeline(Timeline[T]):
             page = self._filling[slot] = Page(self._tally)
             self._attach(page, slot)
         page.entries[timer] = timer._entry = (deadline, order, timer, page)
+        timer._shelf = page
         page.is_sorted = False
         if tick < page.earliest:
             page.earliest = tick

@@ -70,7 +70,7 @@ class TimerTable(Generic[V]):
         timeline = self._timeline
         while True:
             while (entry := timeline.pop_due(now)) is not None:
-                _, timer_id, timer, _ = entry
+                timer_id, timer = entry[1], entry[2]
                 self._timers.remove(timer_id)
                 yield timer_id, timer.value
             if timeline.next_deadline() > now:

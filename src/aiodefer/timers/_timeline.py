@@ -1,15 +1,37 @@
 """What a scheduler or a queue asks of a timer structure."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from itertools import count
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 
 class Timer:
     """Something that can wait for a deadline, in one place at a time. Wheels hash it."""
 
-    __slots__ = ("_entry",)
+    __slots__ = ("_entry", "_shelf")
 
     _entry: "Entry[Any] | None"
+    _shelf: "Shelf"  # Where that entry is.
+
+
+class TiedTimer(Timer):
+    """A timer that may share its deadline and its order with another. The elder goes first."""
+
+    __slots__ = ()
+
+    _serials = count()
+    _serial: int
+
+    def __init__(self) -> None:
+        self._entry = None
+        self._serial = next(self._serials)  # type: ignore[misc]  # The subclass has the slot.
+
+    def __lt__(self, other: object) -> bool:
+        return not isinstance(other, TiedTimer) or self._serial < other._serial
+
+    def __gt__(self, other: object) -> bool:
+        return isinstance(other, TiedTimer) and self._serial > other._serial
 
 
 T = TypeVar("T", bound=Timer)
@@ -22,16 +44,16 @@ class Shelf(Protocol):
         """Note that `entry` is dead. Its timer has already let go of it."""
 
 
-# (deadline, order, timer, shelf). A tuple, because tuples compare in C. An entry is alive for as
-# long as it is its timer's `_entry`.
-Entry: TypeAlias = tuple[float, int, T, Shelf]
+# (deadline, order, timer), and whatever else its shelf needs. A tuple, because tuples compare in C.
+# An entry is alive for as long as it is its timer's `_entry`.
+Entry: TypeAlias = tuple[float, int, T, *tuple[Any, ...]]
 
 
 def disarm(timer: Timer) -> None:
     """Take `timer` out of wherever it waits, if anywhere."""
     if (entry := timer._entry) is not None:
         timer._entry = None
-        entry[3].forget(entry)
+        timer._shelf.forget(entry)
 
 
 class Timeline(ABC, Generic[T]):
@@ -66,8 +88,12 @@ class Timeline(ABC, Generic[T]):
         return now
 
     @abstractmethod
+    def clear_in_steps(self) -> Iterator[None]:
+        """Disarm every timer, yielding after each bounded step. Arm none until it has ended."""
+
     def clear(self) -> None:
-        """Disarm every timer."""
+        for _ in self.clear_in_steps():
+            pass
 
 
 class TimerStructure(ABC):

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 from aiodefer._checks import MAX_SECONDS, show
 from aiodefer._log import Subject
 from aiodefer._policy.timescales import END_OF_TIME, Micros, span, to_datetime, to_micros
-from aiodefer._work import JobState
+from aiodefer._state.states import JobState
 
 # Two states are the trace of a job that is over:
 #   cancelled  it was removed during a run, and holds its key until that run has ended

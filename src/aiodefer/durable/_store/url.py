@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 from urllib.parse import quote, unquote, urlencode
 
 from aiodefer._checks import show
-from aiodefer.integrations._extras import missing_extra
+from aiodefer._errors import missing_extra
 
 from .base import Store
 from .sqlite import SqliteStore

@@ -12,8 +12,9 @@ from typing import Literal
 import anyio
 
 from aiodefer._callbacks import fatal_part, is_fatal
-from aiodefer._clock import Activity, Clock, VirtualClock, to_clock
+from aiodefer._clock import Activity, Clock, VirtualClock
 from aiodefer._log import logger
+from aiodefer._loop.session import NO_DRAIN
 from aiodefer._runtime import BaseSignal, Signal, new_host
 from aiodefer.durable._store.base import PATIENCE
 from aiodefer.durable._store.thread import StoreThread
@@ -21,8 +22,6 @@ from aiodefer.durable._store.thread import StoreThread
 from .peers import join_peers
 from .worker import Worker
 
-# The least time that a stop gives `on_error`, so that the last failures are not lost.
-_HANDLER_GRACE = 1.0
 # After a step that raised, so that an error which repeats does not spin the loop.
 _PAUSE_AFTER_ERROR = 0.5
 
@@ -46,7 +45,9 @@ class WorkerDriver:
 
     async def open(self) -> None:
         worker, host = self.worker, self._host
-        await worker.caller.open(self._contexts)
+        worker.until_recorded = partial(self._wait_until, worker.has_recorded_all, PATIENCE)
+        await worker.runner.open()
+        self._contexts.push_async_callback(worker.runner.close)
         self._thread.hold(self)
         subscriptions = ExitStack()
         subscriptions.callback(self._thread.store.watch(worker.hear))
@@ -68,17 +69,10 @@ class WorkerDriver:
             raise
 
     async def _wind_down(self, mode: Literal["drain", "cancel"], timeout: float | None) -> None:
-        worker, monotonic = self.worker, to_clock(self._clock).monotonic
-        began = monotonic()
-        await worker.caller.stop_tasks(mode, timeout)
-        await self._wait_until(worker.has_recorded_all, PATIENCE)
-        if mode == "cancel":
-            timeout = 0
-        if timeout is not None:
-            timeout = max(_HANDLER_GRACE, timeout - (monotonic() - began))
-        await worker.caller.stop_handlers(timeout)
+        seconds = inf if timeout is None else timeout
+        await self.worker.runner.stop(seconds if mode == "drain" else NO_DRAIN)
         self._must_leave_loop = True
-        worker.wake()
+        self.worker.wake()
         await self.stopped()
 
     async def stopped(self) -> None:
@@ -169,4 +163,6 @@ class WorkerDriver:
         return self.worker.next_deadline()
 
     def active_runs(self) -> Collection[Activity]:
-        return ()  # The scheduler that runs them follows the clock too.
+        return ()  # The runner follows the clock too.
+
+    blocked_runs = active_runs

@@ -100,12 +100,14 @@ class LeaseTable:
         granted = (lease.granted_at for lease in self.leases if not lease.is_given_up)
         return min(granted, default=inf) + self._lease * _GIVE_UP_AT
 
+    def is_safe(self, lease: Lease, now: float) -> bool:
+        """Whether no other worker can have the job yet, or soon. From any thread."""
+        return not lease.is_given_up and now < lease.granted_at + self._lease * _GIVE_UP_AT
+
     def give_up(self, now: float) -> list[Lease]:
         """The leases that have just come too near their end. Their runs must be interrupted."""
         ending = [
-            lease
-            for lease in self.leases
-            if not lease.is_given_up and lease.granted_at + self._lease * _GIVE_UP_AT <= now
+            lease for lease in self.leases if not lease.is_given_up and not self.is_safe(lease, now)
         ]
         for lease in ending:
             lease.is_given_up = True

@@ -4,6 +4,8 @@ import json
 from typing import Any
 
 from aiodefer._callbacks import contain, is_fatal
+from aiodefer._errors import JobCancelledError
+from aiodefer._loop.attempts import AttemptResult, Ending
 from aiodefer._policy.retry import wait_before_retry
 from aiodefer._policy.timescales import Micros
 from aiodefer.durable._rules.claims import ClaimResult, Outcome, is_too_late
@@ -11,7 +13,6 @@ from aiodefer.durable._rules.row import DAMAGED, MAX_LAPSES, Row
 from aiodefer.durable._rules.series import trigger_of
 from aiodefer.durable._tasks import RegisteredTask, TaskRegistry
 
-from .calls import TaskCallEnd
 from .leases import Lease
 
 
@@ -44,22 +45,29 @@ def admit(
     return ClaimResult(claim, Outcome.EXPIRED) if is_too_late(claim, now) else (task, args)
 
 
-def judge(
-    lease: Lease, task: RegisteredTask, end: TaskCallEnd, ended_at: Micros | None
-) -> ClaimResult:
-    """The result of a claim whose call has ended."""
-    claim = lease.claim
-    if end.error is None:
+def judge(lease: Lease, task: RegisteredTask, result: AttemptResult) -> ClaimResult:
+    """The result of a claim whose attempt has ended."""
+    claim, (ending, _, error) = lease.claim, result
+    if ending is Ending.SUCCEEDED:
+        return ClaimResult(claim, Outcome.SUCCEEDED)
+    if ending is Ending.NEVER_BEGAN:
+        return ClaimResult(claim, Outcome.RELEASED)
+    if ending is Ending.EXITED:
+        return ClaimResult(claim, Outcome.LAPSED)  # Ctrl-C lands in whichever task is running.
+    if ending is Ending.INTERRUPTED:
         # Without the lapse, a task that blocks the loop for most of a lease would run for ever.
-        has_lapsed = lease.was_neglected and end.outcome is not Outcome.SUCCEEDED
-        return ClaimResult(claim, Outcome.LAPSED if has_lapsed else end.outcome, ended_at)
+        return ClaimResult(claim, Outcome.LAPSED if lease.was_neglected else Outcome.INTERRUPTED)
+    if error is None:
+        # Neither the worker nor a stop did this. Released, it would do the same for ever.
+        error = JobCancelledError(
+            "the run was interrupted through current_run().job, which stands for one attempt; "
+            "to end a stored job, call `await jobs.cancel(key)` and return"
+        )
+        return ClaimResult.of_error(claim, Outcome.FAILED, error)
     # An attempt that died with its worker is repeated, and uses up none of the retries.
     attempt = max(1, claim.attempts - claim.lapses)
-    retry_in = wait_before_retry(
-        task.retry if end.may_retry else None, attempt, end.error, claim.subject
-    )
-    result = ClaimResult.of_error(claim, Outcome.FAILED, end.error)
-    return result._replace(ended_at=ended_at, retry_in=retry_in)
+    retry_in = wait_before_retry(task.retry, attempt, error, claim.subject)
+    return ClaimResult.of_error(claim, Outcome.FAILED, error)._replace(retry_in=retry_in)
 
 
 def _is_well_formed(claim: Row) -> bool:

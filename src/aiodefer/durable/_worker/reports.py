@@ -6,6 +6,7 @@ from logging import ERROR, INFO, WARNING
 from typing import TypeAlias
 
 from aiodefer._log import logger
+from aiodefer._loop.attempts import AttemptRunner
 from aiodefer._policy.slots import warn_of_displaced
 from aiodefer._policy.timescales import Micros, span
 from aiodefer.durable._rules.claims import UNFINISHED, ClaimResult, Outcome
@@ -13,7 +14,6 @@ from aiodefer.durable._rules.row import Row, StoredJob
 from aiodefer.durable._rules.series import count_displaced, trigger_of
 from aiodefer.durable._tasks import TaskRegistry
 
-from .calls import TaskCaller
 from .waiters import ResultWaiters
 
 OnStoredError: TypeAlias = Callable[[StoredJob, Exception], object]
@@ -29,7 +29,9 @@ class ResultReporter:
         self._on_error = on_error
         self._tasks = tasks
 
-    def report(self, result: ClaimResult, row: Row | None, now: Micros, caller: TaskCaller) -> None:
+    def report(
+        self, result: ClaimResult, row: Row | None, now: Micros, runner: AttemptRunner
+    ) -> None:
         """`row` is as the result left it, or None if the result was fenced out."""
         claim, outcome, error = result.claim, result.outcome, result.error
         if row is None:
@@ -53,10 +55,10 @@ class ResultReporter:
         elif row.state == "pending" and row.attempts == claim.attempts:
             log(INFO, claim, f"will be retried after {result.last_error!r}")
         else:
-            self._report_failure(result, row, error, caller)
+            self._report_failure(result, row, error, runner)
 
     def _report_failure(
-        self, result: ClaimResult, row: Row, error: Exception, caller: TaskCaller
+        self, result: ClaimResult, row: Row, error: Exception, runner: AttemptRunner
     ) -> None:
         is_handled = False
         if self._on_error is not None:
@@ -67,7 +69,8 @@ class ResultReporter:
                 state="pending" if row.state == "pending" else "failed",
                 last_error=row.last_error,
             )
-            is_handled = caller.call_handler(self._on_error, self._tasks.snapshot(failed), error)
+            job = self._tasks.snapshot(failed)
+            is_handled = runner.report(self._on_error, result.claim.subject, job.due_at, job, error)
         # Damage is the operator's business too, whatever the application makes of it.
         if not is_handled or result.outcome is Outcome.DAMAGED:
             log(ERROR, result.claim, "failed", error)

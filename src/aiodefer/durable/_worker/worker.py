@@ -9,7 +9,7 @@ import secrets
 import socket
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from logging import DEBUG, ERROR, WARNING
@@ -18,7 +18,8 @@ from math import inf
 from aiodefer._checks import MAX_SECONDS
 from aiodefer._clock import Clock, VirtualClock, to_clock
 from aiodefer._log import logger
-from aiodefer._policy.timescales import Micros
+from aiodefer._loop.attempts import AttemptRunner, KeptAttempt
+from aiodefer._policy.timescales import Micros, to_datetime
 from aiodefer.durable._rules.claims import ClaimResult, Outcome
 from aiodefer.durable._rules.row import Row, to_storable
 from aiodefer.durable._store.base import StoreError
@@ -26,7 +27,6 @@ from aiodefer.durable._store.thread import Call, StoreThread
 from aiodefer.durable._store.transactions import StoreReplaced, Turn, TurnReply, take_turn
 from aiodefer.durable._tasks import TaskRegistry
 
-from .calls import TaskCall, TaskCaller
 from .leases import Lease, LeaseTable
 from .outcomes import admit, judge
 from .peers import tell_peers
@@ -63,8 +63,10 @@ class Worker:
         reporter: ResultReporter,
         replacements: int,
     ) -> None:
-        self.caller = TaskCaller(settings.max_concurrency, settings.clock)
         self.id = to_storable(f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(3)}")
+        self.runner = AttemptRunner(to_clock(settings.clock), lambda: self.until_recorded())
+        # Its driver sets these two.
+        self.until_recorded: Callable[[], Awaitable[None]]
         self.wake: Callable[[], None] = lambda: None
 
         self._settings = settings
@@ -83,7 +85,7 @@ class Worker:
             keeps_history=settings.history is not None,
         )
         self._pruner = Pruner(thread, settings.history, lambda: self.wake(), not self._is_virtual)
-        self._calls: dict[Lease, TaskCall] = {}
+        self._calls: dict[Lease, KeptAttempt] = {}
         self._ended: deque[Lease] = deque()
         self._displaced = DisplacedSlots()
         self._news: deque[Micros] = deque()
@@ -206,7 +208,7 @@ class Worker:
         for result, row in zip(turn.results, reply.settled, strict=True):
             self._displaced.note_ended(result, row, reply.now)
             try:
-                self._reporter.report(result, row, reply.now, self.caller)
+                self._reporter.report(result, row, reply.now, self.runner)
             except Exception as error:
                 log(ERROR, result.claim, f"ended as {result.outcome.name}, unreported", error)
         if waiters := self._reporter.waiters:
@@ -273,12 +275,19 @@ class Worker:
         admitted = admit(claim, self._tasks, now)
         if isinstance(admitted, ClaimResult):
             return admitted
-        call = self.caller.start(claim, *admitted, on_end=partial(self._on_end, lease))
-        if call is None:
+        task, args = admitted
+        call = KeptAttempt(claim.subject, partial(self._holds, lease), partial(self._on_end, lease))
+        if not self.runner.start(
+            call, task.function, args, task.timeout, to_datetime(claim.due_at)
+        ):
             self.stop_claiming()
             return ClaimResult(claim, Outcome.RELEASED)
         self._calls[lease] = call
         return None
+
+    def _holds(self, lease: Lease) -> bool:
+        """Whether its task may still begin. An earlier one may have blocked the loop since."""
+        return self._table.is_safe(lease, self._monotonic())
 
     def _on_end(self, lease: Lease) -> None:
         self._ended.append(lease)
@@ -287,7 +296,8 @@ class Worker:
     def _end_run(self, lease: Lease, ended_at: Micros | None) -> None:
         if (call := self._calls.pop(lease, None)) is None:
             return  # An exit fell between its start and its entry here, and it has lapsed.
-        result = judge(lease, self._tasks.by_name[lease.claim.name], call.end(), ended_at)
+        result = judge(lease, self._tasks.by_name[lease.claim.name], call.result())
+        result = result._replace(ended_at=ended_at)
         if not self._table.end(lease, result):
             report_ignored(result)
 

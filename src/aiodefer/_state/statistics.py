@@ -3,9 +3,9 @@
 import math
 from bisect import bisect_right
 from collections import Counter
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
-from ._work import CANCELLED, FAILED, PENDING, RUNNING, SUCCEEDED, JobState
+from .states import JobState
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +48,6 @@ class Statistics:
 
 _BUCKETS_PER_DOUBLING = 32
 _SMALLEST = 1e-6
-_MAX_UNSORTED = 1024
 
 
 class Histogram:
@@ -60,12 +59,8 @@ class Histogram:
         self._buckets: Counter[int] = Counter()
         self._max = 0.0
 
-    def tidy(self) -> None:
-        if len(self.unsorted) >= _MAX_UNSORTED:
-            self._sort()
-
     def percentile(self, percent: int) -> float:
-        self._sort()
+        self.sort()
         remaining = math.ceil(self._buckets.total() * percent / 100)
         for bucket, count in sorted(self._buckets.items()):
             remaining -= count
@@ -74,10 +69,10 @@ class Histogram:
         return 0.0
 
     def max(self) -> float:
-        self._sort()
+        self.sort()
         return self._max
 
-    def _sort(self) -> None:
+    def sort(self) -> None:
         samples, start = sorted(self.unsorted), 0
         self.unsorted.clear()
         while start < len(samples):
@@ -94,13 +89,11 @@ def _upper_edge(bucket: int) -> float:
     return _SMALLEST * math.exp2(bucket / _BUCKETS_PER_DOUBLING)
 
 
-class Tally:
-    """The live counters. Guarded by the ledger's lock, except those that only the loop writes."""
+class Counters:
+    """The live counts. They need the table's lock, except `wakeups`, which is the loop's."""
 
     def __init__(self) -> None:
-        self.scheduled = 0
-        self.pending = self.running = 0
-        self.succeeded = self.failed = self.cancelled = self.expired = 0
+        self.jobs = dict.fromkeys(JobState, 0)
         self.runs = 0
         self.failed_runs = 0
         self.retries = 0
@@ -109,29 +102,17 @@ class Tally:
         self.wakeups = 0
         self.lateness = Histogram()
 
-    def count_move(self, old: JobState, new: JobState) -> None:
-        # Spelt out, because a signal handler could run between a `getattr` and its `setattr`.
-        if old is PENDING:
-            self.pending -= 1
-        else:
-            self.running -= 1
-        if new is RUNNING:
-            self.running += 1
-        elif new is SUCCEEDED:
-            self.succeeded += 1
-        elif new is CANCELLED:
-            self.cancelled += 1
-        elif new is PENDING:
-            self.pending += 1
-        elif new is FAILED:
-            self.failed += 1
-        else:
-            self.expired += 1
-
     def snapshot(self) -> Statistics:
-        counters = [field.name for field in fields(Statistics) if field.type is int]
+        jobs = self.jobs.copy()
         return Statistics(
-            **{name: getattr(self, name) for name in counters},
+            scheduled=sum(jobs.values()),
+            **{state.value: count for state, count in jobs.items()},
+            runs=self.runs,
+            failed_runs=self.failed_runs,
+            retries=self.retries,
+            skipped=self.skipped,
+            rescheduled=self.rescheduled,
+            wakeups=self.wakeups,
             lateness_p50=self.lateness.percentile(50),
             lateness_p99=self.lateness.percentile(99),
             lateness_max=self.lateness.max(),

@@ -20,7 +20,7 @@ def check_members(members: tuple[Member, ...], example: str) -> None:
             )
 
 
-class Lineup:
+class Members:
     """The members in starting order, and the `Scheduler` that handlers get."""
 
     def __init__(self, members: tuple[Member, ...]) -> None:

@@ -1,45 +1,36 @@
-"""Starting and stopping, again and again, and across forks."""
+"""Starting and stopping, again and again, from any thread, and across forks."""
 
 import atexit
 import os
-from collections.abc import Callable
-from contextvars import Context
-from threading import get_ident
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from threading import RLock, get_ident
+from typing import Any
 from weakref import WeakSet
 
 import anyio
 
-from ._errors import SchedulerClosedError
-from ._intake import Intake, conflict
-from ._job import Job
-from ._ledger import Ledger
-from ._options import Options
-from ._policy import Recurring
-from ._run import calling_run
-from ._runtime import Host, trio_task
-from ._session import NO_DRAIN, Session, Settings
-from ._shutdown import StopReport
-from ._work import OPEN
+from aiodefer._errors import SchedulerClosedError
+from aiodefer._policy.conflict import key_conflict
+from aiodefer._runtime import Host, trio_task
+from aiodefer._state.job import Job, calling_attempt
+from aiodefer._state.requests import Requests
+from aiodefer._state.states import OPEN
+from aiodefer._state.table import JobTable
 
-
-class Declaration(NamedTuple):
-    """A series that is armed at every start."""
-
-    trigger: Recurring
-    callback: Callable[[], Any]
-    options: Options
-    context: Context
+from .session import NO_DRAIN, Session, SessionSettings
+from .stop import StopReport
 
 
 class Lifecycle:
     """Keeps a scheduler to one session at a time."""
 
-    def __init__(self, ledger: Ledger, intake: Intake, settings: Settings) -> None:
-        self._ledger = ledger
-        self._intake = intake
+    def __init__(self, table: JobTable, requests: Requests, settings: SessionSettings) -> None:
+        self._table = table
+        self._requests = requests
         self._settings = settings
-        self._declarations: list[Declaration] = []
+        self._changing = RLock()  # Held while the session or the declarations change.
+        self._declarations: list[Callable[[], Job[Any]]] = []
+        self._declared_keys: dict[Hashable, str] = {}
         # The open `async with` blocks on trio: each one's task, and the host if it opened one.
         self._blocks: list[tuple[object, Host | None]] = []
         self.session: Session | None = None
@@ -48,54 +39,56 @@ class Lifecycle:
     def describe(self) -> str:
         session = self.session
         if session is None or session.report is not None:
-            return "not started" if self._ledger.phase is OPEN else "stopped"
+            return "not started" if self._table.phase is OPEN else "stopped"
         return "stopping" if session.is_stopping else "started"
 
-    def declare(self, declaration: Declaration) -> None:
-        options = declaration.options
-        job = self._build(declaration)
-        with self._ledger.lock:
-            if options.key is not None and options.on_conflict == "error":
-                for other in self._declarations:
-                    if other.options.key == options.key:
-                        raise conflict(options.key, f"another series, {other.trigger!r}")
+    def declare(self, build: Callable[[], Job[Any]], trigger: object) -> None:
+        """Add the series that `build` makes at every start, and now if it has started."""
+        job = build()
+        with self._changing:
+            if job.key in self._declared_keys and job._options.on_conflict == "error":
+                raise key_conflict(job.key, self._declared_keys[job.key])
             if self.session is not None and not self.session.is_stopping:
-                self._arm(job)
-            self._declarations.append(declaration)
+                self._requests.add(job, None, always_fits=True)
+            self._declarations.append(build)
+            if job.key is not None:
+                self._declared_keys[job.key] = f"another series, {trigger!r}"
 
     async def start(self) -> tuple[Session, bool]:
         """The running session, and whether this call began it."""
         while True:
-            with self._ledger.lock:
+            with self._changing:
                 session = self.session
                 if session is None or session.report is not None:
-                    session = self.session = self._begin()
+                    session = Session(self._table, self._settings)
+                    self._requests.open([build() for build in self._declarations])
+                    self.session = session
                     break
             if not session.is_stopping and not session.host.is_dead():
                 return session, False
-            if (run := calling_run(self._ledger)) is not None and not run._is_stopping:
+            if (caller := calling_attempt(self._requests)) is not None and not caller.is_stopping:
                 raise SchedulerClosedError(
-                    f"job {run.job.name!r} cannot start the scheduler, whose stop is waiting for "
-                    "that very job; await stop() first"
+                    f"job {caller.job.name!r} cannot start the scheduler, whose stop is waiting "
+                    "for that very job; await stop() first"
                 )
             await session.stopped()
         await session.open()
         return session, True
 
     async def stop(self, timeout: float) -> StopReport:
-        ledger = self._ledger
-        with ledger.lock:
+        with self._changing:
             session = self.session
             if is_unstarted := session is None:
-                if ledger.phase is not OPEN:
+                if self._table.phase is not OPEN:
                     return StopReport()
-                session = self.session = Session(ledger, self._settings)
+                session = self.session = Session(self._table, self._settings)
+                self._requests.open([])
             assert session is not None
-            session.request_stop(timeout, calling_run(ledger))
+            session.request_stop(timeout, calling_attempt(self._requests))
         if is_unstarted:
             session.finish()
         report = await session.stopped()
-        with ledger.lock:
+        with self._changing:
             if self.session is session:
                 self.session = None  # It holds the report, and the report holds arguments.
         return report
@@ -126,33 +119,14 @@ class Lifecycle:
         with anyio.CancelScope(shield=True):
             await self.stop(NO_DRAIN)
 
-    def _begin(self) -> Session:
-        jobs = [self._build(declaration) for declaration in self._declarations]
-        for job in jobs:
-            if job._options.on_conflict == "error" and (rivals := self._intake.rivals(job.key)):
-                raise conflict(job.key, repr(rivals[-1]))
-        session = Session(self._ledger, self._settings)
-        session.take_over()
-        for job in jobs:
-            self._arm(job)
-        return session
-
-    def _build(self, declaration: Declaration) -> Job[Any]:
-        trigger, callback, options, context = declaration
-        job = self._intake.build(trigger, callback, (), options)
-        job._context = context
-        return job
-
-    def _arm(self, job: Job[Any]) -> None:
-        self._intake.accept(job, self._ledger.post, always_fits=True)
-
     def _reset_after_fork(self) -> None:
         # The jobs of a running scheduler stay with the parent. Those that wait for a first
         # start are each child's to run.
+        self._changing = RLock()
         session, self.session = self.session, None
         was_running = session is not None and session.report is None
-        self._ledger.reset_after_fork(forget_jobs=was_running)
-        if session is not None and was_running:
+        self._table.reset_after_fork(forget_jobs=was_running)
+        if was_running:
             self._blocks.clear()
             self._settings.timers.clear()
 

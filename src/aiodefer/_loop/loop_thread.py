@@ -5,8 +5,9 @@ import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 
-from ._runtime import BaseSignal, Signal
-from ._session import NO_DRAIN, Session
+from aiodefer._runtime import BaseSignal, Signal
+
+from .session import NO_DRAIN, Session
 
 # An idle worker has been told to exit by the time we wait for it, so this is never reached.
 _WORKER_EXIT_TIMEOUT = 1.0
@@ -46,8 +47,7 @@ class LoopThread:
             self._thread.join()
             raise
         self._thread.join()
-        stuck = {run._thread for run in session.runner.lingering_runs()}
-        for worker in set(session.runner.workers) - stuck:
+        for worker in session.runner.threads.idle_threads():
             worker.join(_WORKER_EXIT_TIMEOUT)
         if self._error is not None:
             raise self._error

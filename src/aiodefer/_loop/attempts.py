@@ -1,0 +1,179 @@
+"""The one door for a layer that keeps its jobs elsewhere, and only needs attempts carried out.
+
+It gets the scheduler's tasks, threads, timeouts, `on_error` and stop, and nothing of its timers.
+"""
+
+from collections.abc import Awaitable, Callable
+from datetime import datetime
+from enum import Enum
+from math import inf
+from threading import get_ident
+from typing import Any, NamedTuple
+
+from aiodefer._callbacks import THREAD
+from aiodefer._clock import Clock
+from aiodefer._errors import SchedulerClosedError
+from aiodefer._log import Subject
+from aiodefer._state.deadlines import WallDeadline
+from aiodefer._state.job import Attempt, Job, OwnedOptions, new_attempt, new_job
+from aiodefer._state.requests import Requests
+from aiodefer._state.states import FAILED
+from aiodefer._state.table import JobTable
+from aiodefer.timers._heap import HeapTimeline
+
+from .error_handlers import OnError
+from .lifecycle import Lifecycle
+from .session import NO_DRAIN, SessionSettings
+
+
+class Ending(Enum):
+    SUCCEEDED = "it returned a value"
+    FAILED = "it raised or timed out"
+    EXITED = "it raised KeyboardInterrupt or SystemExit on the loop, which is now ending"
+    NEVER_BEGAN = "it was cut short before its callback was called"
+    INTERRUPTED = "`interrupt` or a stop cut it short"
+    CANCELLED = "the user's own code cut it short, through `current_run().job`"
+
+
+class AttemptResult(NamedTuple):
+    ending: Ending
+    value: object = None
+    error: Exception | None = None
+
+
+class KeptAttempt:
+    """One attempt, as its keeper sees it.
+
+    Args:
+        is_allowed: Asked last thing before the callback, in its task or thread.
+        on_end: Called once, from any thread, when none of the callback's code is still running.
+            It must not block.
+    """
+
+    __slots__ = ("_has_begun", "_is_allowed", "_job", "_result", "note_vacated", "subject")
+
+    def __init__(
+        self, subject: Subject, is_allowed: Callable[[], bool], on_end: Callable[[], None]
+    ) -> None:
+        self.subject = subject
+        self.note_vacated = on_end
+        self._is_allowed = is_allowed
+        self._has_begun = False
+        self._job: Job[Any] | None = None
+        self._result = AttemptResult(Ending.CANCELLED)
+
+    def interrupt(self) -> bool:
+        """From any thread. False if it has ended already."""
+        if self._job is None or self._job._has_ended():
+            return False
+        self.note_stop()
+        return self._job.cancel(interrupt=True)
+
+    def result(self) -> AttemptResult:
+        """Only once `on_end` has been called."""
+        self._job = None  # The job leads back here.
+        is_unrun = not self._has_begun and self._result.error is None
+        return AttemptResult(Ending.NEVER_BEGAN) if is_unrun else self._result
+
+    # As the `Keeper` of its job.
+
+    def may_begin(self) -> bool:
+        self._has_begun = self._is_allowed()
+        return self._has_begun
+
+    def note_success(self, value: object) -> None:
+        self._result = AttemptResult(Ending.SUCCEEDED, value)
+
+    def note_failure(self, error: Exception, *, is_exit: bool) -> None:
+        self._result = AttemptResult(Ending.EXITED if is_exit else Ending.FAILED, None, error)
+
+    def note_stop(self) -> None:
+        if self._result.ending is Ending.CANCELLED:
+            self._result = AttemptResult(Ending.INTERRUPTED)
+
+
+class AttemptRunner:
+    """Good for one start. Its owner limits how many attempts there are, so each begins at once.
+
+    Args:
+        after_runs: Awaited in the stop once the attempts are over. Until it returns, failures can
+            still be reported, and they get at least a second more.
+    """
+
+    def __init__(self, clock: Clock, after_runs: Callable[[], Awaitable[None]]) -> None:
+        self._table = table = JobTable(clock)
+        self._requests = Requests(table, inf)
+        settings = SessionSettings(inf, inf, None, HeapTimeline(), after_runs)
+        self._lifecycle = Lifecycle(table, self._requests, settings)
+
+    async def open(self) -> None:
+        await self._lifecycle.enter_block()
+
+    async def stop(self, timeout: float) -> None:
+        """As `Scheduler.stop`, from any task. `NO_DRAIN` cancels."""
+        await self._lifecycle.stop(timeout)
+
+    async def close(self) -> None:
+        """On trio, in the task that called `open`."""
+        await self._lifecycle.leave_block(NO_DRAIN)
+
+    def start(
+        self,
+        keeper: KeptAttempt,
+        callback: Callable[..., Any],
+        args: tuple[Any, ...],
+        timeout: float | None,
+        due_at: datetime,
+    ) -> bool:
+        """On the loop. False, with nothing done, if it is stopping."""
+        if (session := self._lifecycle.session) is None:
+            return False
+        job = keeper._job = self._build(keeper, callback, args, due_at)
+        options = job._options
+        options.timeout = timeout
+        try:
+            self._requests.add(job, _leave_unfiled)
+        except SchedulerClosedError:
+            return False
+        attempt = session.progress.start(job, job._deadline, options, True, session.runner)
+        if type(attempt) is not Attempt:
+            return False  # Another thread has begun a stop, which will drop the job.
+        attempt.number = keeper.subject.attempt or 1
+        session.runner.start(attempt, None)
+        if timeout is not None or options.place is THREAD:
+            self._table.inbox.ring_from_loop()
+        return True
+
+    def report(
+        self, on_error: OnError, subject: Subject, due_at: datetime, job: object, error: Exception
+    ) -> bool:
+        """Call `on_error(job, error)` as a scheduler would. False if it is too late for that."""
+        session = self._lifecycle.session
+        if session is None or session.report is not None or session.host.thread != get_ident():
+            return False
+        failed = self._build(KeptAttempt(subject, bool, _ignore), on_error, (), due_at)
+        failed._state = FAILED
+        attempt = new_attempt(failed, failed, subject.attempt or 1, session.runner)
+        session.handlers.report(on_error, attempt, job, error, _ignore)
+        return True
+
+    def _build(
+        self,
+        keeper: KeptAttempt,
+        callback: Callable[..., Any],
+        args: tuple[Any, ...],
+        due_at: datetime,
+    ) -> Job[Any]:
+        options = OwnedOptions(callback, {})
+        options.owner, options.keeper, options.name = self._requests, keeper, keeper.subject.name
+        options.on_stop = "drop"  # It goes back to its keeper, so it is no loss.
+        deadline = WallDeadline(due_at, self._table.monotonic())
+        return new_job(callback, args, None, options, None, deadline)
+
+
+def _leave_unfiled(job: Job[Any]) -> None:
+    """It starts at once, and so waits in no timer."""
+
+
+def _ignore() -> None:
+    pass

@@ -1,0 +1,184 @@
+"""Where pending work waits for its time, and how a series gets from one slot to the next."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from math import inf
+from typing import Any
+
+from aiodefer._clock import VirtualClock
+from aiodefer._log import logger
+from aiodefer._policy.slots import LONGEST_CLOCK_STEP, warn_of_displaced, warn_of_rebase
+from aiodefer._state.deadlines import WallDeadline, awaited_instant, to_deadline
+from aiodefer._state.job import Job, Occurrence, Work
+from aiodefer._state.progress import Progress
+from aiodefer._state.series import Series
+from aiodefer._state.states import EXPIRED, PENDING
+from aiodefer._state.table import JobTable
+from aiodefer.timers._heap import HeapTimeline
+from aiodefer.timers._timeline import Timeline, disarm
+
+from .outcomes import Outcomes
+from .stop import Fate, Stop
+
+
+class Filing:
+    """Three timelines: by monotonic time, by wall time, and for what a drain runs at once."""
+
+    def __init__(
+        self, table: JobTable, progress: Progress, outcomes: Outcomes, timers: Timeline[Work]
+    ) -> None:
+        self._table = table
+        self._progress = progress
+        self._outcomes = outcomes
+        self._is_virtual = isinstance(table.clock, VirtualClock)
+        self._in_use = [timers]
+        self._highest_offset = -inf  # Of the wall clock from the monotonic one.
+        self.timers = timers
+        self.wall: HeapTimeline[Work] = HeapTimeline()  # By timestamp, so a step moves nothing.
+        self.flushed: HeapTimeline[Work] = HeapTimeline()
+        self.stop: Stop | None = None
+
+    def file(self, work: Work) -> None:
+        """Put `work` where it should now wait, wherever it was."""
+        if type(work) is Job and type(work._timing) is Series:
+            self._file_series(work, work._timing)
+        elif work._state is PENDING:
+            self._file_under_deadline(work)
+        elif self.stop is not None and self.stop.is_cancelling and isinstance(work, Job):
+            self.stop.cancel(work)  # An exit may have come between its start and its attempt's.
+
+    def begin_stop(self, stop: Stop) -> Iterator[None]:
+        """Put all work to the rules of `stop`, now and whenever it is filed. Yields on the way."""
+        self._in_use += self.wall, self.flushed
+        # A heap, because a wheel's rounding could take a job past the timeout.
+        self.timers, self.wall, self.flushed = HeapTimeline(), HeapTimeline(), HeapTimeline()
+        self.stop = stop
+        for timeline in self._in_use:
+            yield from timeline.clear_in_steps()
+        self._in_use = [self.timers]
+        # By way of the inbox, so that dropping a million jobs does not use up the others' time.
+        for number, jobs in enumerate(self._table.walk_in_steps()):
+            if number:
+                yield
+            works: list[Work] = list(jobs)
+            for job in jobs:
+                if type(series := job._timing) is Series and not stop.is_cancelling:
+                    self._close_series(job, series)
+                    works += series.occurrences
+            self._table.post_all([(work, stop.urgency_of(work)) for work in works])
+
+    def read_wall_clock(self, limit: int) -> None:
+        """Hand work whose instant has come to the monotonic timers."""
+        timestamp = self._table.clock.now().timestamp()
+        offset = timestamp - self._table.monotonic()
+        if offset < self._highest_offset - LONGEST_CLOCK_STEP:
+            self._highest_offset = offset
+            self._rebase_series()
+        self._highest_offset = max(self._highest_offset, offset)
+        for _ in range(limit):
+            if (entry := self.wall.pop_due(timestamp)) is None:
+                return
+            work = entry[2]
+            instant = awaited_instant(awaited := work._deadline)
+            # Otherwise it was retimed, and so posted.
+            if instant is not None and instant.timestamp() == entry[0]:
+                monotonic = self._passed(instant)
+                if self._progress.pin(work, awaited, monotonic):
+                    self.timers.arm(work, monotonic, work._id)
+
+    def take_slot(self, job: Job[Any], series: Series[Occurrence]) -> None:
+        """Decide on the slot that is due."""
+        if series.unstarted is not None:  # If it can no longer run, it must not displace this slot.
+            self._outcomes.expire_if_late(series.unstarted)
+        if job._has_ended():
+            return
+        now, displaced = self._table.monotonic(), series.displaced
+        due, skipped = series.take_slot(now - self.timers.last_tick(now))
+        deadline = WallDeadline(due, self._passed(due)) if isinstance(due, datetime) else due
+        occurrence = self._progress.add_occurrence(job, deadline, skipped)
+        self._table.events.deliver()
+        if occurrence is not None:
+            self.file(occurrence)
+        elif attempt := next((each._attempt for each in series.occurrences if each._attempt), None):
+            warn_of_displaced(attempt.subject, displaced, series.displaced)
+        elif series.lingering:
+            warn_of_displaced(job._subject(), displaced, series.displaced)
+
+    def _file_under_deadline(self, work: Work) -> None:
+        if work._entry is not None:
+            disarm(work)
+        timeline, inbox = self.timers, self._table.inbox
+        if self.stop is not None:
+            fate = self.stop.apply_rules(work)
+            if fate is Fate.DROPPED:
+                inbox.ring_from_loop()
+                return
+            if fate is Fate.FLUSHED:
+                timeline = self.flushed
+        # Another thread may retime it as we read. It then posts the job, or `start` notices.
+        deadline = work._deadline
+        if deadline != inf:
+            timeline.arm(work, deadline, work._id)
+            if deadline < inbox.alarm_at:
+                self._wake_by(deadline)
+        elif (instant := awaited_instant(deadline)) is not None:
+            if instant.timestamp() < self.wall.next_deadline():
+                inbox.ring()
+            self.wall.arm(work, instant.timestamp(), work._id)
+
+    def _wake_by(self, deadline: float) -> None:
+        table = self._table
+        if self.stop is None and not self._is_virtual:
+            table.inbox.set_alarm(deadline, deadline - table.monotonic())
+        else:
+            table.inbox.ring_from_loop()  # It must look again at what it is waiting for.
+
+    def _file_series(self, job: Job[Any], series: Series[Occurrence]) -> None:
+        if job._has_ended():
+            return
+        if self.stop is not None and self.stop.is_cancelling:
+            self.stop.cancel(job)
+            return
+        if (turn := series.next_in_turn()) is not None and turn._entry is None:
+            self.file(turn)
+        if (due := series.next_due()) is not None:
+            self._progress.await_slot(job, to_deadline(due))
+            self._file_under_deadline(job)
+            return
+        disarm(job)
+        if series.has_run_its_course():
+            self._end_series(job, series)
+        elif self.stop is not None and not series.occurrences:
+            self.stop.drop(job)
+
+    def _end_series(self, job: Job[Any], series: Series[Occurrence]) -> None:
+        if not self._progress.end_series(job, series.final_state):
+            return
+        if series.final_state is EXPIRED:
+            subject = job._subject()
+            logger.warning(
+                "%s expired: %r ended without a run", subject, series.trigger, extra=subject.extra
+            )
+        self._table.events.deliver()
+        self._progress.retire_if_done(job)
+
+    def _close_series(self, job: Job[Any], series: Series[Occurrence]) -> None:
+        if series.is_closed:
+            return
+        due, clock = series.next_due(), self._table.clock
+        if due is not None and (
+            due <= clock.now() if isinstance(due, datetime) else due <= clock.monotonic()
+        ):
+            self.take_slot(job, series)
+        self._progress.add_occurrence(job, None, series.close())
+
+    def _rebase_series(self) -> None:
+        for jobs in self._table.walk_in_steps():
+            for job in jobs:
+                if type(series := job._timing) is Series and (seconds := series.slots.rebase()):
+                    warn_of_rebase(job._subject(), seconds)
+                    self.file(job)
+
+    def _passed(self, instant: datetime) -> float:
+        """The monotonic time of an instant that the wall clock has reached."""
+        return min(self._table.anchor.to_monotonic(instant), self._table.monotonic())

@@ -1,0 +1,113 @@
+"""What becomes of work that has not succeeded: another attempt, a report, or a line in the log."""
+
+from functools import partial
+
+from aiodefer._callbacks import contain, fatal_part, is_fatal
+from aiodefer._checks import show
+from aiodefer._log import logger
+from aiodefer._policy.retry import wait_before_retry
+from aiodefer._runtime import Host
+from aiodefer._state.job import Attempt, Failure, Job, Occurrence, Work
+from aiodefer._state.progress import Progress
+from aiodefer._state.states import CLOSED, PENDING
+from aiodefer._state.table import JobTable
+
+from .error_handlers import ErrorHandlers, OnError
+
+
+class Outcomes:
+    def __init__(
+        self,
+        table: JobTable,
+        progress: Progress,
+        host: Host,
+        handlers: ErrorHandlers,
+        on_error: OnError | None,
+    ) -> None:
+        self._table = table
+        self._progress = progress
+        self._host = host
+        self._handlers = handlers
+        self._on_error = on_error
+
+    def record_failure(self, attempt: Attempt, raised: BaseException | None) -> None:
+        """End an attempt that raised, timed out or was interrupted."""
+        if is_exit := raised is not None and is_fatal(raised):
+            self._host.propagate(fatal_part(raised))
+        if attempt.is_interrupted:
+            self._progress.abandon(attempt)
+            log_late_error(attempt, raised)
+            return
+        if attempt.is_timed_out or raised is None:
+            error: Exception = _timeout_error(attempt, raised)
+        else:
+            error = contain(raised, attempt.job.name)
+        keeper, subject = attempt.work._options.keeper, attempt.subject
+        if keeper is not None:
+            keeper.note_failure(error, is_exit=is_exit)
+        wait = None if is_exit else self._wait_before_retry(attempt, error)
+
+        state = self._progress.fail(attempt, error, wait)
+        self._table.events.deliver()
+        if state is None:
+            log_late_error(attempt, error)
+        elif state is PENDING:
+            logger.info("%s will be retried after %s", subject, show(error), extra=subject.extra)
+        elif keeper is not None or (is_exit and not attempt.is_timed_out):
+            self._progress.note_reported(attempt)
+        else:
+            then = partial(self._progress.note_reported, attempt)
+            self._handlers.report(self._on_error, attempt, attempt.job, error, then)
+        if keeper is not None and attempt.is_lingering:
+            logger.warning(
+                "%s has passed its timeout of %g s, but a thread cannot be stopped, so it keeps "
+                "its lease and its key until it returns; have it check cancel_requested",
+                *(subject, attempt.work._options.timeout),
+                extra=subject.extra,
+            )
+
+    def expire_if_late(self, work: Work) -> bool:
+        """Drop pending work that is past its `max_lateness`. False if it is not."""
+        job: Job[object] = work.job if type(work) is Occurrence else work  # type: ignore[assignment]
+        previous, failure = work._attempt, job._outcome
+        if (lateness := self._progress.expire(work)) is None:
+            return False
+        subject = job._subject(1 if previous is None else previous.number + 1)
+        logger.warning(
+            "%s was dropped: it was %.3f s late, and max_lateness is %g s",
+            *(subject, lateness, work._options.max_lateness),
+            exc_info=failure.error if previous is not None and type(failure) is Failure else None,
+            extra=subject.extra,
+        )
+        self._table.events.deliver()
+        if work is job:
+            self._table.retire(job)
+        return True
+
+    def _wait_before_retry(self, attempt: Attempt, error: Exception) -> float | None:
+        if attempt.is_last or self._table.phase is CLOSED:
+            return None
+        try:
+            retry = attempt.work._options.retry
+            return wait_before_retry(retry, attempt.number, error, attempt.subject)
+        except BaseException as exit:
+            self._host.propagate(fatal_part(exit))
+            return None
+
+
+def _timeout_error(attempt: Attempt, cause: BaseException | None) -> TimeoutError:
+    timeout = attempt.work._options.timeout
+    error = TimeoutError(
+        f"job {attempt.job.name!r} did not finish within its timeout of {timeout:g} s"
+    )
+    error.__cause__ = cause  # Its traceback shows where the callback had got to.
+    return error
+
+
+def log_late_error(attempt: Attempt, error: BaseException | None) -> None:
+    """For an error that comes when the attempt has its outcome already. From any thread."""
+    if isinstance(error, Exception):
+        subject = attempt.subject
+        logger.error(
+            "%s raised after it was cut short", subject, exc_info=error, extra=subject.extra
+        )

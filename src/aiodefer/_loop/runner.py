@@ -1,0 +1,201 @@
+"""One attempt, from its admission to its end: in a task, in a thread or inline."""
+
+from collections.abc import Awaitable, Callable
+from contextvars import Context
+from functools import partial
+from inspect import isawaitable
+from threading import get_ident
+from typing import Any
+
+from aiodefer._callbacks import TASK, THREAD, discard
+from aiodefer._runtime import Host, is_loop_running
+from aiodefer._state.job import CURRENT_ATTEMPT, Attempt
+from aiodefer._state.progress import Progress
+from aiodefer._state.states import OPEN
+from aiodefer._state.table import JobTable
+from aiodefer.timers._heap import HeapTimeline
+from aiodefer.timers._timeline import disarm
+
+from .outcomes import Outcomes, log_late_error
+from .pool import Continuation, Pool
+from .threads import Threads
+
+_TASK_NAME = "aiodefer run"
+
+
+class Runner:
+    """The `Executor` of attempts."""
+
+    def __init__(
+        self,
+        table: JobTable,
+        progress: Progress,
+        host: Host,
+        outcomes: Outcomes,
+        max_concurrency: float,
+        max_threads: float,
+    ) -> None:
+        self._table = table
+        self._progress = progress
+        self._host = host
+        self._outcomes = outcomes
+        self._timeouts_armed = 0
+        self.task_pool = Pool(max_concurrency)
+        self.thread_pool = Pool(max_threads, table.lingering)
+        self.threads = Threads(progress, table.inbox, host, self._take_return)
+        self.timeouts: HeapTimeline[Attempt] = HeapTimeline()
+        self.attempts: set[Attempt] = set()  # This also keeps their tasks from being collected.
+        self.continuations: dict[Attempt, Continuation] = {}  # Until their tasks have begun.
+
+    def start(self, attempt: Attempt, pool: Pool | None) -> None:
+        work, table = attempt.work, self._table
+        options = work._options
+        self.attempts.add(attempt)
+        attempt.context = context = Context() if work._context is None else work._context.copy()
+        if pool is not None:
+            attempt.pool = pool
+            pool.free -= 1
+        if options.timeout is not None:
+            self._timeouts_armed += 1
+            self.timeouts.arm(attempt, table.monotonic() + options.timeout, self._timeouts_armed)
+        if table.events.undelivered:
+            table.events.deliver()
+        if options.place is TASK:
+            task = self._host.spawn(self._run_task, attempt, context, options.name or _TASK_NAME)
+            if not attempt.is_over:  # An eager task may be done already.
+                attempt.task = task
+            return
+        assert callable(work._callback)
+        if options.place is THREAD:
+            self.threads.submit(attempt, context, work._callback, work._args)
+        else:
+            self._take_return(attempt, *context.run(_call_inline, attempt, work._callback))
+
+    def resume(self, continuation: Continuation) -> None:
+        """Await what a sync callback returned, now that there is room for a task."""
+        attempt = continuation.attempt
+        attempt.pool = self.task_pool
+        self.task_pool.free -= 1
+        assert attempt.context is not None
+        name = attempt.work._options.name or _TASK_NAME
+        task = self._host.spawn(self._run_task, attempt, attempt.context, name)
+        if not attempt.is_over:
+            attempt.task = task
+
+    def time_out(self, attempt: Attempt) -> None:
+        if not attempt.is_timed_out:
+            attempt.is_timed_out = True
+            self._cut_short(attempt)
+
+    def interrupt(self, attempt: Attempt) -> None:
+        """Cut short an attempt whose job has been cancelled. From any thread."""
+        attempt.is_interrupted = True
+        if self._host.is_dead():
+            self._finish(attempt, None, None)
+        elif get_ident() != self._host.thread:
+            self._host.call_soon(partial(self.interrupt, attempt))
+        else:
+            self._cut_short(attempt)
+
+    def lingering(self) -> list[Attempt]:
+        """Its attempts whose threads have outlived them. From any thread."""
+        return [each for each in self._table.lingering.copy() if each.executor is self]
+
+    def _cut_short(self, attempt: Attempt) -> None:
+        if not attempt.is_in_task:
+            # It has no task, or one that would end without running any code of ours.
+            self._finish(attempt, None, None)
+        elif attempt.task is not None and not attempt.is_cancel_sent:
+            attempt.is_cancel_sent = True  # Once only, so that the callback's cleanup can finish.
+            self._host.cancel(attempt.task)
+
+    async def _run_task(self, attempt: Attempt) -> None:
+        """The whole of an attempt's task. Never raises."""
+        if attempt.is_over:
+            return
+        attempt.is_in_task = True
+        work = attempt.work
+        try:
+            if work._options.place is TASK:
+                CURRENT_ATTEMPT.set(attempt)
+                value = await work._callback(*work._args) if attempt.may_begin() else None  # type: ignore[operator]
+            else:
+                value = await self.continuations.pop(attempt).awaitable
+        except BaseException as error:
+            if isinstance(error, GeneratorExit) and (self._host.is_dead() or not is_loop_running()):
+                return  # The task is being collected, along with its loop.
+            if self._host.is_unwinding() and not (attempt.is_interrupted or attempt.is_timed_out):
+                # The loop cancelled us and the dispatcher alike. Let the dispatcher go first, so
+                # that this counts as an interrupt, and not as a stray cancellation.
+                await self._host.checkpoint()
+            self._finish(attempt, None, error)
+        else:
+            self._finish(attempt, value, None)
+        finally:
+            attempt.is_in_task = False  # If an exit has cut `_finish` short, the stop repeats it.
+
+    def _take_return(self, attempt: Attempt, value: object, error: BaseException | None) -> None:
+        """A sync callback has returned or raised."""
+        if attempt.is_over:
+            discard(value)
+            log_late_error(attempt, error)
+        elif value is not None and isawaitable(value):
+            self._continue_with(attempt, value)
+        else:
+            self._finish(attempt, value, error)
+
+    def _continue_with(self, attempt: Attempt, awaitable: Awaitable[Any]) -> None:
+        self._leave_pool(attempt)
+        continuation = self.continuations[attempt] = Continuation(attempt, awaitable)
+        pool = self.task_pool
+        if pool.has_room() and not pool.backlog.size:
+            self.resume(continuation)
+        else:
+            pool.backlog.arm(continuation, attempt.deadline, attempt.work._id)
+            self._table.inbox.ring_from_loop()
+
+    def _leave_pool(self, attempt: Attempt) -> None:
+        if (pool := attempt.pool) is not None:
+            attempt.pool = None
+            pool.free += 1
+            if pool.backlog.size:
+                self._table.inbox.ring_from_loop()
+
+    def _finish(self, attempt: Attempt, value: object, error: BaseException | None) -> None:
+        if attempt.is_over:
+            return
+        self._leave_pool(attempt)
+        if attempt._entry is not None:
+            disarm(attempt)
+        try:
+            if error is None and not (attempt.is_interrupted or attempt.is_timed_out):
+                self._progress.succeed(attempt, value)
+            else:
+                self._finish_badly(attempt, error)
+        finally:
+            if attempt.is_over:
+                # Each of these leads back to the attempt, and a cycle would outlast the job.
+                attempt.task = attempt.context = attempt.run = None
+                self.attempts.discard(attempt)
+        if self._table.phase is not OPEN or attempt.is_stopping:
+            self._progress.note_task_end()
+
+    def _finish_badly(self, attempt: Attempt, error: BaseException | None) -> None:
+        if (continuation := self.continuations.pop(attempt, None)) is not None:
+            disarm(continuation)
+            discard(continuation.awaitable)
+        # In the job's context, for the sake of log filters and `on_error`.
+        context = Context() if attempt.context is None else attempt.context.copy()
+        context.run(self._outcomes.record_failure, attempt, error)
+        if attempt.is_in_thread and not self._host.is_dead():
+            self.threads.leave_behind(attempt)
+
+
+def _call_inline(
+    attempt: Attempt, callback: Callable[..., Any]
+) -> tuple[object, BaseException | None]:
+    CURRENT_ATTEMPT.set(attempt)
+    try:
+        return (callback(*attempt.work._args) if attempt.may_begin() else None), None
+    except BaseException as error:
+        return None, error

@@ -1,0 +1,104 @@
+"""Listeners, and the events that they hear."""
+
+import inspect
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from aiodefer._callbacks import discard, fatal_part, is_fatal, name_of
+from aiodefer._checks import show
+from aiodefer._log import logger
+
+from .job import Job
+
+EventKind: TypeAlias = Literal[
+    "scheduled", "cancelled", "expired", "started", "succeeded", "failed", "retrying", "skipped"
+]
+
+
+@dataclass(frozen=True)
+class JobEvent:
+    """Something that happened to a job. Later releases may add kinds.
+
+    Attributes:
+        kind: `"scheduled"`, `"cancelled"` or `"expired"` for the job. For each attempt
+            `"started"`, then `"succeeded"`, `"retrying"` or `"failed"` unless it is interrupted.
+            `"skipped"` for a slot that was not run.
+        job: The job, as it is now.
+        error: The attempt's error, for `"retrying"` and `"failed"`.
+    """
+
+    kind: EventKind
+    job: Job[Any]
+    error: Exception | None = None
+
+
+Listener: TypeAlias = Callable[[JobEvent], object]
+
+
+def new_event(kind: EventKind, job: Job[Any], error: Exception | None = None) -> JobEvent:
+    """Goes around the frozen `__init__`, which would double the cost of a listener."""
+    event = object.__new__(JobEvent)
+    fields = event.__dict__
+    fields["kind"], fields["job"], fields["error"] = kind, job, error
+    return event
+
+
+class Events:
+    """Events are queued where they happen, and delivered on the loop in that order."""
+
+    def __init__(self) -> None:
+        self.listeners: dict[object, Listener] = {}
+        self.undelivered: deque[JobEvent] = deque()
+        self.on_fatal: Callable[[BaseException], None] | None = None
+
+    def add_listener(self, listener: Listener) -> Callable[[], None]:
+        if not callable(listener) or inspect.iscoroutinefunction(listener):
+            raise TypeError(
+                f"a listener must be a sync function of one event, not {show(listener)}; "
+                "for async work, have it call scheduler.schedule_threadsafe(0, ...)"
+            )
+        token = object()
+        self.listeners[token] = listener
+
+        def remove() -> None:
+            self.listeners.pop(token, None)
+
+        return remove
+
+    def deliver(self) -> None:
+        """On the loop, without the lock. Events that are queued meanwhile wait their turn."""
+        undelivered, listeners = self.undelivered, self.listeners
+        left = len(undelivered)
+        while left and undelivered:  # A listener's eager task may deliver the rest.
+            left -= 1
+            event = undelivered.popleft()
+            for token in tuple(listeners):
+                if (listener := listeners.get(token)) is None:
+                    continue
+                try:
+                    if (returned := listener(event)) is not None:
+                        _refuse_coroutine(returned)
+                except BaseException as error:
+                    self._contain(error, listener, event)
+
+    def _contain(self, error: BaseException, listener: Listener, event: JobEvent) -> None:
+        if not is_fatal(error):
+            subject = event.job._subject()
+            logger.error(
+                "listener %s failed on the %r event of %s",
+                *(name_of(listener), event.kind, subject),
+                exc_info=error,
+                extra=subject.extra,
+            )
+        elif self.on_fatal is None:
+            raise error
+        else:
+            self.on_fatal(fatal_part(error))
+
+
+def _refuse_coroutine(returned: object) -> None:
+    if inspect.iscoroutine(returned):
+        discard(returned)
+        raise TypeError("a listener must be sync, but this one returned a coroutine")

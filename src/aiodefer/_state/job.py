@@ -1,0 +1,412 @@
+"""A job, the occurrences of its series, and the attempts at either.
+
+These are data, which the table alone changes. `Job` is also the user's handle, so its fields are
+underscored, and its methods ask its `Owner`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Hashable
+from concurrent.futures import Future
+from contextvars import Context, ContextVar
+from datetime import datetime
+from itertools import count
+from types import TracebackType
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, cast
+
+from aiodefer._callbacks import name_of
+from aiodefer._checks import Duration, to_moment
+from aiodefer._clock import Clock, WallAnchor
+from aiodefer._errors import JobCancelledError, JobExpiredError
+from aiodefer._log import Subject
+from aiodefer._options import Options
+from aiodefer._policy import Debounce
+from aiodefer.timers._timeline import TiedTimer, Timer
+
+from .deadlines import WallDeadline, to_monotonic, to_wall
+from .series import Series
+from .states import CANCELLED, EXPIRED, PENDING, RUNNING, JobState
+
+T_co = TypeVar("T_co", covariant=True)
+
+# Its trigger, or else its last delay if it has had one.
+Timing: TypeAlias = "float | Debounce | Series[Occurrence] | None"
+
+_next_id = count(1).__next__
+
+
+class Owner(Protocol):
+    """What a job asks of its table."""
+
+    clock: Clock
+    anchor: WallAnchor
+
+    def cancel(self, job: Job[Any], interrupt: bool) -> bool: ...
+
+    def reschedule(self, job: Job[Any], moment: float | datetime) -> bool: ...
+
+    def reset(self, job: Job[Any]) -> bool: ...
+
+    def wait_for(self, job: Job[Any]) -> Awaitable[None]: ...
+
+    def future_of(self, job: Job[Any]) -> Future[Any]: ...
+
+
+class OwnedOptions(Options):
+    """Options, and the table of their jobs: a slot for that in each job would cost more."""
+
+    __slots__ = ("owner",)
+
+    owner: Owner
+
+
+class Work(Timer):
+    """One call of a callback, with its retries: a one-shot job, or one run of a series."""
+
+    __slots__ = (
+        "_args",
+        "_attempt",
+        "_callback",
+        "_context",
+        "_deadline",
+        "_id",
+        "_options",
+        "_state",
+    )
+
+    _id: int
+    _state: JobState
+    _callback: Callable[..., Any] | str  # Once it has been let go, only its name is left.
+    _args: tuple[Any, ...]
+    _context: Context | None  # None stands for an empty one, and saves its 64 bytes.
+    _options: OwnedOptions
+    _deadline: float
+    _attempt: Attempt | None  # The latest.
+
+    def _let_go(self) -> object:
+        """Give up the user's objects. They are returned, so that the caller says when they die."""
+        call = callback, _, _ = self._callback, self._args, self._context
+        if type(callback) is not str:
+            self._callback, self._args, self._context = name_of(callback), (), None
+        return call
+
+
+class Failure(NamedTuple):
+    """An error, with the traceback that it had before any waiter raised it again."""
+
+    error: Exception
+    traceback: TracebackType | None
+
+
+class Job(Work, Generic[T_co]):
+    """A scheduled callback, or a whole series of runs of one. Made by `Scheduler.schedule`.
+
+    The job goes on whether or not you keep this handle. Its plain methods work from any thread.
+    """
+
+    __slots__ = ("_next", "_outcome", "_previous", "_timing")
+
+    _timing: Timing
+    _outcome: object
+    _next: Job[Any] | None  # Its neighbours in the registry, until it is retired.
+    _previous: Job[Any] | None
+
+    @property
+    def id(self) -> int:
+        """A number that no other job in this process has. Later jobs have larger ones."""
+        return self._id
+
+    @property
+    def name(self) -> str:
+        """The `name` option, or else the callback's qualified name."""
+        if (name := self._options.name) is not None:
+            return name
+        callback = self._callback
+        return callback if isinstance(callback, str) else name_of(callback)
+
+    @property
+    def key(self) -> Hashable | None:
+        """The `key` option."""
+        options = self._options
+        return options.key if options.keeper is None else options.keeper.subject.key
+
+    @property
+    def state(self) -> JobState:
+        """Where the job is in its life."""
+        return self._state
+
+    @property
+    def callback(self) -> Callable[..., Any] | None:
+        """What it calls. None once it has ended, unless a stop reported it."""
+        callback = self._callback
+        return None if isinstance(callback, str) else callback
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        """The callback's arguments. Let go together with the callback."""
+        return self._args
+
+    @property
+    def due_at(self) -> datetime:
+        """When its next run is due, or else when its last one was, in UTC."""
+        return to_wall(self._next_deadline(), self._options.owner.anchor)
+
+    @property
+    def remaining(self) -> float:
+        """Seconds until `due_at`. Zero once that has passed, or the job has ended."""
+        clock, deadline = self._options.owner.clock, self._next_deadline()
+        if self._has_ended() or (self._state is RUNNING and type(self._timing) is not Series):
+            return 0.0
+        if type(deadline) is WallDeadline:
+            return max(0.0, (deadline.instant - clock.now()).total_seconds())
+        return max(0.0, deadline - clock.monotonic())
+
+    def cancel(self, *, interrupt: bool = False) -> bool:
+        """Cancel the job, and say who won the race.
+
+        True means that the job is now cancelled and no attempt will start. A one-shot job that
+        is running answers False and goes on, without further retries, unless `interrupt` is
+        set: that cancels the run as well. A series ends either way.
+
+        For a job without a key, this also works in a signal handler and in `__del__`.
+        """
+        return self._options.owner.cancel(self, interrupt)
+
+    def reschedule(self, when: Duration | datetime) -> bool:
+        """Move the job to a delay from now, or to an aware datetime. False unless it is pending.
+
+        Raises:
+            TypeError: The job is a series.
+        """
+        self._refuse_series("rescheduled")
+        return self._options.owner.reschedule(self, to_moment(when, "when"))
+
+    def reset(self) -> bool:
+        """Start its last delay again, from now, as for an idle timeout. False unless pending.
+
+        Raises:
+            TypeError: The job has had no delay, or is a series.
+        """
+        return self._options.owner.reset(self)
+
+    async def result(self) -> T_co:
+        """Wait for the job to end, and return what its callback returned.
+
+        Any number of tasks may wait, at any time. Cancelling one of them spares the job.
+
+        Raises:
+            JobCancelledError: The job was cancelled.
+            JobExpiredError: The job expired.
+            Exception: Whatever the callback raised.
+        """
+        if not self._has_ended():
+            owner = self._options.owner
+            if (caller := calling_attempt(owner)) is not None and caller.job is self:
+                raise RuntimeError(
+                    f"job {self.name!r} cannot wait for its own result, which would never come; "
+                    "await it from outside the job"
+                )
+            await owner.wait_for(self)
+        if (error := self._error) is not None:
+            raise error
+        return cast(T_co, self._outcome)
+
+    def future(self) -> Future[T_co]:
+        """The outcome of `result()`, for threads. The future cannot be cancelled."""
+        return self._options.owner.future_of(self)
+
+    def __repr__(self) -> str:
+        key = "" if self.key is None else f" key={self.key!r}"
+        due = f" in {self.remaining:.3f}s" if self._state is PENDING else ""
+        return f"<Job {self._id} {self.name!r}{key} {self._state}{due}>"
+
+    @property
+    def _error(self) -> Exception | None:
+        """What `result()` raises, once the job has ended."""
+        last = None
+        if type(outcome := self._outcome) is Failure:
+            last = outcome.error.with_traceback(outcome.traceback)
+        error: Exception
+        if self._state is CANCELLED:
+            error = JobCancelledError(f"job {self.name!r} was cancelled")
+        elif self._state is EXPIRED:
+            error = JobExpiredError(f"job {self.name!r} expired before it could run")
+        else:
+            return last
+        error.__cause__ = last
+        return error
+
+    def _has_ended(self) -> bool:
+        state = self._state
+        return state is not PENDING and state is not RUNNING
+
+    def _subject(self, attempt: int | None = None) -> Subject:
+        keeper = self._options.keeper
+        return Subject(self.name, self.key, self._id, attempt) if keeper is None else keeper.subject
+
+    def _works(self) -> tuple[Work, ...]:
+        """Whatever may have an attempt for this job: itself, or the occurrences of its series."""
+        return tuple(self._timing.occurrences.copy()) if type(self._timing) is Series else (self,)
+
+    def _attempts(self) -> list[Attempt]:
+        """Its attempts that are in progress."""
+        latest = (work._attempt for work in self._works())
+        return [attempt for attempt in latest if attempt is not None and not attempt.is_over]
+
+    def _next_deadline(self) -> float:
+        if type(self._timing) is Series:
+            for work in self._works():
+                if work._state is PENDING:
+                    return work._deadline
+        return self._deadline
+
+    def _sort_key(self) -> tuple[float, int]:
+        return to_monotonic(self._next_deadline(), self._options.owner.anchor), self._id
+
+    def _refuse_series(self, verb: str) -> None:
+        if type(self._timing) is Series:
+            raise TypeError(
+                f"job {self.name!r} follows {self._timing.trigger!r}, and a series cannot be "
+                f"{verb}; schedule it again with a key and on_conflict='replace'"
+            )
+
+
+def new_job(
+    callback: Callable[..., Any],
+    args: tuple[Any, ...],
+    context: Context | None,
+    options: OwnedOptions,
+    timing: Timing,
+    deadline: float,
+) -> Job[Any]:
+    """A job that is in no table yet. A function, since an `__init__` costs twice as much."""
+    job: Job[Any] = Job()
+    job._id = _next_id()
+    job._state = PENDING
+    job._callback = callback
+    job._args = args
+    job._context = context or None
+    job._options = options
+    job._timing = timing
+    job._deadline = deadline
+    job._entry = job._attempt = job._outcome = job._next = None
+    return job
+
+
+class Occurrence(Work, TiedTimer):
+    """One slot's run, with its retries. Users see only its job."""
+
+    __slots__ = ("_serial", "job", "series")
+
+    def __init__(self, job: Job[Any], series: Series[Occurrence], deadline: float) -> None:
+        super().__init__()
+        self.job = job
+        self.series = series
+        self._id = job._id
+        self._state = PENDING
+        self._callback = job._callback
+        self._args = job._args
+        self._context = job._context
+        self._options = job._options
+        self._deadline = deadline
+        self._attempt = None
+
+
+class Attempt(Timer):
+    """One attempt at some work, or one call of `on_error`. As a timer, it awaits its timeout.
+
+    It is admitted, and later `is_over`. The other flags are requests that reach it on the way.
+    Any of them may be set together, none is ever cleared, and an interrupt outranks a timeout.
+    """
+
+    __slots__ = (
+        "context",
+        "deadline",
+        "executor",
+        "is_cancel_sent",
+        "is_in_task",
+        "is_in_thread",
+        "is_interrupted",
+        "is_last",
+        "is_over",
+        "is_stopping",
+        "is_timed_out",
+        "job",
+        "number",
+        "pool",
+        "run",
+        "task",
+        "work",
+    )
+
+    job: Job[Any]
+    work: Work
+    number: int
+    deadline: float
+    executor: Executor
+    is_over: bool
+    is_in_thread: bool  # Its callback is. That can outlast the attempt.
+    is_last: bool  # No retry may follow.
+    is_interrupted: bool
+    is_stopping: bool  # It awaits `stop`, which therefore cannot wait for it.
+
+    # The executor's own, of types that it alone knows.
+    is_timed_out: bool
+    is_in_task: bool  # From its task's first step to its last.
+    is_cancel_sent: bool
+    context: Context | None
+    task: Any
+    pool: Any
+    run: Any  # What `current_run()` has handed out.
+
+    def may_begin(self) -> bool:
+        """Asked last thing before the callback. If not, the attempt has been interrupted."""
+        keeper = self.work._options.keeper
+        if keeper is not None and not keeper.may_begin():
+            self.job.cancel(interrupt=True)
+        return not self.is_interrupted
+
+    @property
+    def is_lingering(self) -> bool:
+        return self.is_over and self.is_in_thread
+
+    @property
+    def subject(self) -> Subject:
+        return self.job._subject(self.number)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.number} of job {self.job._id} {self.job.name!r}>"
+
+
+class Executor(Protocol):
+    """Whatever carries out an attempt."""
+
+    def interrupt(self, attempt: Attempt) -> None:
+        """Cut it short. From any thread."""
+
+
+def new_attempt(job: Job[Any], work: Work, number: int, executor: Executor) -> Attempt:
+    """A function, since an `__init__` costs twice as much."""
+    attempt = Attempt()
+    attempt.job = job
+    attempt.work = work
+    attempt.number = number
+    attempt.deadline = work._deadline
+    attempt.executor = executor
+    attempt._entry = attempt.task = attempt.pool = None
+    attempt.is_over = attempt.is_in_thread = attempt.is_last = attempt.is_in_task = False
+    attempt.is_interrupted = attempt.is_stopping = attempt.is_timed_out = False
+    attempt.is_cancel_sent = False
+    attempt.context = attempt.run = None
+    return attempt
+
+
+CURRENT_ATTEMPT: ContextVar[Attempt | None] = ContextVar("aiodefer.current_run", default=None)
+
+
+def calling_attempt(owner: Owner) -> Attempt | None:
+    """The unfinished attempt of this table that the caller is part of, if any."""
+    attempt = CURRENT_ATTEMPT.get()
+    if attempt is None or attempt.is_over or attempt.job._options.owner is not owner:
+        return None
+    return attempt

@@ -1,0 +1,59 @@
+"""Which jobs share a key, and whose turn it is."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from aiodefer._policy import Debounce
+from aiodefer._policy.conflict import Standing
+
+from .job import Attempt, Job
+from .series import Series
+from .states import PENDING
+
+_SMALL = 1024
+
+
+class Line:
+    """The live jobs of one key. Only the eldest may run, and only while no attempt holds it."""
+
+    __slots__ = ("first_call", "holder", "jobs")
+
+    def __init__(self) -> None:
+        self.jobs: list[Job[Any]] = []
+        self.holder: Attempt | None = None
+        self.first_call = 0.0  # Of the burst that its pending `Debounce` job stands for.
+
+
+class Keys:
+    """The lines of all keys in use. Needs the table's lock."""
+
+    def __init__(self) -> None:
+        self.lines: dict[Hashable, Line] = {}
+        self._peak = 0
+
+    def open(self, key: Hashable) -> Line:
+        line = self.lines[key] = Line()
+        return line
+
+    def close(self, key: Hashable) -> None:
+        lines = self.lines
+        if len(lines) > self._peak:
+            self._peak = len(lines)
+        del lines[key]
+        if self._peak > _SMALL and 8 * len(lines) < self._peak:
+            self.lines, self._peak = dict(lines), 0  # A dict never gives back its table by itself.
+
+    def jobs_of(self, key: Hashable) -> list[Job[Any]]:
+        line = self.lines.get(key)
+        return [] if line is None else line.jobs.copy()
+
+    def holders(self) -> list[Attempt]:
+        return [line.holder for line in self.lines.values() if line.holder is not None]
+
+
+def standing_of(job: Job[Any]) -> Standing:
+    if type(job._timing) is Series:
+        return Standing.SERIES
+    if type(job._timing) is Debounce:
+        return Standing.PENDING_DEBOUNCE if job._state is PENDING else Standing.RUNNING_DEBOUNCE
+    return Standing.PENDING if job._state is PENDING else Standing.RUNNING

@@ -1,0 +1,60 @@
+"""What a callback may know of its own attempt."""
+
+from datetime import datetime
+from typing import Any
+
+from .deadlines import to_wall
+from .job import CURRENT_ATTEMPT, Attempt, Job
+
+
+class Run:
+    """One attempt at a job. A callback gets its own from `current_run()`."""
+
+    __slots__ = ("_attempt",)
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+
+    @property
+    def job(self) -> Job[Any]:
+        """The job that this is an attempt at."""
+        return self._attempt.job
+
+    @property
+    def attempt(self) -> int:
+        """Which attempt this is, from 1."""
+        return self._attempt.number
+
+    @property
+    def due_at(self) -> datetime:
+        """When this attempt was due, in UTC."""
+        return to_wall(self._attempt.deadline, self.job._options.owner.anchor)
+
+    @property
+    def cancel_requested(self) -> bool:
+        """Whether it has timed out or been interrupted. A thread should look, and return."""
+        return self._attempt.is_interrupted or self._attempt.is_timed_out
+
+    def __repr__(self) -> str:
+        return repr(self._attempt)
+
+
+def run_of(attempt: Attempt) -> Run:
+    """The attempt's one `Run`. Most callbacks never ask, so it is made on demand."""
+    run: Run | None = attempt.run
+    if run is None:
+        run = attempt.run = Run(attempt)
+    return run
+
+
+def current_run() -> Run:
+    """The `Run` of the calling callback, on the loop or in a thread.
+
+    Raises:
+        RuntimeError: The caller is no part of a run.
+    """
+    if (attempt := CURRENT_ATTEMPT.get()) is None:
+        raise RuntimeError(
+            "current_run() was called outside a run; call it from a callback that a scheduler runs"
+        )
+    return run_of(attempt)

@@ -1,0 +1,118 @@
+"""Which slots of a series become runs.
+
+A series job waits only for its next slot. Each slot that is to run becomes an occurrence, which
+meets limits, keys, timeouts and retries exactly as a one-shot job does.
+"""
+
+from datetime import datetime
+from typing import Generic, TypeVar
+
+from aiodefer._policy import Recurring
+from aiodefer._policy.slots import Slots
+
+from .states import EXPIRED
+
+T = TypeVar("T")
+
+
+class Series(Generic[T]):
+    """The progress of one series, whose occurrences are of type `T`.
+
+    The table keeps the occurrences and their counts, under its lock. The slots are the loop's,
+    and move without the lock, since a trigger may be the user's code.
+    """
+
+    def __init__(self, trigger: Recurring, slots: Slots) -> None:
+        self.trigger = trigger
+        self.occurrences: dict[T, None] = {}  # The unfinished ones, eldest first.
+        self.unstarted: T | None = None  # The one that has had no attempt yet.
+        self.running = 0
+        self.lingering = 0  # Threads that have outlived their attempt.
+        self.reporting = 0  # Calls of `on_error` that have yet to return.
+        self.displaced = 0  # Slots skipped because of the run that is now unfinished.
+        self.final_state = EXPIRED  # What the job becomes if it ends now.
+        self.is_closed = False  # A stop allows no more slots.
+        self.has_lost_a_run = False  # A stop dropped one that was due, or its retry.
+        self.slots = slots
+        self._jitter = trigger._draw_jitter()
+        self._runs = 0
+        self._is_catching_up = False
+
+    def next_due(self) -> float | datetime | None:
+        """When to call `take_slot`. None if that depends on a run's end, or is never."""
+        if self.is_closed or self._is_used_up():
+            return None
+        if not self._is_busy():
+            self.slots.resume()
+        elif self._is_catching_up:
+            return None
+        return self.slots.due(self._jitter)
+
+    def take_slot(self, past_tick: float) -> tuple[float | datetime | None, int]:
+        """Decide on the slot that is due: its run's time if it gets one, and the slots skipped.
+
+        On a wheel, a slot in the `past_tick` seconds since the last tick is not yet due.
+        """
+        trigger, skipped = self.trigger, 0
+        is_one_waiting = self.unstarted is not None
+        if trigger.missed == "coalesce":
+            skipped = self.slots.catch_up(self._jitter + max(0.0, past_tick - 1e-9))
+        else:
+            # Missed slots stay in the cursor, and leave it one at a time, as runs end.
+            self._is_catching_up = self.slots.is_behind(self._jitter) or (
+                is_one_waiting and trigger.overlap == "allow"
+            )
+            if self._is_catching_up and self._is_busy():
+                return None, 0
+
+        due = self.slots.due(self._jitter)
+        self.slots.step()
+        self._jitter = trigger._draw_jitter()
+        if trigger._skips_slot(is_busy=self._is_busy(), is_one_waiting=is_one_waiting):
+            self.displaced += skipped + 1
+            return None, skipped + 1
+        self.displaced = 0
+        return due, skipped
+
+    def close(self) -> int:
+        """Allow no more slots. Returns how many missed ones will now never run."""
+        self.is_closed = True
+        if not self._is_catching_up or self._is_used_up():
+            return 0
+        return 1 + self.slots.catch_up(self._jitter)
+
+    def add(self, occurrence: T) -> None:
+        self.occurrences[occurrence] = None
+        self.unstarted = occurrence
+
+    def note_start(self, occurrence: T) -> None:
+        self.running += 1
+        if occurrence is self.unstarted:
+            self.unstarted = None
+            self._runs += 1
+
+    def remove(self, occurrence: T) -> None:
+        self.occurrences.pop(occurrence, None)
+        if occurrence is self.unstarted:
+            self.unstarted = None
+
+    def next_in_turn(self) -> T | None:
+        """The one occurrence that may start, if they take turns."""
+        if self.trigger.overlap == "allow" or self.lingering:
+            return None
+        return next(iter(self.occurrences), None)
+
+    def may_start(self, occurrence: T) -> bool:
+        return self.trigger.overlap == "allow" or occurrence is self.next_in_turn()
+
+    def has_run_its_course(self) -> bool:
+        """Whether every run that its trigger asks for is over."""
+        if self.occurrences or self.has_lost_a_run:
+            return False
+        return self._is_used_up() or self.slots.is_spent()
+
+    def _is_used_up(self) -> bool:
+        return self.trigger._is_used_up(self._runs + (self.unstarted is not None))
+
+    def _is_busy(self) -> bool:
+        return bool(self.occurrences or self.lingering)

@@ -1,0 +1,249 @@
+"""A scheduler's jobs, and the steps that every change of one is made of.
+
+    pending --> running --> succeeded | failed
+      |  ^        | |
+      |  +--------+ +-----> cancelled    (back to pending: a retry, or a series between runs)
+      +--> cancelled | expired           (or succeeded | failed, when a series runs out of slots)
+
+A job that has ended is retired once its listeners and `on_error` have heard: it lets go of its
+call, leaves the registry, and wakes its waiters. Callers change jobs through `requests`, and the
+loop through `progress`. The rules for both:
+
+1. A state changes only in `move`, under the lock. Whoever's move succeeds has won the race.
+2. A signal handler or a finalizer may register or cancel a keyless job at any call, so the lock is
+   re-entrant, and a state that was read earlier proves nothing: only a successful move does.
+3. Any call may also raise Ctrl-C. So a change makes no call between its first write and its last,
+   and what must follow from it can be done twice, and is done again after an exception.
+4. The user's objects die outside the lock. Whatever drops one keeps it in a `released` variable.
+5. Only the loop touches timers. Everyone else changes the job and posts it to the inbox.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import islice
+from threading import RLock
+from typing import Any
+
+from aiodefer._clock import Clock, WallAnchor
+
+from .deadlines import awaited_instant
+from .events import EventKind, Events, JobEvent, new_event
+from .inbox import Inbox
+from .job import (
+    Attempt,
+    Job,
+    Occurrence,
+    Work,
+)
+from .keys import Keys, Line
+from .registry import Registry
+from .series import Series
+from .states import (
+    CANCELLED,
+    OPEN,
+    JobState,
+)
+from .statistics import Counters, Statistics
+from .waiters import Waiters
+
+# The longest that a wall-clock job goes without a look at the wall clock.
+WALL_CHECK_INTERVAL = 10.0
+_JOBS_PER_STEP = 1024
+_MAX_UNSORTED_SAMPLES = 1024
+
+
+class JobTable:
+    """It lasts as long as its scheduler, through stops and starts."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+        self.monotonic = clock.monotonic
+        self.anchor = WallAnchor(clock)
+        self.events = Events()
+        self.lingering: set[Attempt] = set()  # Threads that have outlived their attempt.
+        self.lock = RLock()
+        self.waiters = Waiters(self.lock)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.phase = OPEN
+        self.counters = Counters()
+        self.inbox = Inbox(self.lock)
+        self.counts = self.counters.jobs
+        self.registry = Registry()
+        self.keys = Keys()
+        self.unheard: list[Job[Any]] = []  # Cancelled with no loop to tell the listeners on.
+
+    # What every transition is made of. These need the lock.
+
+    def move(
+        self, job: Job[Any], old: JobState, new: JobState, event: JobEvent | None = None
+    ) -> bool:
+        # Python runs handlers and finalizers only at calls, backward jumps and allocations.
+        # There is none between this test and the last line.
+        if job._state is not old:
+            return False
+        job._state = new
+        counts = self.counts
+        counts[old] -= 1
+        counts[new] += 1
+        if event is not None:
+            self.events.undelivered.append(event)
+        return True
+
+    def end(
+        self,
+        job: Job[Any],
+        old: JobState,
+        final: JobState,
+        kind: EventKind | None,
+        attempt: Attempt | None = None,
+    ) -> bool:
+        """Move `job` to a final state and free its key. Closes `attempt` either way."""
+        event = new_event(kind, job) if self.events.listeners and kind else None
+        if (has_won := self.move(job, old, final, event)) and job._options.key is not None:
+            self.leave_line(job)
+        if attempt is not None:
+            self.close_attempt(attempt)
+        return has_won
+
+    def leave_line(self, job: Job[Any]) -> None:
+        key = job._options.key
+        if (line := self.keys.lines.get(key)) is not None:
+            if job in line.jobs:
+                line.jobs.remove(job)
+            self._pass_key_on(key, line)
+
+    def close_attempt(self, attempt: Attempt) -> None:
+        attempt.is_over = True
+        if attempt.is_in_thread:
+            self.lingering.add(attempt)
+            if type(attempt.work) is Occurrence:
+                attempt.work.series.lingering += 1
+        else:
+            self.vacate(attempt)
+
+    def vacate(self, attempt: Attempt) -> None:
+        """Free what `attempt` held besides its place in a pool, now that none of its code runs."""
+        options = attempt.work._options
+        if options.key is not None:
+            line = self.keys.lines.get(options.key)
+            if line is not None and line.holder is attempt:
+                line.holder = None
+                self._pass_key_on(options.key, line)
+        elif options.keeper is not None:
+            options.keeper.note_vacated()
+
+    def _pass_key_on(self, key: Hashable, line: Line) -> None:
+        if line.holder is not None:
+            return
+        if not line.jobs:
+            self.keys.close(key)
+        # A pending job that is in no timer has fallen due, and been waiting for this.
+        elif (job := line.jobs[0])._entry is None or type(job._timing) is Series:
+            self.inbox.post(job)
+
+    def release(self, job: Job[Any]) -> object:
+        released = job._let_go()
+        self.registry.remove(job)
+        job._attempt = None
+        return released
+
+    def record(self, kind: EventKind, job: Job[Any], error: Exception | None = None) -> None:
+        if self.events.listeners:
+            self.events.undelivered.append(new_event(kind, job, error))
+
+    def post(self, work: Work) -> None:
+        is_urgent = self.events.undelivered or (type(work) is Job and type(work._timing) is Series)
+        if is_urgent:
+            self.inbox.ring()
+        self.inbox.post(work, self.needed_by(work._deadline))
+
+    def needed_by(self, deadline: float) -> float:
+        if (instant := awaited_instant(deadline)) is None:
+            return deadline
+        return min(self.anchor.to_monotonic(instant), self.monotonic() + WALL_CHECK_INTERVAL)
+
+    # The rest take the lock themselves.
+
+    def retire(self, job: Job[Any], *, keep_call: bool = False) -> None:
+        """The last step for every job, after its listeners. It can be taken twice."""
+        if job._next is not None:
+            with self.lock:
+                if keep_call:
+                    self.registry.remove(job)
+                    job._attempt = None
+                else:
+                    _released = self.release(job)
+        waiters = self.waiters
+        if waiters.signals or waiters.futures:
+            waiters.notify_ended(job)
+            if not self.registry.one_shots:
+                waiters.notify(self)
+
+    def interrupt_attempts(self, job: Job[Any]) -> None:
+        """Pass on the interrupts that the cancellation of `job` asked for."""
+        for attempt in job._attempts():
+            if attempt.is_interrupted or attempt.work is job:
+                attempt.executor.interrupt(attempt)
+
+    def deliver_early_events(self) -> None:
+        """On a new loop: tell the listeners of what happened while there was none."""
+        with self.lock:
+            jobs, self.unheard = self.unheard, []
+        self.events.deliver()
+        for job in jobs:
+            job._let_go()
+
+    def newest_with_key(self, key: Hashable) -> Job[Any] | None:
+        with self.lock:
+            line = self.keys.lines.get(key)
+            return line.jobs[-1] if line is not None and line.jobs else None
+
+    def live_jobs(self) -> list[Job[Any]]:
+        """Soonest first."""
+        with self.lock:
+            jobs = [job for job in self.registry.walk() if not job._has_ended()]
+        return sorted(jobs, key=Job._sort_key)
+
+    def walk_in_steps(self) -> Iterator[list[Job[Any]]]:
+        """Every job that is not yet retired, a few at a time."""
+        walk = self.registry.walk()
+        try:
+            while True:
+                with self.lock:
+                    some = list(islice(walk, _JOBS_PER_STEP))
+                if not some:
+                    return
+                yield some
+        finally:
+            with self.lock:
+                walk.close()
+
+    def statistics(self) -> Statistics:
+        with self.lock:
+            return self.counters.snapshot()
+
+    def tidy(self) -> None:
+        if len(self.counters.lateness.unsorted) >= _MAX_UNSORTED_SAMPLES:
+            with self.lock:
+                self.counters.lateness.sort()
+
+    def post_all(self, mail: Sequence[tuple[Work, float]]) -> None:
+        with self.lock:
+            for work, needed_by in mail:
+                self.inbox.post(work, needed_by)
+
+    def reset_after_fork(self, *, forget_jobs: bool) -> None:
+        """In a child: the parent's threads are gone, with whatever they held."""
+        self.lock = self.inbox.lock = RLock()
+        self.waiters = Waiters(self.lock)
+        self.lingering = set()
+        if forget_jobs:
+            for job in self.registry.walk():
+                job._state = CANCELLED  # Uncounted: the table starts afresh.
+                self.registry.remove(job)
+            self.events.undelivered.clear()
+            self._start_afresh()
+        else:
+            for attempt in self.keys.holders():
+                self.vacate(attempt)

@@ -1,0 +1,111 @@
+"""Who waits for a job to end, or for all of them."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from aiodefer._log import logger
+from aiodefer._runtime import BaseSignal, Signal
+
+from .job import CURRENT_ATTEMPT, Attempt, Job
+
+
+class Waiters:
+    """Tasks on any loop, and futures. Kept here, so that a job nobody awaits pays nothing.
+
+    A waiter signs up and then checks its condition; a notifier changes the condition and then
+    looks for waiters. One of them always sees the other.
+    """
+
+    def __init__(self, lock: AbstractContextManager[object]) -> None:
+        self._lock = lock
+        self._blocked: dict[object, tuple[Attempt, Callable[[], bool]]] = {}
+        self.signals: dict[object, dict[BaseSignal, None]] = {}  # The inner dict keeps order.
+        self.futures: dict[Job[Any], Future[Any]] = {}
+
+    async def wait(self, subject: object, is_done: Callable[[], bool]) -> None:
+        """Wait until `is_done()`, checking whenever `subject` is notified."""
+        while not is_done():
+            signal = Signal()
+            with self._lock:
+                waiting = self.signals.setdefault(subject, {})
+                waiting[signal] = None
+            try:
+                if not is_done():
+                    with self.blocked_until(is_done):
+                        await signal.wait()
+            finally:
+                with self._lock:
+                    del waiting[signal]
+                    if not waiting:
+                        self.signals.pop(subject, None)
+
+    def future(self, job: Job[Any]) -> Future[Any]:
+        future: Future[Any] = _JobFuture(self)
+        future.set_running_or_notify_cancel()
+        if job._has_ended():
+            _settle(future, job)
+            return future
+        with self._lock:
+            future = self.futures.setdefault(job, future)
+        if job._has_ended():
+            self.notify_ended(job)
+        return future
+
+    def is_watching(self, job: Job[Any], table: object) -> bool:
+        """Whether anyone waits for this job, or for all of its table."""
+        return job in self.signals or table in self.signals or job in self.futures
+
+    def notify(self, subject: object) -> None:
+        with self._lock:
+            signals = list(self.signals.get(subject, {}).copy())
+        for signal in signals:
+            signal.set()
+
+    def notify_ended(self, job: Job[Any]) -> None:
+        if job in self.signals:
+            self.notify(job)
+        if (future := self.futures.pop(job, None)) is None:
+            return
+        try:
+            _settle(future, job)
+        except BaseException:  # A future contains only the ordinary errors of its callbacks.
+            subject = job._subject()
+            logger.exception("a callback of the future of %s failed", subject, extra=subject.extra)
+
+    @contextmanager
+    def blocked_until(self, is_done: Callable[[], bool]) -> Iterator[None]:
+        """Note that the calling run, if there is one, can do nothing until `is_done()`."""
+        if (attempt := CURRENT_ATTEMPT.get()) is not None:
+            self._blocked[token := object()] = attempt, is_done
+        try:
+            yield
+        finally:
+            if attempt is not None:
+                del self._blocked[token]
+
+    def blocked_attempts(self) -> list[Attempt]:
+        """The runs, of any scheduler, that a virtual clock need not wait for."""
+        return [attempt for attempt, is_done in self._blocked.copy().values() if not is_done()]
+
+
+def _settle(future: Future[Any], job: Job[Any]) -> None:
+    if (error := job._error) is None:
+        future.set_result(job._outcome)
+    else:
+        future.set_exception(error)
+
+
+class _JobFuture(Future[Any]):
+    def __init__(self, waiters: Waiters) -> None:
+        super().__init__()
+        self._job_waiters = waiters
+
+    def result(self, timeout: float | None = None) -> Any:
+        with self._job_waiters.blocked_until(self.done):
+            return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        with self._job_waiters.blocked_until(self.done):
+            return super().exception(timeout)
