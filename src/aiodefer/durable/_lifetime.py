@@ -10,6 +10,7 @@ import anyio
 from aiodefer._policy.timescales import Micros
 from aiodefer._runtime import trio_task
 
+from ._borrowed.borrower import Borrower
 from ._rules.row import Row
 from ._store.base import StoreError
 from ._store.thread import StoreThread
@@ -37,6 +38,7 @@ class Lifetime:
         # Two connections, so that listing a million rows cannot hold up the renewal of a lease.
         self.writer = StoreThread(new_store(), settings.clock, self.hear)
         self.reader = StoreThread(new_store(), settings.clock, self.hear)
+        self.borrower = Borrower(self.writer, settings.clock, self.hear)
         self._settings = settings
         self._tasks = tasks
         self._reporter = reporter
@@ -69,6 +71,7 @@ class Lifetime:
         if (draining := self._own_driver()) is not None:
             await draining.stopped()
         await writer.call(lambda store: store.check())
+        await self.borrower.prepare()
         replacements = writer.store.replacements
         if is_worker:
             for declaration in self._tasks.declarations:

@@ -1,7 +1,7 @@
 """What users may ask of a store."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import datetime
 from types import EllipsisType, TracebackType
 from typing import Any, Literal, Self, TypeVar, TypeVarTuple
@@ -14,8 +14,9 @@ from aiodefer._policy.conflict import OnConflict
 from aiodefer._runtime import trio_task
 from aiodefer._state.states import JobState
 
+from ._bulk import Bulk, OwnCommits
 from ._lifetime import Lifetime
-from ._rules.requests import Cancel, Delete, Revive
+from ._rules.requests import Cancel, Change, Delete, Enqueue, Revive
 from ._rules.row import Row, RowState, StoredJob, StoreStatistics
 from ._store.queries import count_rows, find_row, list_rows, newest_live_row
 from ._store.url import StoreUrl, to_store_factory
@@ -88,6 +89,7 @@ class DurableScheduler:
         new_store = to_store_factory(url, schema=schema, migrate=migrate)
         self._lifetime = Lifetime(new_store, settings, self._tasks, self._reporter)
         self._writer, self._reader = self._lifetime.writer, self._lifetime.reader
+        self._borrower = self._lifetime.borrower
 
     @classmethod
     def _on_existing_store(cls, url: str) -> Self:
@@ -166,6 +168,7 @@ class DurableScheduler:
         key: str | None = None,
         on_conflict: OnConflict = "error",
         max_lateness: Duration | None = None,
+        connection: object = None,
     ) -> StoredJob:
         """Store a job. It is committed when this returns, and even if the caller is cancelled.
 
@@ -176,6 +179,8 @@ class DurableScheduler:
             on_conflict: If the key has a pending or recurring job: `"error"`, `"replace"` it, or
                 `"keep"` and return it.
             max_lateness: Drop a run that would start later than this.
+            connection: An async connection or session to the store's database. The job is then
+                stored if and only if its transaction commits, which is left to the caller.
 
         Raises:
             TypeError: The arguments do not fit the task, or would not come back equal.
@@ -183,7 +188,7 @@ class DurableScheduler:
             StoreError: The database could not be used. The job may have been stored.
         """
         enqueue = self._tasks.to_enqueue(when, task, args, key, on_conflict, max_lateness)
-        return self._tasks.snapshot(await self._writer.call(enqueue))
+        return self._tasks.snapshot(await self._request(enqueue, connection))
 
     def schedule_blocking(
         self,
@@ -194,19 +199,56 @@ class DurableScheduler:
         key: str | None = None,
         on_conflict: OnConflict = "error",
         max_lateness: Duration | None = None,
+        connection: object = None,
     ) -> StoredJob:
-        """`schedule` for sync code, in any thread. It blocks until the commit."""
+        """`schedule` for sync code, in any thread, and for a sync `connection`."""
         enqueue = self._tasks.to_enqueue(when, task, args, key, on_conflict, max_lateness)
-        return self._tasks.snapshot(self._writer.call_blocking(enqueue))
+        return self._tasks.snapshot(self._request_blocking(enqueue, connection))
 
-    async def cancel(self, key: str) -> bool:
+    async def schedule_many(
+        self,
+        when: Duration | datetime | Debounce | Recurring,
+        task: Callable[[*Ts], object],
+        rows: Iterable[tuple[*Ts]],
+        *,
+        key: Callable[[*Ts], str] | None = None,
+        on_conflict: OnConflict = "error",
+        connection: object = None,
+    ) -> int:
+        """Store a job for each row of arguments, a chunk at a time, and return how many.
+
+        It stops at the first row that fails. The error gives that row's index and the number of
+        jobs that are stored: those of all earlier rows, or with a `connection` none.
+
+        Args:
+            rows: Any iterable. It is read on the loop, so it should not block.
+            key: Gives a row's key, from its arguments.
+        """
+        any_key = None if key is None else ""
+        pattern = self._tasks.to_enqueue(when, task, None, any_key, on_conflict, None)
+        bulk = Bulk(pattern, self._tasks.by_name[pattern.name].codec, rows, key)
+        if connection is None:
+            own = await OwnCommits.begin(self._writer, self._settings.clock, self._lifetime.hear)
+            return await bulk.store(own, is_atomic=False)
+        async with self._borrower.join(connection) as transaction, transaction.all_or_nothing():
+            return await bulk.store(transaction, is_atomic=True)
+
+    async def cancel(self, key: str, *, connection: object = None) -> bool:
         """Cancel every live job with this key.
 
         Returns False if there is none, or if a one-shot job is running: that run goes on, without
         further retries. A series ends, until it is next declared.
+
+        Args:
+            connection: As for `schedule`. The answer is as of the call, not of the commit.
         """
         check_text(key, "key")
-        return await self._writer.call(Cancel(key=key))
+        return bool(await self._request(Cancel(key=key), connection))
+
+    def cancel_blocking(self, key: str, *, connection: object = None) -> bool:
+        """`cancel` for sync code, in any thread, and for a sync `connection`."""
+        check_text(key, "key")
+        return bool(self._request_blocking(Cancel(key=key), connection))
 
     async def get(self, key: str) -> StoredJob | None:
         """The newest pending or running job with this key."""
@@ -285,6 +327,17 @@ class DurableScheduler:
         traceback: TracebackType | None,
     ) -> None:
         await self._lifetime.leave_block(self.stop, has_failed=error is not None)
+
+    async def _request(self, request: Enqueue | Cancel, connection: object) -> Any:
+        if connection is None:
+            return await self._writer.call(request)
+        return await self._borrower.call(request, connection)
+
+    def _request_blocking(self, request: Enqueue | Cancel, connection: object) -> Any:
+        if connection is None:
+            change: Change[Any] = request
+            return self._writer.call_blocking(change)
+        return self._borrower.call_blocking(request, connection)
 
     def _running(self) -> list[Row]:
         return self._lifetime.running()

@@ -96,11 +96,12 @@ class TaskRegistry:
         self,
         when: object,
         function: Callable[..., Any],
-        args: tuple[Any, ...],
+        args: tuple[Any, ...] | None,
         key: str | None,
         on_conflict: OnConflict,
         max_lateness: Duration | None,
     ) -> Enqueue:
+        """With None as `args`, it is a pattern for many requests, which each bring their own."""
         checked = _check_when(when)
         task = self._task_of(function)
         check_choice(on_conflict, "on_conflict", ON_CONFLICT)
@@ -117,7 +118,7 @@ class TaskRegistry:
         return Enqueue(
             key=key,
             name=task.name,
-            args=task.codec.encode(args),
+            args="" if args is None else task.codec.encode(args),
             when=checked,
             series=series,
             on_conflict=on_conflict,

@@ -4,10 +4,11 @@ A change that refuses does so before it touches a row, so the rest of its batch 
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from aiodefer._checks import show
 from aiodefer._errors import KeyConflictError
@@ -44,12 +45,15 @@ class Change(ABC, Generic[T]):
 
 @dataclass(frozen=True, kw_only=True)
 class Enqueue(Change[Row]):
+    """One that is applied later than it was made has a `called_at`, and may have its job's `id`."""
+
     name: str
     args: str
     when: float | datetime | Debounce | Recurring
     series: str | None
     on_conflict: OnConflict
     max_lateness: Micros | None
+    called_at: Micros | None = None
 
     @property
     def new_rows(self) -> int:
@@ -57,7 +61,7 @@ class Enqueue(Change[Row]):
 
     def apply(self, rows: RowSet) -> Row:
         if self.key is None:
-            return rows.put(self._new_row(rows, rows.new_id()))
+            return rows.put(self.new_row(rows))
         is_debounce = isinstance(self.when, Debounce)
         burst, kept, withdrawn = resolve_conflict(
             self.key, self.on_conflict, is_debounce, _holders(rows, self.key), _standing, _mention
@@ -72,33 +76,47 @@ class Enqueue(Change[Row]):
             for row in rows.with_key(self.key):
                 if row.state == "finished":
                     rows.delete(row)
-        return rows.put_or_forget(self._new_row(rows, rows.new_id()))
+        return rows.put_or_forget(self.new_row(rows))
 
-    def _new_row(self, rows: RowSet, id: int) -> Row:
+    def new_row(self, rows: RowSet) -> Row:
+        id = self.id
+        # A key's jobs are in the order of their ids, so one that was overtaken needs a later id.
+        if id is None or rows.get(id) or any(row.id > id for row in rows.with_key(self.key)):
+            id = rows.new_id()
+        return self._to_row(rows, id)
+
+    def _to_row(self, rows: RowSet, id: int) -> Row:
+        when, called_at = self.when, self._time_of_call(rows)
+        if isinstance(when, float):
+            due_at = rows.after(when) - rows.now + called_at
+        elif isinstance(when, Debounce):
+            due_at = rows.after(when._deadline(0, 0)) - rows.now + called_at
+        else:
+            due_at = to_micros(when) if isinstance(when, datetime) else called_at
         row = Row(
-            *(id, self.name, self.key, self.args, "pending", rows.now),
+            *(id, self.name, self.key, self.args, "pending", due_at),
             max_lateness=self.max_lateness,
+            first_call_at=called_at if isinstance(when, Debounce) else None,
             series=self.series,
         )
-        when = self.when
-        if isinstance(when, float):
-            return row._replace(due_at=rows.after(when))
-        if isinstance(when, datetime):
-            return row._replace(due_at=to_micros(when))
-        if isinstance(when, Debounce):
-            return row._replace(due_at=rows.after(when._deadline(0, 0)), first_call_at=rows.now)
-        return begin_series(row, when, rows.now)
+        return begin_series(row, when, called_at) if isinstance(when, Recurring) else row
 
     def _merge(self, rows: RowSet, burst: Row) -> Row:
         assert isinstance(self.when, Debounce)
         assert burst.first_call_at is not None
         # The token goes on counting, or a worker from an earlier claim could pass for a new one.
-        row = self._new_row(rows, burst.id)._replace(token=burst.token)
+        row = self._to_row(rows, burst.id)._replace(token=burst.token)
         if burst.attempts:
             return row  # Its burst has had a run, so this call begins another.
         began = (burst.first_call_at - rows.now) / span(1)
-        due_at = rows.after(self.when._deadline(began, 0))
+        called = (self._time_of_call(rows) - rows.now) / span(1)
+        due_at = rows.after(self.when._deadline(began, called))
+        if called:  # A later call may have overtaken this one, and its wait must not be cut short.
+            due_at = max(due_at, min(burst.due_at, rows.after(self.when._deadline(began, 0))))
         return row._replace(due_at=due_at, first_call_at=burst.first_call_at)
+
+    def _time_of_call(self, rows: RowSet) -> Micros:
+        return rows.now if self.called_at is None else self.called_at
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,6 +175,40 @@ class Cancel(Change[bool]):
             rows.withdraw(row)
         goes_on = any(row.state == "running" and row.series is None for row in holders)
         return bool(holders) and not goes_on
+
+
+class Answers(NamedTuple):
+    results: list[Any]  # Of the requests before the refused one.
+    kept: int  # How many of those stored nothing, because the key had a job.
+    refusal: KeyConflictError | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class InTurn(Change[Answers]):
+    """Several requests, as far as the first that is refused."""
+
+    key: None = None
+    requests: Sequence[Enqueue | Cancel]
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(request.key for request in self.requests if request.key is not None)
+
+    @property
+    def new_rows(self) -> int:
+        return sum(request.new_rows for request in self.requests)
+
+    def apply(self, rows: RowSet) -> Answers:
+        results: list[Any] = []
+        kept = 0
+        for request in self.requests:
+            earlier = rows.with_key(request.key)
+            try:
+                results.append(request.apply(rows))
+            except KeyConflictError as refusal:
+                return Answers(results, kept, refusal.with_traceback(None))
+            kept += any(row is results[-1] for row in earlier)
+        return Answers(results, kept, None)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,13 +1,16 @@
 """The thread that talks to a store, so that no event loop waits for a database.
 
-Whatever changes queue up during one commit go into the next, together.
+Whatever changes queue up during one commit go into the next, together. Whatever callers have
+committed to the outbox is settled before any of them, and before any other work.
 """
 
 import os
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
+from math import inf
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from aiodefer._clock import Clock
@@ -17,7 +20,8 @@ from aiodefer._policy.timescales import Micros
 from aiodefer._runtime import BaseSignal, Host, Signal, new_host
 from aiodefer.durable._rules.requests import Change, Enqueue
 
-from .base import PATIENCE, RejectedError, Store, StoreError
+from .base import PATIENCE, RejectedError, Store, StoreError, UnsettledError
+from .outbox import settle_outbox
 from .transactions import commit_changes
 
 T = TypeVar("T")
@@ -73,6 +77,7 @@ class StoreThread:
         self._has_thread = False
         self._is_busy = False
         self._linger = _LINGER
+        self._behind_at = -inf  # When it last settled a part of the outbox, and left the rest.
 
     def hold(self, holder: object) -> None:
         """Stay connected between calls, until `let_go(holder)`."""
@@ -96,30 +101,36 @@ class StoreThread:
                     threading.Thread(target=self._serve, name="aiodefer-store", daemon=True).start()
                 except RuntimeError:
                     # As in `atexit`, on some Pythons. To hold up the caller beats losing its job.
-                    self._run([call])
+                    while not self._run([call]):
+                        pass
                     self.store.close()
                     return
                 self._has_thread, self._linger = True, _LINGER
             (self._urgent if urgent else self._queue).append(call)
             self._changed.notify()
 
-    async def call(self, work: Work[T], timeout: float = _CALL_TIMEOUT) -> T:
+    async def call(self, work: Work[T], timeout: float | None = None) -> T:
         """Do `work`. It goes ahead, whole, even if the caller is cancelled."""
-        call, signal = Call(work), Signal()
-        call.waiter = new_host(), signal
+        call = Call(work)
+        host, signal = call.waiter = new_host(), Signal()
         self.submit(call)
         try:
-            await signal.wait_for(timeout)
+            await signal.wait_for(timeout or _CALL_TIMEOUT)
+            while not (call.is_done or timeout) and self._is_catching_up():
+                call.waiter = host, (signal := Signal())
+                if not call.is_done:  # Or else the old signal may have been told.
+                    await signal.wait_for(_CALL_TIMEOUT)
         except BaseException:
             call.on_done = lambda: _log_if_lost(call)
             raise
-        return self._collect(call, timeout)
+        return self._collect(call, timeout or _CALL_TIMEOUT)
 
     def call_blocking(self, work: Work[T]) -> T:
         done = threading.Event()
         call = Call(work, done.set)
         self.submit(call)
-        done.wait(_CALL_TIMEOUT)
+        while not done.wait(_CALL_TIMEOUT) and self._is_catching_up():
+            pass
         return self._collect(call, _CALL_TIMEOUT)
 
     def call_later(self, work: Work[Any]) -> None:
@@ -131,6 +142,10 @@ class StoreThread:
         """Finish what is queued and close the connection. The next call makes another."""
         if self._has_thread:
             await self.call(lambda store: store.close(), timeout)
+
+    def _is_catching_up(self) -> bool:
+        """Whether a long wait is for a big migration or a long outbox, and so is no outage."""
+        return self.store.is_migrating or time.monotonic() < self._behind_at + PATIENCE
 
     def _collect(self, call: Call[T], timeout: float) -> T:
         if not call.is_done:
@@ -147,9 +162,9 @@ class StoreThread:
         while self._wait_for_work():
             self._is_busy = True
             if self._urgent:
-                self._run([self._urgent.popleft()])
-            if batch := self._take_batch():
-                self._run(batch)
+                self._run([self._urgent.popleft()], is_urgent=True)
+            if (batch := self._take_batch()) and not self._run(batch):
+                self._queue.extendleft(reversed(batch))
             self._is_busy = False
 
     def _wait_for_work(self) -> bool:
@@ -181,30 +196,57 @@ class StoreThread:
                 characters += len(work.args) if isinstance(work, Enqueue) else 0
         return batch
 
-    def _run(self, batch: list[Call[Any]]) -> None:
-        for call, answer in zip(batch, self._answer([each.work for each in batch]), strict=True):
+    def _run(self, batch: list[Call[Any]], *, is_urgent: bool = False) -> bool:
+        """False if it must be run again, because a part of a long outbox has had its turn."""
+        works = [call.work for call in batch]
+        answers = self._answer(works)
+        if isinstance(answers[0], UnsettledError):
+            [is_settled] = self._answer([self._settle])
+            if isinstance(is_settled, Exception):
+                answers = _for_each(works, is_settled)
+            elif is_settled or is_urgent:  # Leases cannot wait for the rest.
+                self.store.outbox = "settled" if is_settled else "behind"
+                answers = self._answer(works)
+            else:
+                answers = []
+        self.store.outbox = "unknown"
+        if not answers:
+            return False
+        for call, answer in zip(batch, answers, strict=True):
             call.answer, call.is_done = answer, True
             if call.on_done is not None:
                 call.on_done()
         _wake_waiters(batch)
+        return True
+
+    def _settle(self, store: Store) -> bool:
+        store.outbox = "behind"
+        if not (is_settled := settle_outbox(store, self._clock, self._on_news)):
+            self._behind_at = time.monotonic()
+        return is_settled
 
     def _answer(self, works: list[Any]) -> list[Any]:
         try:
             if not isinstance(works[0], Change):
                 return [works[0](self.store)]
             answers, visible_at = commit_changes(self.store, self._clock, works)
-        except StoreError as error:
-            if not isinstance(error, RejectedError) or len(works) == 1:
-                # New errors, with no way back to the driver's, whose frames hold the password.
-                return [StoreError(*error.args) for _ in works]
         except Exception as error:
-            return [error] * len(works)
+            if not isinstance(error, RejectedError) or len(works) == 1:
+                return _for_each(works, error)
         else:
             if visible_at is not None:
                 self._on_news(visible_at)
             return answers
         # Any one of them may be what the database refused, and it must fail alone.
+        self.store.outbox = "settled"  # Or they would not have come so far.
         return [self._answer([work])[0] for work in works]
+
+
+def _for_each(works: list[Any], error: Exception) -> list[Any]:
+    if isinstance(error, StoreError):
+        # New errors, with no way back to the driver's, whose frames hold the password.
+        return [StoreError(*error.args) for _ in works]
+    return [error] * len(works)
 
 
 def _wake_waiters(batch: list[Call[Any]]) -> None:

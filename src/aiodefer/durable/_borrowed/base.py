@@ -1,0 +1,70 @@
+"""What can be done inside a caller's transaction, whichever the database."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+
+import anyio
+
+from aiodefer._policy.timescales import Micros
+from aiodefer.durable._rules.requests import Answers, Enqueue, InTurn
+from aiodefer.durable._store.base import PATIENCE
+
+from .drivers import Link
+
+# A savepoint of our own lets a call that fails leave nothing, though its caller goes on to commit.
+SAVE = "SAVEPOINT aiodefer"
+KEEP = "RELEASE SAVEPOINT aiodefer"
+UNDO = "ROLLBACK TO SAVEPOINT aiodefer"
+
+
+class CallerTransaction(ABC):
+    """Good for one call of the API. It never ends the transaction.
+
+    Attributes:
+        now: The time of the call.
+        news: When this process's worker should look for what was stored, if that is of any use.
+    """
+
+    def __init__(self, link: Link, now: Micros) -> None:
+        self.now = now
+        self.news: Micros | None = None
+        self._link = link
+
+    @abstractmethod
+    async def apply(self, change: InTurn) -> Answers:
+        """If a request is refused, those before it may have been stored."""
+
+    @abstractmethod
+    async def copy(self, request: Enqueue, payloads: Sequence[str]) -> object:
+        """Store a job for each of `payloads`, as the keyless `request` asks."""
+
+    @asynccontextmanager
+    async def all_or_nothing(self) -> AsyncIterator[None]:
+        link = self._link
+        if not link.is_in_transaction():
+            raise ValueError(
+                "connection commits each statement by itself, so the jobs could not be stored all "
+                "or none; begin a transaction on it first, or leave connection out"
+            )
+        await link.execute(SAVE)
+        try:
+            yield
+        except BaseException:
+            # If this fails, so has the transaction, and the first error says why.
+            with anyio.move_on_after(PATIENCE, shield=True), suppress(Exception):
+                await link.execute(UNDO)
+                await link.execute(KEEP)
+            raise
+        await link.execute(KEEP)
+
+    def _note(self, visible_at: Micros | None) -> None:
+        if visible_at is not None:
+            self.news = visible_at if self.news is None else min(self.news, visible_at)
+
+
+def another_database(label: str, found: str) -> ValueError:
+    return ValueError(
+        f"connection leads to {found}, but the store is at {label}, and a transaction cannot span "
+        "two databases; keep the store in the database of your data, or leave connection out"
+    )

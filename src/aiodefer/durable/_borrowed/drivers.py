@@ -1,0 +1,228 @@
+"""The connections that callers can pass, each reduced to a way of running a statement.
+
+No library is imported here: an object of one can exist only if its caller has imported it. Sync
+drivers get coroutines too, which never suspend, so that all that lies above is written once.
+"""
+
+import sqlite3
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from aiodefer.durable._store.base import StoreError
+from aiodefer.durable._store.statements import Execute
+
+T = TypeVar("T")
+
+# Stands for a parameter in PostgreSQL's statements. Unlike `%s` or `$1`, no name can contain it.
+MARK = "\0"
+
+_LIBRARIES = ("aiosqlite", "asyncpg", "django", "psycopg", "sqlalchemy", "sqlite3")
+_SUPPORTED = (
+    "pass a connection of psycopg 3, asyncpg or sqlite3, a Session or Connection of SQLAlchemy "
+    "(sync or async, on one of those or aiosqlite), or Django's connection"
+)
+
+Run: TypeAlias = Callable[[Callable[[Execute], Any]], Awaitable[Any]]
+
+
+class Link:
+    """A caller's connection.
+
+    Args:
+        raw: The driver's own object, whatever is wrapped around it.
+        execute: For an async driver: runs one statement, and returns its rows.
+        run: For any other: calls a function with a sync way to do so.
+    """
+
+    def __init__(
+        self,
+        raw: Any,
+        *,
+        execute: Callable[..., Awaitable[list[Any]]] | None = None,
+        run: Run | None = None,
+    ) -> None:
+        self._raw = raw
+        self._execute = execute
+        self._run = run
+        self.database: Literal["SQLite", "PostgreSQL"]
+        if _is(raw, "sqlite3", "Connection") or _is(raw, "aiosqlite", "Connection"):
+            self.database = "SQLite"
+        elif _is(raw, "psycopg", "BaseConnection") or _is(raw, "asyncpg", "Connection"):
+            self.database = "PostgreSQL"
+        else:
+            raise TypeError(f"connection runs on {_kind_of(raw)}, an unknown driver; {_SUPPORTED}")
+
+    def is_in_transaction(self) -> bool:
+        if self.database == "SQLite":
+            return bool(self._raw.in_transaction)
+        if _is(self._raw, "asyncpg", "Connection"):
+            return bool(self._raw.is_in_transaction())
+        return bool(self._raw.info.transaction_status.name != "IDLE")
+
+    async def execute(self, sql: str, /, *parameters: object) -> list[Any]:
+        if _is(self._raw, "asyncpg", "Connection"):
+            first, *rest = sql.split(MARK)
+            sql = first + "".join(f"${number}{part}" for number, part in enumerate(rest, 1))
+        elif self.database == "PostgreSQL":
+            sql = sql.replace("%", "%%").replace(MARK, "%s")
+        if self._execute is None:
+            return await self.run(lambda execute: execute(sql, *parameters))
+        with _drivers_errors():
+            return await self._execute(sql, *parameters)
+
+    async def run(self, work: Callable[[Execute], T]) -> T:
+        assert self._run is not None
+        with _drivers_errors():
+            result: T = await self._run(work)
+        return result
+
+
+async def to_link(connection: Any, *, is_blocking: bool) -> Link:
+    adapter = next((each for each in _ADAPTERS if _is(connection, each[0], each[1])), None)
+    if adapter is None:
+        # Not its repr, which may hold a password.
+        raise TypeError(f"connection cannot be {_kind_of(connection)}; {_SUPPORTED}")
+    *_, is_sync, adapt = adapter
+    if is_sync and not is_blocking:
+        raise TypeError(
+            f"connection is {_kind_of(connection)}, which would block the loop; pass an async "
+            "one, or give this one to schedule_blocking or cancel_blocking"
+        )
+    if is_blocking and not is_sync:
+        raise TypeError(
+            f"connection is {_kind_of(connection)}, which a blocking call cannot await; write "
+            "`await jobs.schedule(...)` or `await jobs.cancel(...)`"
+        )
+    with _drivers_errors():
+        return await adapt(connection)
+
+
+def _sync_link(raw: object, execute: Execute) -> Link:
+    async def run(work: Callable[[Execute], T]) -> T:
+        return work(execute)
+
+    return Link(raw, run=run)
+
+
+async def _sqlite3(connection: sqlite3.Connection) -> Link:
+    def execute(sql: str, /, *parameters: object) -> list[Any]:
+        with closing(connection.cursor()) as cursor:
+            cursor.row_factory = None
+            return cursor.execute(sql, parameters).fetchall()
+
+    return _sync_link(connection, execute)
+
+
+# Cursors of our own making, so that the caller's factories play no part. They prepare nothing,
+# which a pooler would mix up.
+
+
+async def _psycopg(connection: Any) -> Link:
+    psycopg = sys.modules["psycopg"]
+
+    def execute(sql: str, /, *parameters: object) -> list[Any]:
+        with psycopg.Cursor(connection, row_factory=psycopg.rows.tuple_row) as cursor:
+            cursor.execute(sql, parameters, prepare=False)
+            return list(cursor) if cursor.description else []
+
+    return _sync_link(connection, execute)
+
+
+async def _async_psycopg(connection: Any) -> Link:
+    psycopg = sys.modules["psycopg"]
+
+    async def execute(sql: str, /, *parameters: object) -> list[Any]:
+        async with psycopg.AsyncCursor(connection, row_factory=psycopg.rows.tuple_row) as cursor:
+            await cursor.execute(sql, parameters, prepare=False)
+            return list(await cursor.fetchall()) if cursor.description else []
+
+    return Link(connection, execute=execute)
+
+
+async def _asyncpg(connection: Any) -> Link:
+    return Link(connection, execute=connection.fetch)
+
+
+async def _django(connection: Any) -> Link:
+    connection.validate_thread_sharing()
+    connection.validate_no_broken_transaction()
+    connection.ensure_connection()
+    raw = connection.connection  # `atomic` begins its transaction there at once.
+    return await (_sqlite3 if isinstance(raw, sqlite3.Connection) else _psycopg)(raw)
+
+
+def _through_sqlalchemy(connection: Any, sql: str, /, *parameters: object) -> list[Any]:
+    """Not around it, since it begins its driver's transaction only at the first statement."""
+    try:
+        result = connection.exec_driver_sql(sql, parameters)
+    except Exception as error:
+        if isinstance(original := getattr(error, "orig", None), sqlite3.Error):
+            raise original from None  # SQLite's statements tell errors apart by their codes.
+        raise
+    return list(result) if result.returns_rows else []
+
+
+async def _sqlalchemy(connection: Any) -> Link:
+    raw = connection.connection.driver_connection
+    return _sync_link(raw, partial(_through_sqlalchemy, connection))
+
+
+async def _async_sqlalchemy(connection: Any) -> Link:
+    async def run(work: Callable[[Execute], Any]) -> Any:
+        return await connection.run_sync(lambda sync: work(partial(_through_sqlalchemy, sync)))
+
+    return Link((await connection.get_raw_connection()).driver_connection, run=run)
+
+
+async def _session(session: Any) -> Link:
+    return await _sqlalchemy(session.connection())
+
+
+async def _async_session(session: Any) -> Link:
+    return await _async_sqlalchemy(await session.connection())
+
+
+# The module, the class, whether it is sync, and its adapter.
+_ADAPTERS: list[tuple[str, str, bool, Callable[[Any], Awaitable[Link]]]] = [
+    ("sqlite3", "Connection", True, _sqlite3),
+    ("psycopg", "Connection", True, _psycopg),
+    ("psycopg", "AsyncConnection", False, _async_psycopg),
+    ("asyncpg", "Connection", False, _asyncpg),
+    ("sqlalchemy.engine", "Connection", True, _sqlalchemy),
+    ("sqlalchemy.orm", "Session", True, _session),
+    ("sqlalchemy.orm", "scoped_session", True, _session),
+    ("sqlalchemy.ext.asyncio", "AsyncConnection", False, _async_sqlalchemy),
+    ("sqlalchemy.ext.asyncio", "AsyncSession", False, _async_session),
+    ("sqlalchemy.ext.asyncio", "async_scoped_session", False, _async_session),
+    ("django.utils.connection", "ConnectionProxy", True, _django),
+    ("django.db.backends.base.base", "BaseDatabaseWrapper", True, _django),
+]
+
+
+def _is(value: object, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _kind_of(value: object) -> str:
+    return f"a {type(value).__module__}.{type(value).__qualname__}"
+
+
+@contextmanager
+def _drivers_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        origins = {kind.__module__.partition(".")[0] for kind in type(error).__mro__}
+        original = getattr(error, "orig", None) or error  # SQLAlchemy's text has the parameters.
+        # Class 40 asks for the whole transaction again, and the caller knows it by its type.
+        must_repeat = str(getattr(original, "sqlstate", "")).startswith("40")
+        if must_repeat or origins.isdisjoint(_LIBRARIES):
+            raise
+        reason = str(original).strip().partition("\n")[0]
+        raise StoreError(
+            f"cannot use the connection that was passed: {reason}; it must be open, be allowed to "
+            "write to the store, and have no transaction that has failed"
+        ) from error

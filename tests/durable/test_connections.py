@@ -1,0 +1,209 @@
+"""`connection=`, with each driver: commits, rollbacks, savepoints and bad connections."""
+
+import shutil
+import sqlite3
+import subprocess
+import sys
+from contextlib import AsyncExitStack, closing
+
+import psycopg
+import pytest
+
+from aiodefer import KeyConflictError
+from aiodefer.durable import DurableScheduler, StoreError
+
+from .callers import EVERY_DRIVER, POSTGRES, connect
+from .databases import Postgres, Sqlite
+from .support import ONE_LOOP, at, recorder
+
+pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
+
+each_driver = pytest.mark.parametrize(("db", "driver"), EVERY_DRIVER, indirect=["db"])
+
+
+async def stored(jobs):
+    return sorted(job.args[0] for job in await jobs.jobs())
+
+
+@each_driver
+async def test_a_change_shares_the_fate_of_its_transaction(db, driver, jobs, clock):
+    note, runs = recorder(jobs, clock)
+    async with connect(db, driver) as caller:
+        # There is no store yet, and ours is the first statement.
+        async with caller.transaction(commit=False):
+            await caller.schedule(jobs, 5, note, "rolled back")
+            await caller.schedule(jobs, 5, note, "rolled back", key="a")
+        assert await stored(jobs) == []
+
+        async with caller.transaction():
+            plain = await caller.schedule(jobs, 5, note, "100% plain ü")
+            keyed = await caller.schedule(jobs, 6, note, "keyed", key="it's :a %s $1")
+            async with caller.transaction(commit=False):
+                await caller.schedule(jobs, 5, note, "undone")
+                await caller.schedule(jobs, 5, note, "undone", key="b")
+                assert await caller.cancel(jobs, keyed.key)
+            async with caller.transaction():
+                nested = await caller.schedule(jobs, 7, note, "nested", key="b")
+            with pytest.raises(KeyConflictError):
+                await caller.schedule(jobs, 5, note, "refused", key="b")
+            assert await stored(jobs) == []
+        assert await jobs.jobs() == [plain, keyed, nested]
+        assert plain.due_at == at(5)
+
+        async with caller.transaction(commit=False):
+            assert await caller.cancel(jobs, "b")
+        assert await jobs.get("b") == nested
+        async with caller.transaction():
+            assert await caller.cancel(jobs, "b")
+            assert not await caller.cancel(jobs, "b")
+
+    async with jobs:
+        await clock.advance(10)
+    assert runs == [(5, "100% plain ü"), (6, "keyed")]
+
+
+@each_driver
+async def test_a_connection_that_cannot_be_used_is_refused(db, driver, jobs, clock):
+    note, _ = recorder(jobs, clock)
+    async with connect(db, driver) as caller:
+        if driver.startswith("async"):
+            with pytest.raises(TypeError, match="cannot await"):
+                jobs.schedule_blocking(0, note, 1, connection=caller.connection)
+        else:
+            with pytest.raises(TypeError, match="schedule_blocking"):
+                await jobs.schedule(0, note, 1, connection=caller.connection)
+        if db.kind == "postgres":
+            async with caller.transaction(commit=False):
+                with pytest.raises(Exception, match="division by zero"):
+                    await caller.execute("SELECT 1 / 0")
+                with pytest.raises(StoreError, match="transaction is aborted"):
+                    await caller.schedule(jobs, 0, note, 1)
+        if "session" not in driver and driver != "django":  # Those connect again.
+            await caller.close()
+            with pytest.raises(StoreError, match="closed"):
+                await caller.schedule(jobs, 0, note, 1)
+    assert await stored(jobs) == []
+
+
+@pytest.mark.parametrize("thing", ["postgresql://me:secret@host/db", 7, False, sqlite3.connect])
+async def test_an_unknown_kind_of_object_is_refused(sqlite, clock, thing):
+    jobs = DurableScheduler(sqlite.url)
+    note, _ = recorder(jobs, clock)
+    with pytest.raises(TypeError, match=r"connection cannot be .* psycopg 3") as caught:
+        await jobs.schedule(0, note, connection=thing)
+    assert "secret" not in str(caught.value)
+    assert not sqlite.path.exists()
+
+
+async def test_another_database_is_refused_and_its_transaction_goes_on(
+    sqlite, cluster, pooled, clock, tmp_path
+):
+    on_file, on_server = DurableScheduler(sqlite.url), DurableScheduler(pooled.url)
+    async with on_file:
+        pass
+    shutil.copy(sqlite.path, tmp_path / "copy.db")
+    others = [(Sqlite(tmp_path / "copy.db"), "sqlite3"), (Postgres(cluster.url()), "psycopg")]
+    for jobs in (on_file, on_server):
+        note, _ = recorder(jobs, clock)
+        for other, driver in others:
+            async with connect(other, driver) as caller, caller.transaction():
+                with pytest.raises(ValueError, match="cannot span two databases"):
+                    await caller.schedule(jobs, 0, note, 1)
+                await caller.execute("SELECT 1")
+        assert await stored(jobs) == []
+        await jobs.stop()
+
+
+async def test_the_store_is_found_whatever_the_search_path(cluster, pooled, clock):
+    name = psycopg.conninfo.conninfo_to_dict(pooled.url)["dbname"]
+    pooled.execute('CREATE SCHEMA "50% :odd $1"')
+    pooled.execute(f'ALTER DATABASE {name} SET search_path = "50% :odd $1"')
+    direct = Postgres(cluster.url(name))
+    for options in ({}, {"schema": "queue"}):
+        async with DurableScheduler(direct.url, worker=False, **options) as jobs:
+            note, _ = recorder(jobs, clock)
+            for driver in ("session", "asyncpg"):
+                async with connect(direct, driver) as caller, caller.transaction():
+                    await caller.execute("SET search_path = public")
+                    await caller.schedule(jobs, 0, note, driver)
+                    await caller.schedule(jobs, 0, note, driver, key=driver)
+            assert await stored(jobs) == ["asyncpg", "asyncpg", "session", "session"]
+
+
+async def test_every_driver_works_through_pgbouncer(pooled, clock):
+    drivers = [each for each in POSTGRES if not each.endswith("+asyncpg")]
+    async with DurableScheduler(pooled.url, worker=False) as jobs:
+        note, _ = recorder(jobs, clock)
+        for driver in drivers:
+            async with connect(pooled, driver) as caller:
+                for _ in range(7):  # Past the count at which psycopg would prepare a statement.
+                    async with caller.transaction():
+                        await caller.schedule(
+                            jobs, 0, note, driver, key=driver, on_conflict="replace"
+                        )
+        assert await stored(jobs) == sorted(drivers)
+
+        # Callers hold all of the pool, so a call that needed a connection of its own would hang.
+        async with AsyncExitStack() as stack:
+            callers = [await stack.enter_async_context(connect(pooled, "psycopg")) for _ in "abc"]
+            for caller in callers:
+                await stack.enter_async_context(caller.transaction())
+            for caller, driver in zip(callers, drivers, strict=False):
+                assert await caller.cancel(jobs, driver)
+        assert await stored(jobs) == sorted(drivers[3:])
+
+
+async def test_a_connection_that_commits_each_statement_stores_at_once(db, jobs, clock):
+    note, _ = recorder(jobs, clock)
+    with closing(db.connect()) as connection:
+        job = jobs.schedule_blocking(5, note, 1, key="a", connection=connection)
+        assert await jobs.get("a") == job
+        assert jobs.cancel_blocking("a", connection=connection)
+        assert await jobs.get("a") is None
+    jobs.schedule_blocking(5, note, 1, key="a")
+    assert [jobs.cancel_blocking("a"), jobs.cancel_blocking("a")] == [True, False]
+
+
+@pytest.mark.parametrize("commit", [True, False])
+async def test_on_sqlite_the_first_use_can_be_under_the_write_lock(sqlite, clock, commit):
+    jobs = DurableScheduler(sqlite.url)
+    note, _ = recorder(jobs, clock)
+    sqlite.execute("CREATE TABLE orders (id)")
+    async with connect(sqlite, "sqlite3") as caller, caller.transaction(commit=commit):
+        await caller.execute("INSERT INTO orders VALUES (1)")
+        await caller.schedule(jobs, 0, note, 1)
+    assert await stored(jobs) == [1] * commit
+    assert sqlite.execute("SELECT id FROM orders") == [(1,)] * commit
+
+
+async def test_on_sqlite_no_store_is_made_without_leave_to_migrate(sqlite, clock):
+    jobs = DurableScheduler(sqlite.url, migrate=False)
+    note, _ = recorder(jobs, clock)
+    async with connect(sqlite, "sqlite3") as caller, caller.transaction():
+        with pytest.raises(StoreError, match="aiodefer migrate"):
+            await caller.schedule(jobs, 0, note, 1)
+    assert sqlite.layout() == []
+
+
+async def test_a_failure_to_serialize_reaches_the_caller_as_it_is(postgres, clock):
+    async with DurableScheduler(postgres.url, worker=False) as jobs:
+        note, _ = recorder(jobs, clock)
+        postgres.execute(
+            "CREATE FUNCTION clash() RETURNS trigger LANGUAGE plpgsql"
+            " AS 'BEGIN RAISE serialization_failure; END';"
+            "CREATE TRIGGER clash BEFORE INSERT ON aiodefer_jobs EXECUTE FUNCTION clash()"
+        )
+        async with connect(postgres, "psycopg") as caller, caller.transaction(commit=False):
+            with pytest.raises(psycopg.errors.SerializationFailure):
+                await caller.schedule(jobs, 0, note, 1)
+
+
+async def test_no_driver_is_imported_unless_it_is_passed(sqlite):
+    program = f"""
+import sqlite3, sys
+from aiodefer.durable import DurableScheduler
+connection = sqlite3.connect({str(sqlite.path)!r})
+DurableScheduler({sqlite.url!r}).cancel_blocking("a", connection=connection)
+print(*sys.modules.keys() & {{"aiosqlite", "asyncpg", "django", "psycopg", "sqlalchemy"}})
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "\n"

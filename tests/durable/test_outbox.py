@@ -1,0 +1,232 @@
+"""Keys inside callers' transactions, which on PostgreSQL are settled after the commit."""
+
+import json
+import logging
+
+import pytest
+
+from aiodefer import Cron, Debounce, Every, KeyConflictError, Retry
+from aiodefer.durable import DurableScheduler
+
+from .callers import connect
+from .support import ONE_LOOP, at, eventually, recorder
+
+pytestmark = pytest.mark.anyio
+
+on_postgres = pytest.mark.parametrize("db", ["postgres"], indirect=True)
+one_loop = pytest.mark.parametrize(*ONE_LOOP)
+
+
+@pytest.fixture
+async def caller(db):
+    async with connect(db, "sqlite3" if db.kind == "sqlite" else "psycopg") as caller:
+        yield caller
+
+
+@pytest.fixture
+async def other(db):
+    async with connect(db, "psycopg") as other:
+        yield other
+
+
+async def test_a_transaction_sees_its_own_requests(jobs, clock, caller):
+    note, runs = recorder(jobs, clock)
+    async with caller.transaction():
+        await caller.schedule(jobs, 0, note, "cancelled", key="a")
+        assert await caller.cancel(jobs, "a")
+        first = await caller.schedule(jobs, at(1), note, "kept", key="b")
+        assert await caller.schedule(jobs, 0, note, "ignored", key="b", on_conflict="keep") == first
+        await caller.schedule(jobs, 0, note, "replaced", key="c")
+        last = await caller.schedule(jobs, 2, note, "last", key="c", on_conflict="replace")
+        await caller.schedule(jobs, 0, note, "too late", key="d", max_lateness=0.25)
+    await clock.advance(0.5)
+    async with jobs:
+        await clock.advance(0)
+        assert await jobs.jobs() == [first, last]
+        await clock.advance(5)
+    assert runs == [(1, "kept"), (2, "last")]
+
+
+async def test_delays_bursts_and_series_count_from_the_call(jobs, clock, caller):
+    note, runs = recorder(jobs, clock)
+    async with caller.transaction():
+        await caller.schedule(jobs, 10, note, "plain")
+        await caller.schedule(jobs, 11, note, "keyed", key="a")
+        await caller.schedule(jobs, Every(12, times=2), note, "every")
+        await caller.schedule(jobs, Every(60, first=13, times=1), note, "first", key="first")
+        await caller.schedule(jobs, Cron("* * * * *", times=1), note, "cron", key="cron")
+        ids = set()
+        for call in range(3):
+            for key, trigger in ("burst", Debounce(7)), ("capped", Debounce(7, max_wait=8)):
+                ids.add((await caller.schedule(jobs, trigger, note, key, call, key=key)).id)
+            await clock.advance(1)
+        await clock.advance(3)
+    assert len(ids) == 2
+    async with jobs:
+        await clock.advance(100)
+    assert runs == [
+        *[(8, "capped", 2), (9, "burst", 2), (10, "plain"), (11, "keyed"), (12, "every")],
+        *[(13, "first"), (24, "every"), (60, "cron")],
+    ]
+
+
+@one_loop
+@pytest.mark.parametrize("key", [None, "a"])
+async def test_a_worker_hears_of_a_commit_without_polling(db, clock, caller, key):
+    jobs = DurableScheduler(db.url, poll_interval=3600)
+    note, runs = recorder(jobs, clock)
+    async with jobs:
+        for count in (1, 2):  # The first may be found as the worker starts to listen.
+            async with caller.transaction():
+                await caller.schedule(jobs, 0, note, key=key)
+            await eventually(lambda: len(runs) == count and not db.count())  # noqa: B023
+
+
+@on_postgres
+@one_loop
+async def test_every_call_sees_what_was_committed(jobs, clock, caller):
+    note, _ = recorder(jobs, clock)
+
+    async def commit(key):
+        async with caller.transaction():
+            return await caller.schedule(jobs, 5, note, key=key)
+
+    assert await commit("get") == await jobs.get("get")
+    assert await commit("jobs") in await jobs.jobs()
+    await commit("statistics")
+    assert (await jobs.statistics()).pending == 3
+    assert await jobs.delete((await commit("delete")).id)
+    assert await jobs.cancel((await commit("cancel")).key)
+    for schedule in (jobs.schedule, lambda *args, key: jobs.schedule_many(5, note, [()], key=str)):
+        key = (await commit("" if schedule != jobs.schedule else "schedule")).key
+        with pytest.raises(KeyConflictError):
+            await schedule(5, note, key=key)
+
+
+@on_postgres
+async def test_an_open_transaction_delays_nobody_even_on_its_key(jobs, clock, caller, other):
+    note, runs = recorder(jobs, clock)
+    async with jobs:
+        await jobs.schedule(1, note, "before", key="a")
+        async with caller.transaction():
+            assert await caller.cancel(jobs, "a")
+            await caller.schedule(jobs, 0, note, "slow", key="a")
+            await caller.schedule(jobs, 0, note, "slow and plain")
+            await clock.advance(1)
+            await jobs.schedule(1, note, "beside", key="a")
+            await clock.advance(1)
+            async with other.transaction():
+                await other.schedule(jobs, 1, note, "other", key="a")
+            await clock.advance(1)
+            assert runs == [(1, "before"), (2, "beside"), (3, "other")]
+        await clock.advance(0)
+    assert sorted(runs[3:]) == [(3, "slow"), (3, "slow and plain")]
+
+
+@on_postgres
+@one_loop
+async def test_a_conflict_that_arises_later_fails_the_new_job(jobs, clock, caller, caplog):
+    note, runs = recorder(jobs, clock)
+    async with caller.transaction():
+        loser = await caller.schedule(jobs, 1, note, "loser", key="a")
+        winner = await jobs.schedule(2, note, "winner", key="a")
+    [failed] = await jobs.jobs("failed")
+    assert (failed.id, failed.args) == (loser.id, ("loser",))
+    assert failed.last_error.startswith("KeyConflictError")
+    assert f"with id {winner.id}" in failed.last_error
+    assert "key was taken before its commit" in caplog.text
+    async with jobs:
+        await clock.advance(3)
+        assert await jobs.retry(loser.id)
+        await clock.advance(0)
+    assert runs == [(2, "winner"), (3, "loser")]
+
+
+@on_postgres
+@one_loop
+async def test_a_job_that_was_overtaken_takes_its_place_behind(jobs, clock, caller):
+    runs = []
+
+    @jobs.task("flaky", retry=Retry(2, backoff=1, randomize=False))
+    async def flaky(label: str):
+        runs.append(label)
+        await clock.sleep(1)
+        if len(runs) == 1:
+            raise OSError
+
+    async with jobs:
+        async with caller.transaction():
+            await caller.schedule(jobs, 0, flaky, "called first", key="a")
+            await jobs.schedule(0, flaky, "committed first", key="a")
+            await clock.advance(0)
+        assert (await jobs.get("a")).args == ("called first",)
+        await clock.advance(10)
+    assert runs == ["committed first", "committed first", "called first"]
+
+
+@on_postgres
+@one_loop
+async def test_an_overtaken_call_cuts_no_wait_short(jobs, clock, caller):
+    note, _ = recorder(jobs, clock)
+    async with caller.transaction():
+        await caller.schedule(jobs, Debounce(10), note, key="a")
+        await clock.advance(4)
+        later = await jobs.schedule(Debounce(10), note, key="a")
+        await clock.advance(1)
+    assert await jobs.jobs() == [later]
+
+
+@on_postgres
+@one_loop
+async def test_nothing_is_claimed_until_a_long_outbox_is_settled(db, jobs, clock):
+    note, runs = recorder(jobs, clock)
+    async with jobs, connect(db, "async-psycopg") as caller:
+        async with caller.transaction():
+            await caller.schedule(jobs, 0, note, "cancelled", key="a")
+            rows = ((number,) for number in range(1100))
+            await jobs.schedule_many(60, note, rows, key=str, connection=caller.connection)
+            await caller.cancel(jobs, "a")
+            await caller.schedule(jobs, 0, note, "last", key="b")
+        await clock.advance(0)
+        assert runs == [(0, "last")]
+        assert (await jobs.statistics()).pending == 1100
+
+
+def request(**changes):
+    sound = {"name": "note", "args": "[]", "when": 0, "series": None, "on_conflict": "error"}
+    return json.dumps({"schedule": sound | {"max_lateness": None} | changes})
+
+
+DAMAGED = [
+    *("", "{", "[]", "{}", '{"explode": {}}', '{"cancel": {"id": "x"}}', '{"schedule": 1}'),
+    *(request(when=each) for each in ("soon", "2030-01-01", 1e300, None, {"wait": -1})),
+    *(request(name=None), request(args=[]), request(name="\0"), request(series="{}")),
+    *(request(on_conflict="merge"), request(max_lateness="1"), request(called_at="now")),
+    request(unheard_of=1),
+]
+
+
+@on_postgres
+@one_loop
+async def test_a_damaged_or_refused_entry_stops_nothing(db, jobs, clock, caller, caplog):
+    note, runs = recorder(jobs, clock)
+    async with jobs:
+        db.refuse_key("refused")
+        async with caller.transaction():
+            await caller.schedule(jobs, 1, note, "before", key="a")
+            for text in [*DAMAGED, request(args='["by hand"]', when=2)]:
+                await caller.call(
+                    caller.connection.execute,
+                    "INSERT INTO aiodefer_outbox VALUES (nextval('aiodefer_job_ids'), 'b', $1)",
+                    [text],
+                )
+            await caller.schedule(jobs, 1, note, "refused", key="refused")
+            await caller.schedule(jobs, 3, note, "after", key="b", on_conflict="keep")
+            await caller.schedule(jobs, 3, note, "after", key="c")
+        await clock.advance(5)
+        *damaged, refused = await jobs.jobs("failed")
+    assert runs == [(1, "before"), (2, "by hand"), (3, "after")]
+    assert [job.args for job in damaged] == [("b", text) for text in DAMAGED]
+    assert "violates check constraint" in refused.last_error
+    assert [each.levelno for each in caplog.records] == [logging.WARNING] * (len(DAMAGED) + 1)
+    assert db.execute("SELECT * FROM aiodefer_outbox") == []
