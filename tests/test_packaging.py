@@ -25,7 +25,9 @@ PUBLIC_NAMES = {
         JobEvent JobExpiredError JobState KeyConflictError Retry Run Scheduler SchedulerClosedError
         SchedulerFullError Statistics StopReport SystemClock current_run
     """,
-    "aiodefer.durable": "DurableScheduler StoreError StoredJob",
+    "aiodefer.durable": """
+        DurableScheduler JobFailedError StoreError StoreStatistics StoredJob StoredRun
+    """,
     "aiodefer.integrations.aiohttp": "get_scheduler setup",
     "aiodefer.integrations.fastapi": "SchedulerDep get_scheduler lifespan",
     "aiodefer.integrations.prometheus": "SchedulerCollector",

@@ -106,7 +106,7 @@ def _connect_sync(db, driver):
     if driver == "django":
         return _django(db)
     sqlalchemy = pytest.importorskip("sqlalchemy")
-    engine = sqlalchemy.create_engine(_url(db, "psycopg"), poolclass=sqlalchemy.NullPool)
+    engine = sqlalchemy.create_engine(**_engine_options(db), poolclass=sqlalchemy.NullPool)
     if driver == "session":
         return _sqlalchemy(pytest.importorskip("sqlalchemy.orm").Session(engine))
     return _sqlalchemy(engine.connect())
@@ -167,7 +167,7 @@ async def _connect_async(db, driver, stack):
     if driver.endswith("+asyncpg"):
         options = {"url": "postgresql+asyncpg://", "async_creator": partial(_asyncpg, db)}
     else:
-        options = {"url": _url(db, "psycopg").replace("sqlite:", "sqlite+aiosqlite:")}
+        options = _engine_options(db, "sqlite+aiosqlite:")
     engine = alchemy.create_async_engine(**options)
     stack.push_async_callback(engine.dispose)
     it = alchemy.AsyncSession(engine) if "session" in driver else await engine.connect()
@@ -184,5 +184,8 @@ async def _asyncpg(db):
     )
 
 
-def _url(db, driver):
-    return db.url.replace("postgresql:", f"postgresql+{driver}:")
+def _engine_options(db, sqlite_scheme="sqlite:"):
+    if db.kind == "sqlite":
+        return {"url": db.url.replace("sqlite:", sqlite_scheme)}
+    url = db.url.replace("postgresql:", "postgresql+psycopg:")
+    return {"url": url, "connect_args": {"prepare_threshold": None}}  # For PgBouncer.

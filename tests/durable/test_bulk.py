@@ -50,14 +50,14 @@ async def test_it_streams_and_lets_other_commits_pass(db, jobs, clock, count):
     seen = []
 
     def rows():
-        for number in range(35):
+        for number in range(36):
             if number % 10 == 5:
                 seen.append(db.count())
                 jobs.schedule_blocking(at(9), count, -1)
                 clock.jump(1)
             yield (number,)
 
-    assert await jobs.schedule_many(9, count, rows()) == 35
+    assert await jobs.schedule_many(9, count, rows()) == 36
     assert seen == [0, 11, 22, 33]
     assert {job.due_at for job in await jobs.jobs()} == {at(9)}
 

@@ -7,8 +7,17 @@ try:
 except ImportError as error:
     raise _missing_extra("aiodefer.durable", "pydantic", "durable") from error
 
-from ._rules.row import StoredJob
+from ._history import JobFailedError
+from ._rules.row import StoredJob, StoreStatistics
+from ._rules.runs import StoredRun
 from ._scheduler import DurableScheduler
 from ._store.base import StoreError
 
-__all__ = ["DurableScheduler", "StoreError", "StoredJob"]
+__all__ = [
+    "DurableScheduler",
+    "JobFailedError",
+    "StoreError",
+    "StoreStatistics",
+    "StoredJob",
+    "StoredRun",
+]

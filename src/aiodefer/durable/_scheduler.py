@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
 from types import EllipsisType, TracebackType
 from typing import Any, Literal, Self, TypeVar, TypeVarTuple
 
@@ -15,9 +15,11 @@ from aiodefer._runtime import trio_task
 from aiodefer._state.states import JobState
 
 from ._bulk import Bulk, OwnCommits
+from ._history import History, check_id
 from ._lifetime import Lifetime
 from ._rules.requests import Cancel, Change, Delete, Enqueue, Revive
 from ._rules.row import Row, RowState, StoredJob, StoreStatistics
+from ._rules.runs import RunOutcome, StoredRun
 from ._store.queries import count_rows, find_row, list_rows, newest_live_row
 from ._store.url import StoreUrl, to_store_factory
 from ._tasks import TaskRegistry, check_text
@@ -48,6 +50,8 @@ class DurableScheduler:
         on_error: Called on the loop with the `StoredJob` and the error, once a run has failed for
             good. Sync or async. By default the error is logged.
         clock: Replaces the database's clock, for tests.
+        history: How long this worker lets ended attempts be kept, with their keys and errors.
+            With None it records none.
         schema: The PostgreSQL schema that holds the store. It is created if need be. By default
             the `search_path` decides.
         migrate: Whether to create the store, or upgrade an old one. With False nothing runs DDL;
@@ -65,6 +69,7 @@ class DurableScheduler:
         stop_timeout: Duration | None = 5.0,
         on_error: OnStoredError | None = None,
         clock: Clock | None = None,
+        history: Duration | None = timedelta(days=7),
         schema: str | None = None,
         migrate: bool = True,
     ) -> None:
@@ -81,6 +86,7 @@ class DurableScheduler:
             max_concurrency=check_count(max_concurrency, "max_concurrency"),
             poll_interval=to_seconds(poll_interval, "poll_interval", positive=True),
             clock=None if clock is None else to_clock(clock),
+            history=None if history is None else to_seconds(history, "history", positive=True),
         )
         self._stop_timeout = _to_timeout(stop_timeout, "stop_timeout")
         self._is_worker = worker
@@ -90,6 +96,9 @@ class DurableScheduler:
         self._lifetime = Lifetime(new_store, settings, self._tasks, self._reporter)
         self._writer, self._reader = self._lifetime.writer, self._lifetime.reader
         self._borrower = self._lifetime.borrower
+        self._history = History(
+            settings, self._tasks, self._reporter.waiters, self._reader.call, self._writer.call
+        )
 
     @classmethod
     def _on_existing_store(cls, url: str) -> Self:
@@ -101,7 +110,12 @@ class DurableScheduler:
         return f"<DurableScheduler {self._writer.store.label}, {len(self._tasks.by_name)} task(s)>"
 
     def task(
-        self, name: str, *, retry: Retry | None = None, timeout: Duration | None = None
+        self,
+        name: str,
+        *,
+        retry: Retry | None = None,
+        timeout: Duration | None = None,
+        keep_result: bool = False,
     ) -> Callable[[F], F]:
         """Register the decorated function, sync or async, and return it unchanged.
 
@@ -109,6 +123,7 @@ class DurableScheduler:
             name: What stored jobs call it. Keep it when the function is renamed or moved.
             retry: How to try a failed run again. By default there is one attempt.
             timeout: The limit for each attempt.
+            keep_result: Store what it returns, by its return annotation, for `result`.
         """
         if callable(name):
             raise TypeError(
@@ -118,7 +133,7 @@ class DurableScheduler:
         scope = _names_of_caller()
 
         def register(function: F) -> F:
-            self._tasks.add(name, function, retry, timeout, scope)
+            self._tasks.add(name, function, retry, timeout, scope, keep_result)
             return function
 
         return register
@@ -268,6 +283,36 @@ class DurableScheduler:
             return await self._list(["cancelled"], limit)
         return await self._list([each for each in _LISTED_STATES if state in (None, each)], limit)
 
+    async def history(
+        self,
+        *,
+        name: str | None = None,
+        key: str | None = None,
+        id: int | None = None,
+        outcome: RunOutcome | None = None,
+        limit: int = 100,
+        after: StoredRun | None = None,
+    ) -> list[StoredRun]:
+        """The ended attempts that match every filter, newest first.
+
+        Args:
+            id: A job's id.
+            after: The last run of the page before.
+        """
+        return await self._history.runs(name, key, id, outcome, limit, after)
+
+    async def result(self, id: int, *, timeout: Duration | None = None) -> Any:
+        """Wait for a job's end, in any process. Gives its value if its task has `keep_result`.
+
+        Raises:
+            JobFailedError: It has failed for good.
+            JobCancelledError: It was cancelled, replaced or deleted.
+            JobExpiredError: It was later than its `max_lateness`.
+            TimeoutError: It has not ended in time. The job goes on.
+            LookupError: The store has neither the job nor a run of it.
+        """
+        return await self._history.result(id, timeout)
+
     async def retry(self, id: int) -> bool:
         """Make a failed job due now, with all its attempts. False if there is no such job.
 
@@ -347,8 +392,7 @@ class DurableScheduler:
         return list(map(self._tasks.snapshot, rows))
 
     async def _find(self, id: int) -> Row | None:
-        if isinstance(id, bool) or not isinstance(id, int):
-            raise TypeError(f"id must be an int, not {show(id)}; pass the id of a StoredJob")
+        check_id(id)
         return await self._reader.call(lambda store: find_row(store, id))
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import islice
 from typing import Any
@@ -29,6 +29,7 @@ class RegisteredTask:
     retry: Retry | None
     timeout: float | None
     codec: Codec
+    keep_result: bool = False
 
 
 class TaskRegistry:
@@ -45,9 +46,12 @@ class TaskRegistry:
         retry: Retry | None,
         timeout: Duration | None,
         scope: Mapping[str, Any],
+        keep_result: bool,
     ) -> None:
+        if not isinstance(keep_result, bool):
+            raise TypeError(f"keep_result is a flag, not {show(keep_result)}; pass True or False")
         task = self._build(name, function, retry, timeout, scope)
-        self.by_name[name] = task
+        self.by_name[name] = replace(task, keep_result=keep_result)
 
     def declare(
         self,

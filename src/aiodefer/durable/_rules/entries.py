@@ -53,6 +53,8 @@ class Committed(Change[None]):
         except KeyConflictError as refusal:
             assert isinstance(self.request, Enqueue)
             row = self.request.new_row(rows)
+            if self.id is not None and rows.get(self.id) is None:
+                row = row._replace(id=self.id)  # It takes no place in its key's order.
             row = rows.put(row._replace(state="failed", last_error=describe(refusal)))
             rows.warn(row, f"has failed, because its key was taken before its commit: {refusal}")
 
@@ -124,7 +126,7 @@ def _to_request(entry: Entry) -> Enqueue | Cancel:
     [(kind, members)] = json.loads(entry.request).items()
     check_choice(kind, "its kind", ("schedule", "cancel"))
     if kind == "cancel":
-        return Cancel(key=entry.key, **members)
+        return Cancel(id=entry.id, key=entry.key, **members)
     when = _load_when(members.pop("when"), members["series"])
     request = Enqueue(id=entry.id, key=entry.key, when=when, **members)
     check_choice(request.on_conflict, "on_conflict", ON_CONFLICT)

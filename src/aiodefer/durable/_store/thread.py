@@ -223,6 +223,7 @@ class StoreThread:
         store.outbox = "behind"
         if not (is_settled := settle_outbox(store, self._clock, self._on_news)):
             self._behind_at = time.monotonic()
+            self._on_news(0)  # A worker can claim nothing meanwhile, so it had better help.
         return is_settled
 
     def _answer(self, works: list[Any]) -> list[Any]:
