@@ -25,6 +25,14 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _url(text: str) -> str:
+    if text != "-":
+        return text
+    if not (url := os.environ.get("AIODEFER_URL", "")).strip():
+        raise argparse.ArgumentTypeError("- stands for $AIODEFER_URL, which is not set")
+    return url
+
+
 def _build_parser() -> argparse.ArgumentParser:
     parser = _DiscreetParser(
         prog="aiodefer", description="Run and inspect stored jobs; try out a cron."
@@ -34,24 +42,40 @@ def _build_parser() -> argparse.ArgumentParser:
     def add(name: str, summary: str, *, url: bool = True) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary)
         if url:
-            command.add_argument("url", metavar="URL", help="sqlite:///jobs.db or postgresql://...")
+            command.add_argument(
+                "url",
+                metavar="URL",
+                type=_url,
+                help="sqlite:///jobs.db, postgresql://..., or - for $AIODEFER_URL",
+            )
+            command.add_argument("--schema", help="the PostgreSQL schema that holds the store")
+        return command
+
+    def add_listing(name: str, summary: str) -> argparse.ArgumentParser:
+        command = add(name, summary)
+        command.add_argument(
+            "--limit", type=_count, default=100, help="at most so many (default: 100)"
+        )
+        command.add_argument(
+            "--json", dest="as_json", action="store_true", help="print a JSON array, not a table"
+        )
         return command
 
     worker = add("worker", "run stored jobs until SIGTERM or SIGINT, then drain", url=False)
     worker.add_argument("target", metavar="MODULE:ATTRIBUTE", help="a DurableScheduler")
 
-    jobs = add("jobs", "list stored jobs, soonest first")
+    jobs = add_listing("jobs", "list stored jobs, soonest first")
     jobs.add_argument(
         "--state", choices=["pending", "running", "failed", "cancelled"], help="only these"
-    )
-    jobs.add_argument("--limit", type=_count, default=100, help="at most so many (default: 100)")
-    jobs.add_argument(
-        "--json", dest="as_json", action="store_true", help="print a JSON array, not a table"
     )
 
     add("retry", "run a failed job again").add_argument("id", metavar="ID", type=int)
     add("cancel", "cancel the jobs with a key").add_argument("key", metavar="KEY")
     add("delete", "remove a job, whatever its state").add_argument("id", metavar="ID", type=int)
+
+    add("migrate", "create the store, or upgrade it while it is in use").add_argument(
+        "--sql", action="store_true", help="change nothing; print the SQL, and the role's grants"
+    )
 
     cron = add("cron", "print the next times of a cron expression", url=False)
     cron.add_argument("expression", metavar="EXPRESSION", help="in quotes, as in '30 2 * * *'")
@@ -76,7 +100,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command(**options)
         sys.stdout.flush()
     except (AiodeferError, ImportError, TypeError, ValueError) as error:
-        print(f"aiodefer: {error}", file=sys.stderr)
+        # A database's message can quote stored text, which must not command the terminal.
+        text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(error))
+        print(f"aiodefer: {text}", file=sys.stderr)
         return 1
     except BrokenPipeError:
         # As in `aiodefer jobs URL | head`. Python flushes again at exit, so that must succeed.

@@ -5,6 +5,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
+from aiodefer.__main__ import main
 from aiodefer.durable import DurableScheduler
 from aiodefer.testing import ManualClock
 
@@ -87,6 +88,20 @@ def deploy(db, clock, errors):
 @pytest.fixture
 def jobs(deploy):
     return deploy()
+
+
+@pytest.fixture
+def run(capsys):
+    """Runs the `aiodefer` command, and returns its status, output and complaints."""
+
+    def run(*arguments):
+        try:
+            status = main([str(each) for each in arguments])
+        except SystemExit as exit:
+            status = exit.code
+        return status, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture

@@ -74,8 +74,9 @@ def build():
     )
     declare_tasks(jobs)
     if "SERIES" in os.environ:
+        times = None if os.environ["SERIES"] == "endless" else 10
 
-        @jobs.scheduled(Every(0.1, times=10), name="tick")
+        @jobs.scheduled(Every(0.1, times=times), name="tick")
         def tick():
             write("tick", current_run().due_at.isoformat())
 

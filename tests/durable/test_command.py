@@ -8,21 +8,10 @@ from datetime import UTC, datetime
 import anyio
 import pytest
 
-from aiodefer.__main__ import main
+from aiodefer.durable import DurableScheduler
 
+from . import released
 from .support import recorder
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*arguments):
-        try:
-            status = main([str(each) for each in arguments])
-        except SystemExit as exit:
-            status = exit.code
-        return status, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture
@@ -96,6 +85,46 @@ def test_looking_at_a_store_never_creates_one(db, run, tmp_path):
         assert status == 1
         assert "there is no job store" in complaint
     assert list(tmp_path.iterdir()) == db.layout() == []
+
+
+def test_a_store_of_0_1_is_listed_and_changed_but_not_upgraded(db, run):
+    def states():
+        return {job["id"]: job["state"] for job in json.loads(run("jobs", db.url, "--json")[1])}
+
+    released.restore(db)
+    layout = db.layout()
+    assert states() == {3: "running", 4: "failed"} | dict.fromkeys([1, 5, 6, 7], "pending")
+    for command, target in [("retry", 4), ("cancel", "nightly"), ("delete", 6), ("delete", 3)]:
+        assert run(command, db.url, target)[0] == 0
+    assert states() == {3: "cancelled"} | dict.fromkeys([4, 5, 7], "pending")
+    assert db.layout() == layout
+
+
+@pytest.mark.usefixtures("stocked")
+def test_a_dash_stands_for_the_url_in_the_environment(db, run, monkeypatch):
+    monkeypatch.delenv("AIODEFER_URL", raising=False)
+    status, _, complaint = run("jobs", "-")
+    assert status == 2
+    assert "$AIODEFER_URL, which is not set" in complaint
+    monkeypatch.setenv("AIODEFER_URL", db.url)
+    assert run("jobs", "-") == run("jobs", db.url)
+    assert run("migrate", "-")[0] == run("delete", "-", 1)[0] == 0
+
+
+def test_each_command_takes_a_schema(postgres, sqlite, run):
+    name = f"{postgres.schema}_shop"
+    assert run("migrate", postgres.url, "--schema", name)[0] == 0
+    jobs = DurableScheduler(postgres.url, schema=name, migrate=False)
+    note = jobs.task("note")(lambda: None)
+    for key in ("a", "b"):
+        jobs.schedule_blocking(60, note, key=key)
+    anyio.run(jobs.stop)
+    postgres.execute(f"UPDATE {name}.aiodefer_jobs SET state = 'failed' WHERE id = 1")
+    for command, *rest in (["jobs"], ["retry", 1], ["cancel", "a"], ["delete", 2]):
+        assert "there is no job store" in run(command, postgres.url, *rest)[2]
+        assert "SQLite has none" in run(command, sqlite.url, *rest, "--schema", name)[2]
+        assert run(command, postgres.url, *rest, "--schema", name)[0] == 0
+    postgres.execute(f"DROP SCHEMA {name} CASCADE")
 
 
 @pytest.mark.parametrize(

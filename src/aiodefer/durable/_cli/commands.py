@@ -1,4 +1,4 @@
-"""The subcommands that look at a store or change one job. None of them creates a store."""
+"""The subcommands that look at a store or change one job. None creates or upgrades a store."""
 
 import asyncio
 import sys
@@ -16,23 +16,23 @@ T = TypeVar("T")
 _ALL_STATES: tuple[RowState, ...] = ("pending", "running", "failed", "cancelled")
 
 
-def jobs(url: str, state: RowState | None, limit: int, as_json: bool) -> None:
+def jobs(url: str, schema: str | None, state: RowState | None, limit: int, as_json: bool) -> None:
     states = _ALL_STATES if state is None else (state,)
-    found = _ask(url, lambda store: store._list(states, limit + 1))
+    found = _ask(url, schema, lambda store: store._list(states, limit + 1))
     (print_json if as_json else print_table)(found[:limit])
     if len(found) > limit:
         print(f"Only the first {limit} are shown; --limit shows more.", file=sys.stderr)
 
 
-def retry(url: str, id: int) -> None:
-    if not _ask(url, lambda store: store.retry(id)):
+def retry(url: str, schema: str | None, id: int) -> None:
+    if not _ask(url, schema, lambda store: store.retry(id)):
         raise CommandError(
             f"there is no failed job with id {id}; list them with jobs --state failed"
         )
     print(f"Job {id} is pending again.")
 
 
-def cancel(url: str, key: str) -> None:
+def cancel(url: str, schema: str | None, key: str) -> None:
     async def cancel_or_explain(store: DurableScheduler) -> None:
         if await store.cancel(key):
             return
@@ -42,23 +42,23 @@ def cancel(url: str, key: str) -> None:
             f"no pending job has the key {key!r}; cancel takes a key, and delete an id"
         )
 
-    _ask(url, cancel_or_explain)
+    _ask(url, schema, cancel_or_explain)
     print(f"Cancelled {key!r}.")
 
 
-def delete(url: str, id: int) -> None:
-    if not _ask(url, lambda store: store.delete(id)):
+def delete(url: str, schema: str | None, id: int) -> None:
+    if not _ask(url, schema, lambda store: store.delete(id)):
         raise CommandError(
             f"there is no pending, running or failed job with id {id}; list the ids with jobs"
         )
     print(f"Deleted job {id}.")
 
 
-def _ask(url: str, question: Callable[[DurableScheduler], Awaitable[T]]) -> T:
+def _ask(url: str, schema: str | None, question: Callable[[DurableScheduler], Awaitable[T]]) -> T:
     async def ask() -> T:
-        store = DurableScheduler(url, worker=False)
+        store = DurableScheduler(url, worker=False, schema=schema, migrate=False)
         for thread in (store._writer, store._reader):
-            thread.store.may_migrate, thread.store.is_for_command = False, True
+            thread.store.is_for_command = True
         async with store:
             return await question(store)
 

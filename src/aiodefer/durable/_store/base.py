@@ -51,6 +51,7 @@ class Store(ABC):
     dialect: ClassVar[type[Statements]]
     layout: ClassVar[Layout]
     may_create: bool
+    old_dialect: ClassVar[type[Statements]]
 
     def __init__(self, label: str, may_migrate: bool) -> None:
         self.label = label
@@ -91,7 +92,7 @@ class Store(ABC):
                 self.id = opening.store_id
                 must_settle = opening.has_requests and self.outbox == "unknown"
                 if not must_settle:
-                    yield self.dialect(self._execute)
+                    yield (self.old_dialect if self.is_old else self.dialect)(self._execute)
                 self._commit()
             except BaseException:
                 self.close()  # Rolls back, whatever state the connection is in.

@@ -16,6 +16,7 @@ from aiodefer._policy.timescales import Micros
 
 from .base import PATIENCE, STORE_ID, VERSION, Opening, RejectedError, Store, StoreError
 from .migrations import POSTGRES
+from .old_statements import OldPostgresStatements
 from .postgres_grants import missing_grants
 from .postgres_listener import Listener
 from .postgres_migrator import Migrator
@@ -49,6 +50,7 @@ _inherited: list[Connection] = []
 
 class PostgresStore(Store):
     dialect = PostgresStatements
+    old_dialect = OldPostgresStatements
     layout = POSTGRES
 
     def __init__(self, server: Server, schema: str | None, may_migrate: bool) -> None:

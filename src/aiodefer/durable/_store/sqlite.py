@@ -15,6 +15,7 @@ from aiodefer._policy.timescales import Micros
 from .base import PATIENCE, STORE_ID, VERSION, Opening, RejectedError, Store, StoreError
 from .layout import RECORD_MIGRATION
 from .migrations import SQLITE
+from .old_statements import OldSqliteStatements
 from .sqlite_statements import SqliteStatements
 from .statements import Execute, to_text
 
@@ -68,6 +69,7 @@ def _inode(path: str | Path) -> int | None:
 
 class SqliteStore(Store):
     dialect = SqliteStatements
+    old_dialect = OldSqliteStatements
     layout = SQLITE
 
     def __init__(self, path: Path, may_migrate: bool) -> None:

@@ -1,0 +1,119 @@
+"""The real code of 0.1 and today's, on one store. Without the history, the dumps stand in."""
+
+from pathlib import Path
+
+import anyio
+import pytest
+
+import aiodefer
+
+from . import released
+from .support import ONE_LOOP, eventually
+
+pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
+
+NEW = Path(aiodefer.__file__).parents[1]
+
+
+@pytest.fixture(scope="module")
+def old(tmp_path_factory):
+    source = released.extract(tmp_path_factory.mktemp("released"))
+    if source is None:
+        pytest.skip(f"the history with commit {released.COMMIT} is not at hand")
+    return source
+
+
+@pytest.fixture
+def spawn(db, workers):
+    def spawn(source, *arguments):
+        command = ["-m", "tests.durable.either_release", *arguments]
+        return workers.spawn(command, URL=db.url, DIRECTORY=workers.directory, PYTHONPATH=source)
+
+    return spawn
+
+
+async def succeeds(process, workers):
+    assert await anyio.to_thread.run_sync(process.wait) == 0, workers.log()
+
+
+@pytest.mark.parametrize("direction", ["upgrade", "rollback"])
+async def test_jobs_in_every_state_pass_from_one_release_to_the_other(
+    db, workers, old, spawn, direction
+):
+    first, second = (old, NEW) if direction == "upgrade" else (NEW, old)
+    await succeeds(spawn(first, "stock"), workers)
+    states = {state for (state,) in db.execute("SELECT state FROM aiodefer_jobs")}
+    assert states == {"pending", "running", "failed", "cancelled", "finished"}
+    assert ("aiodefer_store" in str(db.layout())) == (first is NEW)
+
+    workers.journal.write_text("")
+    await succeeds(spawn(second, "resume"), workers)
+    # 0.1 starts a replaced job again once its lease has lapsed.
+    again = ["replaced@30#2"] if second is old else []
+    assert sorted(workers.labels("run")) == sorted(
+        [
+            *again,
+            "debounced@20#1",
+            "lapsed@30#2",
+            "behind@30#1",
+            "flaky#2",
+            "nightly@120#1",
+            "series@200#1",
+            "series@400#1",
+            "later@900#1",
+        ]
+    )
+    assert workers.labels("left") == ["broken:failed", "nightly:pending"]
+
+
+async def test_a_rolling_deploy_and_its_rollback_lose_double_and_overlap_nothing(
+    db, workers, old, spawn
+):
+    def start(source, prefix):
+        worker = workers.start(db, PYTHONPATH=source, SERIES="endless", SLOTS=3)
+        return worker, spawn(source, "produce", prefix)
+
+    async def runs_jobs_of(worker, prefix):
+        """From now on: some of that producer's, with and without a key, and slots of the series."""
+        seen = len(workers.events())
+
+        def has_run_each():
+            own = [
+                (what, label) for what, label, pid in workers.events()[seen:] if pid == worker.pid
+            ]
+            keys = {label[0] for what, label in own if what == "end" and f":{prefix}" in label}
+            return keys == {"k", "N"} and any(what == "tick" for what, _ in own)
+
+        await eventually(has_run_each)
+
+    async def stop(worker, producer):
+        worker.terminate()
+        workers.open_gate(f"stop-{producer.pid}")
+        await succeeds(worker, workers)
+        await succeeds(producer, workers)
+
+    before = start(old, "old")
+    await runs_jobs_of(before[0], "old")
+    assert "aiodefer_store" not in str(db.layout())
+    upgraded = start(NEW, "new")
+    await runs_jobs_of(upgraded[0], "old")
+    await runs_jobs_of(before[0], "new")
+    await stop(*before)
+    await runs_jobs_of(upgraded[0], "new")
+    worker, producer = start(old, "back")
+    await runs_jobs_of(worker, "new")
+    await stop(*upgraded)
+    await runs_jobs_of(worker, "back")
+    workers.open_gate("stop")
+    await succeeds(producer, workers)
+    await eventually(lambda: db.count() == 1)  # The series.
+
+    assert sorted(workers.labels("end")) == sorted(workers.labels("stored"))
+    assert len(set(workers.labels("tick"))) == len(workers.labels("tick"))
+    for key in ("k0:", "k1:", "k2:"):
+        steps = [
+            what for what, label, _ in workers.events() if key in label and what in ("start", "end")
+        ]
+        assert steps == ["start", "end"] * (len(steps) // 2)
+    assert "ERROR" not in workers.log()
+    assert db.execute("SELECT version FROM aiodefer_schema") == [(1,)]
