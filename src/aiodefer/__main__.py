@@ -69,6 +69,15 @@ def _build_parser() -> argparse.ArgumentParser:
         "--state", choices=["pending", "running", "failed", "cancelled"], help="only these"
     )
 
+    history = add_listing("history", "list ended attempts, newest first")
+    history.add_argument("--name", help="only of this task")
+    history.add_argument("--key", help="only with this key")
+    history.add_argument(
+        "--outcome",
+        choices=["succeeded", "failed", "snoozed", "interrupted", "lapsed", "expired"],
+        help="only these",
+    )
+
     add("retry", "run a failed job again").add_argument("id", metavar="ID", type=int)
     add("cancel", "cancel the jobs with a key").add_argument("key", metavar="KEY")
     add("delete", "remove a job, whatever its state").add_argument("id", metavar="ID", type=int)

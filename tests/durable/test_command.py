@@ -9,6 +9,7 @@ import anyio
 import pytest
 
 from aiodefer.durable import DurableScheduler
+from aiodefer.durable._rules.runs import RUN_OUTCOMES
 
 from . import released
 from .support import recorder
@@ -58,6 +59,60 @@ def test_jobs_prints_a_table_with_control_characters_escaped(db, run):
 
 
 @pytest.mark.usefixtures("stocked")
+def test_history_prints_runs_with_control_characters_escaped(db, run, jobs, clock):
+    async def run_the_other():
+        async with jobs:
+            await clock.advance(60)
+
+    def listed(*options):
+        return [
+            each["job_id"] for each in json.loads(run("history", db.url, "--json", *options)[1])
+        ]
+
+    anyio.run(run_the_other)
+    assert run("history", db.url)[1].splitlines() == [
+        "JOB  OUTCOME    ENDED                 SECONDS  ATTEMPT  NAME  KEY        ERROR",
+        r"2    succeeded  2030-01-01T00:01:00Z  0.000    1        note  tab\there  -",
+        "1    failed     2030-01-01T00:00:00Z  0.000    1        bad   -          "
+        r"OSError: line\nbreak \x1b[31m\x9b\u202e",
+    ]
+    assert listed("--name", "bad") == listed("--outcome", "failed") == [1]
+    assert listed("--key", "tab\there") == listed("--limit", 1) == [2]
+    assert listed("--name", "bad", "--outcome", "succeeded") == []
+
+    out = run("history", db.url, "--json", "--name", "bad")[1]
+    assert out.isascii()
+    assert out.strip().isprintable()
+    [failure] = json.loads(out)
+    assert "raise OSError" in failure.pop("traceback")
+    assert failure.pop("worker")
+    assert failure == {
+        "job_id": 1,
+        "name": "bad",
+        "key": None,
+        "attempt": 1,
+        "outcome": "failed",
+        **dict.fromkeys(["slot_at", "started_at", "ended_at"], "2030-01-01T00:00:00+00:00"),
+        "error": "OSError: line\nbreak \x1b[31m\x9b\u202e",
+        "result": None,
+    }
+    assert all(outcome in run("history", "--help")[1] for outcome in RUN_OUTCOMES)
+
+
+@pytest.mark.usefixtures("stocked")
+def test_a_database_s_complaint_cannot_command_the_terminal(db, run):
+    db.execute(
+        "CREATE TRIGGER refuse BEFORE DELETE ON aiodefer_jobs"
+        " BEGIN SELECT raise(ABORT, 'no \x1b[2J'); END"
+        if db.kind == "sqlite"
+        else "CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql"
+        " AS $$ BEGIN RAISE 'no \x1b[2J'; END $$;"
+        " CREATE TRIGGER refuse BEFORE DELETE ON aiodefer_jobs EXECUTE FUNCTION refuse()"
+    )
+    assert r"no \x1b[2J" in run("delete", db.url, 1)[2]
+
+
+@pytest.mark.usefixtures("stocked")
 def test_retry_cancel_and_delete_work_once(db, run):
     for command, target, states in [
         ("retry", 1, ["pending", "pending"]),
@@ -80,7 +135,7 @@ def test_a_job_that_was_deleted_in_mid_run_is_listed(db, run):
 
 
 def test_looking_at_a_store_never_creates_one(db, run, tmp_path):
-    for command in (["jobs"], ["retry", 1], ["cancel", "k"], ["delete", 1]):
+    for command in (["jobs"], ["history"], ["retry", 1], ["cancel", "k"], ["delete", 1]):
         status, _, complaint = run(command[0], db.url, *command[1:])
         assert status == 1
         assert "there is no job store" in complaint
@@ -97,6 +152,7 @@ def test_a_store_of_0_1_is_listed_and_changed_but_not_upgraded(db, run):
     for command, target in [("retry", 4), ("cancel", "nightly"), ("delete", 6), ("delete", 3)]:
         assert run(command, db.url, target)[0] == 0
     assert states() == {3: "cancelled"} | dict.fromkeys([4, 5, 7], "pending")
+    assert "aiodefer migrate" in run("history", db.url)[2]
     assert db.layout() == layout
 
 
@@ -120,7 +176,7 @@ def test_each_command_takes_a_schema(postgres, sqlite, run):
         jobs.schedule_blocking(60, note, key=key)
     anyio.run(jobs.stop)
     postgres.execute(f"UPDATE {name}.aiodefer_jobs SET state = 'failed' WHERE id = 1")
-    for command, *rest in (["jobs"], ["retry", 1], ["cancel", "a"], ["delete", 2]):
+    for command, *rest in (["jobs"], ["history"], ["retry", 1], ["cancel", "a"], ["delete", 2]):
         assert "there is no job store" in run(command, postgres.url, *rest)[2]
         assert "SQLite has none" in run(command, sqlite.url, *rest, "--schema", name)[2]
         assert run(command, postgres.url, *rest, "--schema", name)[0] == 0

@@ -1,7 +1,7 @@
 """The subcommands of `aiodefer` that use a store. Each takes its parsed arguments by name."""
 
-from .commands import cancel, delete, jobs, retry
+from .commands import cancel, delete, history, jobs, retry
 from .migrate import migrate
 from .run_worker import worker
 
-__all__ = ["cancel", "delete", "jobs", "migrate", "retry", "worker"]
+__all__ = ["cancel", "delete", "history", "jobs", "migrate", "retry", "worker"]

@@ -6,10 +6,11 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from aiodefer.durable._rules.row import RowState
+from aiodefer.durable._rules.runs import RunOutcome, StoredRun
 from aiodefer.durable._scheduler import DurableScheduler
 
 from .errors import CommandError
-from .output import print_json, print_table
+from .output import print_jobs, print_json, print_runs
 
 T = TypeVar("T")
 
@@ -19,9 +20,27 @@ _ALL_STATES: tuple[RowState, ...] = ("pending", "running", "failed", "cancelled"
 def jobs(url: str, schema: str | None, state: RowState | None, limit: int, as_json: bool) -> None:
     states = _ALL_STATES if state is None else (state,)
     found = _ask(url, schema, lambda store: store._list(states, limit + 1))
-    (print_json if as_json else print_table)(found[:limit])
-    if len(found) > limit:
-        print(f"Only the first {limit} are shown; --limit shows more.", file=sys.stderr)
+    _show(found, limit, print_json if as_json else print_jobs)
+
+
+def history(
+    url: str,
+    schema: str | None,
+    name: str | None,
+    key: str | None,
+    outcome: RunOutcome | None,
+    limit: int,
+    as_json: bool,
+) -> None:
+    async def list_runs(store: DurableScheduler) -> list[StoredRun]:
+        if store._writer.store.is_old:
+            raise CommandError(
+                "only aiodefer 0.1 has used this store, and it keeps no history; run "
+                "`aiodefer migrate`, and upgrade the workers"
+            )
+        return await store.history(name=name, key=key, outcome=outcome, limit=limit + 1)
+
+    _show(_ask(url, schema, list_runs), limit, print_json if as_json else print_runs)
 
 
 def retry(url: str, schema: str | None, id: int) -> None:
@@ -52,6 +71,12 @@ def delete(url: str, schema: str | None, id: int) -> None:
             f"there is no pending, running or failed job with id {id}; list the ids with jobs"
         )
     print(f"Deleted job {id}.")
+
+
+def _show(found: list[T], limit: int, show: Callable[[list[T]], None]) -> None:
+    show(found[:limit])
+    if len(found) > limit:
+        print(f"Only the first {limit} are shown; --limit shows more.", file=sys.stderr)
 
 
 def _ask(url: str, schema: str | None, question: Callable[[DurableScheduler], Awaitable[T]]) -> T:

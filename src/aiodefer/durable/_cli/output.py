@@ -1,25 +1,51 @@
-"""Stored jobs as a table or as JSON."""
+"""Stored jobs and runs as a table or as JSON."""
 
 import json
 import sys
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from datetime import datetime
 
 from aiodefer.durable._rules.row import StoredJob
+from aiodefer.durable._rules.runs import StoredRun
 
 _MAX_CELL_WIDTH = 60
 
 
-def print_json(jobs: list[StoredJob]) -> None:
-    print(json.dumps([asdict(job) | {"due_at": job.due_at.isoformat()} for job in jobs]))
+def print_json(items: Sequence[StoredJob | StoredRun]) -> None:
+    public = [
+        {name: value for name, value in asdict(item).items() if not name.startswith("_")}
+        for item in items
+    ]
+    print(json.dumps(public, default=datetime.isoformat))
 
 
-def print_table(jobs: list[StoredJob]) -> None:
-    rows = [["ID", "STATE", "DUE", "ATTEMPTS", "NAME", "KEY", "ARGS", "LAST ERROR"]]
-    for job in jobs:
-        due_at = job.due_at.isoformat(timespec="seconds").replace("+00:00", "Z")
-        args = json.dumps(job.args, ensure_ascii=False)
-        cells = job.id, job.state, due_at, job.attempts, job.name, job.key, args, job.last_error
-        rows.append([_to_cell(cell) for cell in cells])
+def print_jobs(jobs: list[StoredJob]) -> None:
+    def cells(job: StoredJob) -> Iterable[object]:
+        due_at, args = _to_time(job.due_at), json.dumps(job.args, ensure_ascii=False)
+        return job.id, job.state, due_at, job.attempts, job.name, job.key, args, job.last_error
+
+    headings = ["ID", "STATE", "DUE", "ATTEMPTS", "NAME", "KEY", "ARGS", "LAST ERROR"]
+    _print_table(headings, map(cells, jobs))
+
+
+def print_runs(runs: list[StoredRun]) -> None:
+    def cells(run: StoredRun) -> Iterable[object]:
+        began = run.started_at
+        took = None if began is None else f"{(run.ended_at - began).total_seconds():.3f}"
+        ended_at = _to_time(run.ended_at)
+        return run.job_id, run.outcome, ended_at, took, run.attempt, run.name, run.key, run.error
+
+    headings = ["JOB", "OUTCOME", "ENDED", "SECONDS", "ATTEMPT", "NAME", "KEY", "ERROR"]
+    _print_table(headings, map(cells, runs))
+
+
+def _to_time(moment: datetime) -> str:
+    return moment.isoformat(timespec="seconds").replace("+00:00", "Z")
+
+
+def _print_table(headings: list[str], body: Iterable[Iterable[object]]) -> None:
+    rows = [headings, *([_to_cell(cell) for cell in cells] for cells in body)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
