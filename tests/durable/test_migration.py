@@ -12,7 +12,8 @@ import pytest
 
 from aiodefer.durable import DurableScheduler, StoreError
 from aiodefer.durable._store import postgres as postgres_store
-from aiodefer.durable._store.migrations import POSTGRES
+from aiodefer.durable._store import sqlite as sqlite_store
+from aiodefer.durable._store.migrations import POSTGRES, SQLITE
 
 from . import released
 from .databases import Postgres
@@ -75,7 +76,10 @@ async def test_an_upgrade_goes_on_from_wherever_it_is_killed(db):
     program = """
         import os, re, signal, sys
         from itertools import count
+        from aiodefer.durable._store import sqlite
         from aiodefer.durable._store.url import to_store_factory
+
+        sqlite._MIGRATION_HOLD = sqlite._MIGRATION_PAUSE = 0
 
         def migrate_and_die_after(changes):
             store = to_store_factory(sys.argv[1])()
@@ -119,6 +123,23 @@ async def test_an_upgrade_goes_on_from_wherever_it_is_killed(db):
     assert process.returncode == 0
     assert kills > 3
     assert is_whole(db, layout)
+
+
+async def test_a_slow_upgrade_of_a_file_lets_go_between_indexes(sqlite, monkeypatch):
+    layout = await old_store(sqlite, 10)
+    seen, connect = set(), sqlite_store.SqliteStore._connect
+
+    def write_and_connect(store):
+        with sqlite.locked():
+            seen.add(len(sqlite.layout()))
+        return connect(store)
+
+    monkeypatch.setattr(sqlite_store, "_MIGRATION_HOLD", 0)
+    monkeypatch.setattr(sqlite_store.SqliteStore, "_connect", write_and_connect)
+    await start_and_stop(sqlite)
+    assert is_whole(sqlite, layout)
+    # Before, after the tables, and after each index.
+    assert len(seen) == 2 + sum(index.table == "aiodefer_jobs" for index in SQLITE.indexes)
 
 
 @pytest.mark.parametrize("victim", ["client", "server"])

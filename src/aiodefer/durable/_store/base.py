@@ -110,7 +110,7 @@ class Store(ABC):
         """Create or upgrade the store, however long that takes. False if there was no need."""
         with self._session():
             try:
-                return self._migrate_patiently()
+                return self._migrate()
             finally:
                 self.close()
 
@@ -155,7 +155,7 @@ class Store(ABC):
     # The schema.
 
     @abstractmethod
-    def _migrate_patiently(self) -> bool: ...
+    def _migrate(self) -> bool: ...
 
     @abstractmethod
     def _script(self) -> list[str]: ...

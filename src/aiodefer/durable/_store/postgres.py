@@ -131,7 +131,7 @@ class PostgresStore(Store):
             backend_pid=self._connection.info.backend_pid,
         )
 
-    def _migrate_patiently(self) -> bool:
+    def _migrate(self) -> bool:
         return self._connect().run(tries=math.inf)
 
     def _script(self) -> list[str]:

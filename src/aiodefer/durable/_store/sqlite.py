@@ -7,6 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,8 +24,13 @@ T = TypeVar("T")
 
 _OLDEST_SQLITE = (3, 24)  # The first with upserts.
 
+# A migration commits once it has had the lock for so long, and then leaves it to others.
+_MIGRATION_HOLD = 0.25
+_MIGRATION_PAUSE = 0.1
+_BIG_FILE = 10_000_000
+
 _REMEDIES = {
-    sqlite3.SQLITE_BUSY: f"another connection held it for {PATIENCE:g} s; try again",
+    sqlite3.SQLITE_BUSY: f"another connection held it for {PATIENCE:g} s or more; try again",
     sqlite3.SQLITE_NOTADB: "name a SQLite database, or a file that does not exist yet",
     sqlite3.SQLITE_CANTOPEN: "check that its directory exists and can be written",
 }
@@ -136,12 +142,14 @@ class SqliteStore(Store):
                 ) from None
 
     def _begin(self, *, write: bool) -> Opening:
-        return self._retry_while_busy(lambda: self._try_to_begin(write=write))
+        return self._retry_while_busy(lambda: self._try_to_begin(write=write), PATIENCE)
 
-    def _retry_while_busy(self, attempt: Callable[[], T]) -> T:
+    def _retry_while_busy(
+        self, attempt: Callable[[], T], patience: float, pause: float = 0.001
+    ) -> T:
         # SQLite's own busy handler backs off to 100 ms, which lets busy writers starve a patient
         # one, and it is not called at all when two processes switch to WAL together.
-        give_up_at = time.monotonic() + PATIENCE
+        give_up_at = time.monotonic() + patience
         while True:
             try:
                 return attempt()
@@ -150,7 +158,7 @@ class SqliteStore(Store):
                     raise
             if self._opened is None or (self._connection and self._connection.in_transaction):
                 self.close()  # It was half way through something.
-            self._in_use.wait(0.001)  # Lets a fork go ahead, so that it waits for no other process.
+            self._in_use.wait(pause)  # Lets a fork go ahead, so that it waits for no other process.
 
     def _try_to_begin(self, *, write: bool) -> Opening:
         if self._has_moved():
@@ -176,20 +184,22 @@ class SqliteStore(Store):
             )
 
     def _open(self) -> Inodes:
-        self._connect()
-        inode, self._real_path = _inode(self.path), str(self.path.resolve())
+        inode = self._connect()
         present = _find_parts(self._execute)
         self.is_old = self.is_for_command and not self.layout.has_tables(present)
         if self._needs_migrating(self._execute, present):
             with self._migrating():
                 self._migrate()
+            inode = self._connect()
         if not self.is_for_command:
             # Only now, because it writes to the file, and a newer store must stay untouched.
             self._execute("PRAGMA journal_mode = WAL")
             self._execute(VERSION)  # Opens the WAL.
         return self._find_inodes()._replace(file=inode)
 
-    def _connect(self) -> None:
+    def _connect(self) -> int | None:
+        """Returns the inode of the file."""
+        self.close()
         if not self.may_migrate and not self.path.exists():
             raise self._no_store()
         self._connection = sqlite3.connect(
@@ -199,11 +209,13 @@ class SqliteStore(Store):
             isolation_level=None,
             check_same_thread=False,  # A fork closes it from the forking thread.
         )
+        inode, self._real_path = _inode(self.path), str(self.path.resolve())
         self._connection.text_factory = to_text
         self._check_library()
         # In WAL mode anything less than FULL can lose a commit when the power fails.
         self._execute("PRAGMA synchronous = FULL")
         self._execute("PRAGMA fullfsync = ON")
+        return inode
 
     def _check_library(self) -> None:
         try:
@@ -227,43 +239,56 @@ class SqliteStore(Store):
     def migrate_through(self, execute: Execute) -> None:
         """Migrate if need be, in a write transaction of someone else's. From any thread."""
         if self._needs_migrating(execute, present := _find_parts(execute)):
-            for statement in self._migration(execute, present):
+            for statement in chain.from_iterable(self._steps(execute, present)):
                 execute(statement)
 
     def _migrate(self) -> bool:
+        # Another process may be building an index, which takes longer than any other write.
+        is_big = self.path.exists() and self.path.stat().st_size > _BIG_FILE
+        patience, was_needed = 6 * PATIENCE if is_big else PATIENCE, False
+        while self._retry_while_busy(self._migrate_a_little, patience, _MIGRATION_PAUSE):
+            was_needed = True
+        return was_needed
+
+    def _migrate_a_little(self) -> bool:
+        self._connect()
         self._execute("BEGIN EXCLUSIVE")
         # Workers start together, so another may have done it while this one waited.
-        statements = self._migration(self._execute, _find_parts(self._execute))
-        for statement in statements:
-            self._execute(statement)
+        steps = self._steps(self._execute, _find_parts(self._execute))
+        commit_at = time.monotonic() + _MIGRATION_HOLD
+        for step in steps:
+            for statement in step:
+                self._execute(statement)
+            if is_overdue := time.monotonic() >= commit_at:
+                break
         self._execute("COMMIT")
-        return bool(statements)
+        if steps and is_overdue:
+            self._in_use.wait(_MIGRATION_PAUSE)
+        return bool(steps)
 
-    def _migration(self, execute: Execute, present: Collection[str]) -> list[str]:
+    def _steps(self, execute: Execute, present: Collection[str]) -> list[list[str]]:
+        """A commit may follow any step."""
         if self._is_current(execute, present):
             return []
-        indexes = [index.creation() for index in self.layout.missing_indexes(present)]
-        return [*self.layout.table_statements(present), *indexes, RECORD_MIGRATION]
-
-    def _migrate_patiently(self) -> bool:
-        def attempt() -> bool:
-            self._connect()
-            return self._migrate()
-
-        return self._retry_while_busy(attempt)
+        tables = self.layout.table_statements(present)
+        steps = [[index.creation()] for index in self.layout.missing_indexes(present)]
+        if not (steps and self.layout.has_tables(present)):
+            steps.insert(0, tables)
+        steps[-1].append(RECORD_MIGRATION)
+        return steps
 
     def _script(self) -> list[str]:
-        def attempt() -> list[str]:
+        def attempt() -> list[list[str]]:
             self._connect()
-            return self._migration(self._execute, _find_parts(self._execute))
+            return self._steps(self._execute, _find_parts(self._execute))
 
-        statements = (
-            self._retry_while_busy(attempt)
+        steps = (
+            self._retry_while_busy(attempt, PATIENCE)
             if self.path.exists()
-            else self._migration(self._execute, ())
+            else self._steps(self._execute, ())
         )
         wait = f"PRAGMA busy_timeout = {PATIENCE * 1000:g}"
-        return [wait, "BEGIN EXCLUSIVE", *statements, "COMMIT"] if statements else []
+        return [wait, "BEGIN EXCLUSIVE", *chain.from_iterable(steps), "COMMIT"] if steps else []
 
     def _execute(self, sql: str, /, *parameters: object) -> list[Any]:
         assert self._connection is not None
