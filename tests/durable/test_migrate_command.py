@@ -6,6 +6,7 @@ import subprocess
 import uuid
 
 import anyio
+import psycopg
 import pytest
 
 from aiodefer import Every
@@ -95,17 +96,29 @@ def shop(cluster):
 
 
 def do_everything(url, clock, schema=None):
-    jobs = DurableScheduler(url, clock=clock, schema=schema, migrate=False)
+    jobs = DurableScheduler(url, clock=clock, schema=schema, migrate=False, history=100)
     note, runs = recorder(jobs, clock)
     jobs.scheduled(Every(10, times=1), name="tick")(lambda: runs.append("tick"))
+
+    @jobs.task("double", keep_result=True)
+    async def double(number: int) -> int:
+        return 2 * number
 
     async def use():
         async with jobs:
             await jobs.schedule(60, note, "cancelled", key="a")
-            assert await jobs.cancel("a")
-            await jobs.schedule(1, note, "plain")
-            await clock.advance(10)
-            assert runs == [(1, "plain"), "tick"]
+            await jobs.schedule_many(1, note, [("bulk",)])
+            with psycopg.connect(url) as connection:
+                assert jobs.cancel_blocking("a", connection=connection)
+                jobs.schedule_blocking(2, note, "keyless", connection=connection)
+                jobs.schedule_blocking(3, note, "keyed", key="b", connection=connection)
+            job = await jobs.schedule(4, double, 21)
+            await clock.advance(70)
+            assert runs == [(1, "bulk"), (2, "keyless"), (3, "keyed"), "tick"]
+            assert await jobs.result(job.id) == 42
+            assert len(await jobs.history(name="note")) == 3
+            await clock.advance(3600)
+            assert await jobs.history() == []
 
     anyio.run(use)
 

@@ -177,7 +177,7 @@ async def test_no_slip_of_the_punctuation_shows_a_password(cluster, form):
         if "mes3cret" in url or "me@s3cret" in url:
             continue  # A plain name, as far as anything can tell.
         try:
-            jobs = DurableScheduler._on_existing_store(url)
+            jobs = DurableScheduler(url, worker=False, migrate=False)
         except ValueError as error:
             shown = all_that_shows(error)
         else:
