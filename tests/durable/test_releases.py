@@ -3,11 +3,14 @@
 from pathlib import Path
 
 import anyio
+import psycopg
 import pytest
 
 import aiodefer
+from aiodefer.durable import DurableScheduler
 
 from . import released
+from .service import declare_tasks
 from .support import ONE_LOOP, eventually
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
@@ -64,6 +67,23 @@ async def test_jobs_in_every_state_pass_from_one_release_to_the_other(
         ]
     )
     assert workers.labels("left") == ["broken:failed", "nightly:pending"]
+
+
+async def test_0_1_runs_what_callers_transactions_have_left_once_it_is_settled(
+    postgres, workers, old, run
+):
+    jobs = DurableScheduler(postgres.url, worker=False)
+    tasks = declare_tasks(jobs)
+    await jobs.schedule_many(0, tasks.quick, [("bulk",)])
+    with psycopg.connect(postgres.url) as connection:
+        jobs.schedule_blocking(0, tasks.quick, "keyless", connection=connection)
+        jobs.schedule_blocking(0, tasks.quick, "keyed", key="k", connection=connection)
+        await jobs.stop()
+    assert postgres.execute("SELECT key FROM aiodefer_outbox") == [("k",)]
+    assert (await anyio.to_thread.run_sync(run, "jobs", postgres.url))[0] == 0
+    workers.start(postgres, PYTHONPATH=old)
+    await eventually(lambda: postgres.count() == 0)
+    assert sorted(workers.labels("end")) == ["bulk", "keyed", "keyless"]
 
 
 async def test_a_rolling_deploy_and_its_rollback_lose_double_and_overlap_nothing(
