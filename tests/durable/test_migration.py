@@ -5,7 +5,8 @@ import signal
 import subprocess
 import sys
 import textwrap
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import partial
 
 import anyio
 import pytest
@@ -266,9 +267,21 @@ async def test_each_schema_is_a_store_of_its_own(request, kind):
         db.execute(f'DROP SCHEMA "{name}" CASCADE')
 
 
+async def test_workers_that_start_together_create_one_named_schema(pooled):
+    async with anyio.create_task_group() as group:
+        for _ in range(8):
+            group.start_soon(partial(start_and_stop, pooled, schema="shop"))
+    assert pooled.execute("SELECT migration FROM shop.aiodefer_store") == [(1,)]
+
+
 async def test_a_big_store_in_a_named_schema_is_upgraded_through_a_pooler(pooled):
     await old_store(pooled)
     pooled.execute("ALTER SCHEMA public RENAME TO shop; CREATE SCHEMA public")
+    with ExitStack() as stack:  # Fills the pool, so that each statement meets another session.
+        for _ in range(3):
+            connection = stack.enter_context(closing(pooled.connect()))
+            connection.execute("BEGIN; SELECT 1")
+            stack.callback(connection.execute, "COMMIT")
     await start_and_stop(pooled, schema="shop")
     await start_and_stop(pooled, schema="shop", migrate=False)
     assert pooled.layout() == []
@@ -280,24 +293,8 @@ async def test_a_big_store_in_a_named_schema_is_upgraded_through_a_pooler(pooled
 @pytest.mark.parametrize(
     "schema",
     [
-        *[
-            'a"b',
-            "a'b",
-            '"shop"',
-            "a b",
-            "a;b",
-            "a,b",
-            "a.b",
-            "a\0",
-            "shop\n",
-            "$user",
-        ],
-        "é",
-        "",
-        "1a",
-        "pg_temp",
-        "information_schema",
-        "x" * 64,
+        *(f"a{odd}b" for odd in "\"' ;,.\0é"),
+        *('"shop"', "shop\n", "$user", "", "1a", "pg_temp", "information_schema", "x" * 64),
     ],
 )
 async def test_an_odd_schema_name_is_refused_at_once(tmp_path, schema):

@@ -3,7 +3,6 @@
 import logging
 import math
 from itertools import product
-from pathlib import Path
 from uuid import UUID
 
 import anyio
@@ -11,15 +10,14 @@ import psycopg
 import pytest
 
 from aiodefer import Cron, Debounce, Every
-from aiodefer.durable import StoreError
+from aiodefer.durable import DurableScheduler, StoreError
 from aiodefer.durable._rules.row import Row
 from aiodefer.testing import ManualClock
 
+from . import released
 from .support import ONE_LOOP, START, elapsed, recorder
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
-
-DUMPS = Path(__file__).parent / "dumps"
 
 
 async def test_schedulers_that_start_together_create_one_schema(db, deploy):
@@ -63,7 +61,7 @@ async def test_a_store_with_later_additions_is_used_as_it_is(db, deploy, jobs, c
 
 async def test_a_store_of_version_1_opens_and_runs(db, jobs, clock):
     """The dumps hold one row of each kind, stored at START. They never change."""
-    db.run_script((DUMPS / f"{db.kind}-1.sql").read_text())
+    released.restore(db)
     runs = []
 
     @jobs.task("expire")
@@ -89,7 +87,7 @@ async def test_a_new_store_has_the_layout_of_an_upgraded_one(db, deploy):
     async with deploy():
         fresh = db.layout()
     db.drop_tables()
-    db.run_script((DUMPS / f"{db.kind}-1.sql").read_text())
+    released.restore(db)
     async with deploy(worker=False):
         assert db.layout() == fresh
 
@@ -117,6 +115,29 @@ async def test_a_store_that_is_made_again_is_reported_and_gets_its_series(
     assert replacements(caplog) == 1
     assert len(ticks) == 3
     assert db.count() == refill + 1
+
+
+async def test_a_store_with_another_id_is_another_whatever_else_is_alike(db, jobs, clock, caplog):
+    note, _ = recorder(jobs, clock)
+    await jobs.schedule(1, note)
+    db.execute("UPDATE aiodefer_store SET id = 'another'")
+    for _ in range(2):
+        await jobs.schedule(1, note)
+    await jobs.stop()
+    assert replacements(caplog) == 1
+
+
+async def test_tables_restored_from_a_dump_are_another_store_despite_their_id(postgres, caplog):
+    jobs = DurableScheduler(postgres.url, worker=False)
+    note = jobs.task("note")(lambda: None)
+    async with jobs:
+        await jobs.schedule(1, note)
+        postgres.run_script(
+            "ALTER TABLE aiodefer_jobs RENAME TO lost;"
+            "CREATE TABLE aiodefer_jobs (LIKE lost INCLUDING ALL)"
+        )
+        await jobs.schedule(1, note)
+    assert replacements(caplog) == 1
 
 
 async def test_upkeep_is_no_replacement(db, jobs, clock, caplog):
