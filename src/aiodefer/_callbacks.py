@@ -78,18 +78,15 @@ def _why_not_callable(callback: object) -> str:
     )
 
 
-def name_of(callback: object) -> str:
-    """The qualified name of `callback`. Cannot raise."""
-    function = callback.__func__ if type(callback) is MethodType else callback
-    if type(function) is FunctionType:
-        return function.__qualname__
+def name_of(callback: Any) -> str:
+    """The qualified name of `callback`, which may be that name already. Cannot raise."""
     try:
-        while isinstance(callback, partial):
-            callback = callback.func
-        name = getattr(callback, "__qualname__", None)
+        name: str = callback.__qualname__ + ""  # It fails unless that is text.
+        return name
     except Exception:
-        name = None
-    return name if isinstance(name, str) else type(callback).__qualname__
+        if isinstance(callback, partial):
+            return name_of(callback.func)
+        return callback if type(callback) is str else type(callback).__qualname__
 
 
 def discard(value: object) -> None:

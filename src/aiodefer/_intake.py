@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from ._callbacks import TASK, forget_async_library, name_of, place_of
 from ._checks import MAX_SECONDS, Duration, show, to_moment
-from ._options import JobOptions, check_key
+from ._options import JobOptions
 from ._policy import Debounce, Recurring
 from ._policy.slots import slots_of
 from ._state.deadlines import WallDeadline, to_deadline
@@ -41,19 +41,26 @@ class Intake:
             if given:
                 options = self.check_options(callback, given)
                 context = context_for(given, context)
+            elif place_of(callback, None) is TASK:
+                options = self._plain_task
             else:
-                options = self._plain_options(callback)
+                options = self._options_for(callback, given)
             job = new_job(callback, args, context, options, when, self._monotonic() + when)
             return self._requests.add(job, file)
 
-        if type(when) is Debounce and len(given) == 1 and (key := given.get("key")) is not None:
-            check_key(key)
-            place = place_of(callback, None)
-            if merged := self._requests.debounce(key, when, callback, args, context, place):
-                return merged
+        if type(when) is Debounce and len(given) == 1 and place_of(callback, None) is TASK:
+            try:
+                key = given["key"]
+                if merged := self._requests.merge(key, when, callback, args, context, None):
+                    return merged
+            except (KeyError, TypeError):
+                pass  # It has no key that can be used, which the checks below put better.
         checked = _check_when(when, callback)
-        options = self.check_options(callback, given) if given else self._plain_options(callback)
-        job = self.build(checked, callback, args, options, context_for(given, context))
+        # A series is not plain, so it cannot share the options of jobs that are.
+        check = self.check_options if isinstance(checked, Recurring) else self._options_for
+        job = self.build(
+            checked, callback, args, check(callback, given), context_for(given, context)
+        )
         return self._requests.add(job, file)
 
     def check_options(self, callback: object, given: JobOptions) -> OwnedOptions:
@@ -78,6 +85,7 @@ class Intake:
             return new_job(callback, args, context, options, when, when._deadline(now, now))
         if isinstance(when, Recurring):
             _check_series(when, options)
+            options.is_plain = False
             slots = slots_of(when, self._requests.clock, self._requests.anchor)
             series: Series[Occurrence] = Series(when, slots)
             first = series.next_due()
@@ -85,13 +93,13 @@ class Intake:
             return new_job(callback, args, context, options, series, deadline)
         return new_job(callback, args, context, options, when, now + when)
 
-    def _plain_options(self, callback: object) -> OwnedOptions:
-        place = place_of(callback, None)
-        if place is TASK:
-            return self._plain_task
-        if place is self._plain_thread.place:
-            return self._plain_thread
-        return self.check_options(callback, {})
+    def _options_for(self, callback: object, given: JobOptions) -> OwnedOptions:
+        if not given:
+            place = place_of(callback, None)
+            for shared in self._plain_task, self._plain_thread:
+                if shared.place is place:
+                    return shared
+        return self.check_options(callback, given)
 
 
 def context_for(given: JobOptions, callers: Context) -> Context:

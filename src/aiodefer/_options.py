@@ -5,7 +5,7 @@ from contextvars import Context
 from difflib import get_close_matches
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
-from ._callbacks import place_of
+from ._callbacks import TASK, place_of
 from ._checks import Duration, check_choice, show, to_seconds
 from ._log import Subject
 from ._policy import Retry
@@ -59,6 +59,7 @@ class Options:
 
     __slots__ = (
         "is_key_alone",
+        "is_plain",
         "keeper",
         "key",
         "max_lateness",
@@ -81,7 +82,6 @@ class Options:
         self.max_lateness: float | None = None
         self.on_stop: OnStop | None = None
         self.keeper: Keeper | None = None
-        self.is_key_alone = len(given) == 1
         value: Any
         for name, value in given.items():
             if name == "key":
@@ -98,6 +98,10 @@ class Options:
                 self.timeout = to_seconds(value, name)
             else:
                 self._set(name, value)
+        is_task = self.place is TASK
+        self.is_key_alone = is_task and len(given) == 1 and self.key is not None
+        # A one-shot coroutine job that nothing but its pool can hold back or cut short.
+        self.is_plain = is_task and self.key is self.timeout is self.max_lateness is None
 
     def _set(self, name: str, value: Any) -> None:
         if name == "max_lateness":

@@ -139,7 +139,7 @@ class AttemptRunner:
         if type(attempt) is not Attempt:
             return False  # Another thread has begun a stop, which will drop the job.
         attempt.number = keeper.subject.attempt or 1
-        session.runner.start(attempt, None)
+        session.runner.start(attempt)
         if timeout is not None or options.place is THREAD:
             self._table.inbox.ring_from_loop()
         return True
@@ -153,7 +153,8 @@ class AttemptRunner:
             return False
         failed = self._build(KeptAttempt(subject, bool, _ignore), on_error, (), due_at)
         failed._state = FAILED
-        attempt = new_attempt(failed, failed, subject.attempt or 1, session.runner)
+        attempt = new_attempt(failed, failed, session.runner)
+        attempt.number = subject.attempt or 1
         session.handlers.report(on_error, attempt, job, error, _ignore)
         return True
 
@@ -166,6 +167,7 @@ class AttemptRunner:
     ) -> Job[Any]:
         options = OwnedOptions(callback, {})
         options.owner, options.keeper, options.name = self._requests, keeper, keeper.subject.name
+        options.is_plain = False
         options.on_stop = "drop"  # It goes back to its keeper, so it is no loss.
         deadline = WallDeadline(due_at, self._table.monotonic())
         return new_job(callback, args, None, options, None, deadline)

@@ -10,7 +10,7 @@ from aiodefer._state.job import Attempt, Job, Work
 from aiodefer._state.progress import Obstacle, Progress
 from aiodefer._state.series import Series
 from aiodefer._state.table import WALL_CHECK_INTERVAL, JobTable
-from aiodefer.timers._timeline import Timeline
+from aiodefer.timers._timeline import Entry, Timeline
 
 from .filing import Filing
 from .outcomes import Outcomes
@@ -67,7 +67,7 @@ class Dispatcher:
         """
         inbox = self._inbox
         if inbox.cancellations:
-            self._progress.follow_up(inbox.take_cancellations(_MAIL_PER_TURN))
+            self._progress.follow_up(inbox.take_cancellations(2 * _MAIL_PER_TURN))
         if not inbox.arrivals:
             return _BATCH
         arrivals, unread = inbox.take_arrivals(_MAIL_PER_TURN)
@@ -107,9 +107,19 @@ class Dispatcher:
 
     def _release(self, timeline: Timeline[Work], now: float, budget: int) -> bool:
         """Offer the work that is due. Returns whether any is left."""
-        for _ in range(budget):
-            if (entry := timeline.pop_due(now)) is None:
+        pop_due, pool = timeline.pop_due, self._runner.task_pool
+        while budget > 0:
+            # Plain jobs start together, for as long as they have room and overtake nobody.
+            plain: list[Entry[Work]] = []
+            room = 0 if pool.backlog.size else min(budget, pool.free)
+            while (entry := pop_due(now)) is not None and room > 0 and entry[2]._options.is_plain:
+                plain.append(entry)
+                room -= 1
+            if plain:
+                self._start_plain(plain)
+            if entry is None:
                 break
+            budget -= len(plain) + 1
             work = entry[2]
             if type(work) is Job and type(work._timing) is Series:
                 self._filing.take_slot(work, work._timing)
@@ -117,6 +127,13 @@ class Dispatcher:
             else:
                 self._offer(work, entry[0], False)
         return timeline.next_deadline() <= now
+
+    def _start_plain(self, due: list[Entry[Work]]) -> None:
+        attempts = self._progress.start_all(due, self._runner)
+        if len(attempts) < len(due):
+            for entry in due:
+                self._filing.file(entry[2])  # Those that were postponed.
+        self._runner.start_tasks(attempts)
 
     def _admit_backlog(self, pool: Pool, now: float) -> None:
         for _ in range(_BATCH):
@@ -128,7 +145,7 @@ class Dispatcher:
                 return
             waiter = entry[2]
             if isinstance(waiter, Continuation):
-                self._runner.resume(waiter)
+                self._runner.start_tasks([waiter.attempt])
             else:
                 self._offer(waiter, entry[0], True)
 
@@ -142,7 +159,7 @@ class Dispatcher:
         has_room = pool is None or (pool.has_room() and (is_next_in_line or not pool.backlog.size))
         answer = self._progress.start(work, deadline, options, has_room, runner)
         if type(answer) is Attempt:
-            runner.start(answer, pool)
+            runner.start(answer)
         elif answer is Obstacle.ROOM:
             assert pool is not None
             pool.backlog.arm(work, deadline, work._id)

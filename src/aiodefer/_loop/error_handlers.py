@@ -51,8 +51,8 @@ class ErrorHandlers:
             _log_failure(failed, error)
             then()
             return
-        call = new_attempt(failed.job, failed.work, failed.number, failed.executor)
-        call.deadline = failed.deadline
+        call = new_attempt(failed.job, failed.work, failed.executor)
+        call.number, call.deadline = failed.number, failed.deadline
         report = self.calls[call] = _Report(error, then)
         context = copy_context()
         context.run(CURRENT_ATTEMPT.set, call)

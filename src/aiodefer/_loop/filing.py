@@ -47,6 +47,19 @@ class Filing:
         elif self.stop is not None and self.stop.is_cancelling and isinstance(work, Job):
             self.stop.cancel(work)  # An exit may have come between its start and its attempt's.
 
+    def file_new(self, job: Job[Any]) -> None:
+        """`file`, for a job that has just been accepted."""
+        if (
+            type(job._timing) is Series
+            or self.stop is not None
+            or (deadline := job._deadline) == inf
+        ):
+            self.file(job)
+        else:
+            self.timers.arm(job, deadline, job._id)
+            if deadline < self._table.inbox.alarm_at:
+                self._wake_by(deadline)
+
     def begin_stop(self, stop: Stop) -> Iterator[None]:
         """Put all work to the rules of `stop`, now and whenever it is filed. Yields on the way."""
         self._in_use += self.wall, self.flushed
@@ -105,8 +118,7 @@ class Filing:
             warn_of_displaced(job._subject(), displaced, series.displaced)
 
     def _file_under_deadline(self, work: Work) -> None:
-        if work._entry is not None:
-            disarm(work)
+        disarm(work)
         timeline, inbox = self.timers, self._table.inbox
         if self.stop is not None:
             fate = self.stop.apply_rules(work)

@@ -40,6 +40,7 @@ class Runner:
         self._host = host
         self._outcomes = outcomes
         self._timeouts_armed = 0
+        self._cancelled: set[Attempt] = set()
         self.task_pool = Pool(max_concurrency)
         self.thread_pool = Pool(max_threads, table.lingering)
         self.threads = Threads(progress, table.inbox, host, self._take_return)
@@ -47,40 +48,42 @@ class Runner:
         self.attempts: set[Attempt] = set()  # This also keeps their tasks from being collected.
         self.continuations: dict[Attempt, Continuation] = {}  # Until their tasks have begun.
 
-    def start(self, attempt: Attempt, pool: Pool | None) -> None:
+    def start(self, attempt: Attempt) -> None:
         work, table = attempt.work, self._table
         options = work._options
-        self.attempts.add(attempt)
-        attempt.context = context = Context() if work._context is None else work._context.copy()
-        if pool is not None:
-            attempt.pool = pool
-            pool.free -= 1
         if options.timeout is not None:
             self._timeouts_armed += 1
             self.timeouts.arm(attempt, table.monotonic() + options.timeout, self._timeouts_armed)
-        if table.events.undelivered:
-            table.events.deliver()
         if options.place is TASK:
-            task = self._host.spawn(self._run_task, attempt, context, options.name or _TASK_NAME)
+            self.start_tasks([attempt])
+            return
+        self.attempts.add(attempt)
+        attempt.context = context = Context() if work._context is None else work._context.copy()
+        callback = work._callback
+        assert callable(callback)
+        table.events.deliver()
+        if options.place is THREAD:
+            attempt.pool = self.thread_pool
+            self.thread_pool.free -= 1
+            self.threads.submit(attempt, context, callback, work._args)
+        else:
+            self._take_return(attempt, *context.run(_call_inline, attempt, callback))
+
+    def start_tasks(self, attempts: list[Attempt]) -> None:
+        pool, spawn, run_task = self.task_pool, self._host.spawn, self._run_task
+        self.attempts.update(attempts)
+        if self._table.events.undelivered:
+            self._table.events.deliver()
+        for attempt in attempts:
+            work = attempt.work
+            attempt.pool = pool
+            pool.free -= 1
+            if (context := attempt.context) is None:
+                context = Context() if work._context is None else work._context.copy()
+                attempt.context = context
+            task = spawn(run_task, attempt, context, work._options.name or _TASK_NAME)
             if not attempt.is_over:  # An eager task may be done already.
                 attempt.task = task
-            return
-        assert callable(work._callback)
-        if options.place is THREAD:
-            self.threads.submit(attempt, context, work._callback, work._args)
-        else:
-            self._take_return(attempt, *context.run(_call_inline, attempt, work._callback))
-
-    def resume(self, continuation: Continuation) -> None:
-        """Await what a sync callback returned, now that there is room for a task."""
-        attempt = continuation.attempt
-        attempt.pool = self.task_pool
-        self.task_pool.free -= 1
-        assert attempt.context is not None
-        name = attempt.work._options.name or _TASK_NAME
-        task = self._host.spawn(self._run_task, attempt, attempt.context, name)
-        if not attempt.is_over:
-            attempt.task = task
 
     def time_out(self, attempt: Attempt) -> None:
         if not attempt.is_timed_out:
@@ -105,8 +108,8 @@ class Runner:
         if not attempt.is_in_task:
             # It has no task, or one that would end without running any code of ours.
             self._finish(attempt, None, None)
-        elif attempt.task is not None and not attempt.is_cancel_sent:
-            attempt.is_cancel_sent = True  # Once only, so that the callback's cleanup can finish.
+        elif attempt.task is not None and attempt not in self._cancelled:
+            self._cancelled.add(attempt)  # Once only, so that the callback's cleanup can finish.
             self._host.cancel(attempt.task)
 
     async def _run_task(self, attempt: Attempt) -> None:
@@ -116,11 +119,13 @@ class Runner:
         attempt.is_in_task = True
         work = attempt.work
         try:
-            if work._options.place is TASK:
-                CURRENT_ATTEMPT.set(attempt)
-                value = await work._callback(*work._args) if attempt.may_begin() else None  # type: ignore[operator]
-            else:
+            if work._options.place is not TASK:
                 value = await self.continuations.pop(attempt).awaitable
+            elif attempt.may_begin():
+                CURRENT_ATTEMPT.set(attempt)
+                value = await work._callback(*work._args)  # type: ignore[operator]
+            else:
+                value = None
         except BaseException as error:
             if isinstance(error, GeneratorExit) and (self._host.is_dead() or not is_loop_running()):
                 return  # The task is being collected, along with its loop.
@@ -149,7 +154,7 @@ class Runner:
         continuation = self.continuations[attempt] = Continuation(attempt, awaitable)
         pool = self.task_pool
         if pool.has_room() and not pool.backlog.size:
-            self.resume(continuation)
+            self.start_tasks([attempt])
         else:
             pool.backlog.arm(continuation, attempt.deadline, attempt.work._id)
             self._table.inbox.ring_from_loop()
@@ -181,6 +186,7 @@ class Runner:
             self._progress.note_task_end()
 
     def _finish_badly(self, attempt: Attempt, error: BaseException | None) -> None:
+        self._cancelled.discard(attempt)
         if (continuation := self.continuations.pop(attempt, None)) is not None:
             disarm(continuation)
             discard(continuation.awaitable)

@@ -61,7 +61,7 @@ class Session:
         self._unfollow: Callable[[], None] | None = None
         self._stop_times: list[float] = []  # When the drain gives up, by each request for a stop.
         self._stoppers: list[Attempt] = []
-        self.file = self._filing.file
+        self.file = self._filing.file_new
         self.report: StopReport | None = None
 
     @property

@@ -10,6 +10,9 @@ from typing import Any, cast
 
 from ._base import A, BaseSignal, Host, Task, TaskFunction
 
+_HAS_EAGER_TASKS = sys.version_info >= (3, 12)
+_Task: Callable[..., Task] = asyncio.Task
+
 # The loop holds its tasks only weakly, and the user may drop a running scheduler.
 _hosts: set[asyncio.Task[None]] = set()
 
@@ -80,12 +83,10 @@ class AsyncioHost(Host):
         try:
             if loop.get_task_factory() is not None:
                 return loop.create_task(coroutine, name=name, context=context)
-            if sys.version_info >= (3, 12):
+            if _HAS_EAGER_TASKS:
                 # Most callbacks then end without ever entering the loop's queue.
-                return asyncio.Task(
-                    coroutine, loop=loop, name=name, context=context, eager_start=True
-                )
-            return asyncio.Task(coroutine, loop=loop, name=name, context=context)
+                return _Task(coroutine, loop=loop, name=name, context=context, eager_start=True)
+            return _Task(coroutine, loop=loop, name=name, context=context)
         except BaseException:
             coroutine.close()
             raise

@@ -3,6 +3,7 @@
 import inspect
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -41,15 +42,20 @@ def new_event(kind: EventKind, job: Job[Any], error: Exception | None = None) ->
     """Goes around the frozen `__init__`, which would double the cost of a listener."""
     event = object.__new__(JobEvent)
     fields = event.__dict__
-    fields["kind"], fields["job"], fields["error"] = kind, job, error
+    fields["kind"] = kind
+    fields["job"] = job
+    if error is not None:  # Otherwise the class has its default.
+        fields["error"] = error
     return event
 
 
 class Events:
     """Events are queued where they happen, and delivered on the loop in that order."""
 
-    def __init__(self) -> None:
-        self.listeners: dict[object, Listener] = {}
+    def __init__(self, lock: AbstractContextManager[object]) -> None:
+        self.lock = lock
+        self._by_token: dict[object, Listener] = {}
+        self.listeners: tuple[Listener, ...] = ()
         self.undelivered: deque[JobEvent] = deque()
         self.on_fatal: Callable[[BaseException], None] | None = None
 
@@ -60,28 +66,34 @@ class Events:
                 "for async work, have it call scheduler.schedule_threadsafe(0, ...)"
             )
         token = object()
-        self.listeners[token] = listener
+        self._by_token[token] = listener
+        self._publish()
 
         def remove() -> None:
-            self.listeners.pop(token, None)
+            self._by_token.pop(token, None)
+            self._publish()
 
         return remove
 
     def deliver(self) -> None:
         """On the loop, without the lock. Events that are queued meanwhile wait their turn."""
-        undelivered, listeners = self.undelivered, self.listeners
-        left = len(undelivered)
-        while left and undelivered:  # A listener's eager task may deliver the rest.
-            left -= 1
-            event = undelivered.popleft()
-            for token in tuple(listeners):
-                if (listener := listeners.get(token)) is None:
-                    continue
-                try:
-                    if (returned := listener(event)) is not None:
-                        _refuse_coroutine(returned)
-                except BaseException as error:
-                    self._contain(error, listener, event)
+        undelivered = self.undelivered
+        for _ in range(len(undelivered)):
+            if not undelivered:  # A listener's eager task has delivered the rest.
+                return
+            event, listeners = undelivered.popleft(), self.listeners
+            for listener in listeners:
+                # An earlier one may have removed it.
+                if self.listeners is listeners or listener in self.listeners:
+                    try:
+                        if (returned := listener(event)) is not None:
+                            _refuse_coroutine(returned)
+                    except BaseException as error:
+                        self._contain(error, listener, event)
+
+    def _publish(self) -> None:
+        with self.lock:
+            self.listeners = tuple(self._by_token.values())
 
     def _contain(self, error: BaseException, listener: Listener, event: JobEvent) -> None:
         if not is_fatal(error):

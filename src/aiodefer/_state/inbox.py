@@ -1,6 +1,7 @@
 """How any thread, signal handler or finalizer reaches the dispatcher."""
 
 from collections import deque
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from heapq import heappop, heappush
 from math import inf
@@ -76,10 +77,13 @@ class Inbox:
             taken = [heappop(arrivals)[2] for _ in range(min(limit, len(arrivals)))]
             return taken, arrivals[0][0] if arrivals else inf
 
-    def take_cancellations(self, limit: int) -> list[Job[Any]]:
+    def take_cancellations(self, limit: int) -> Iterable[Job[Any]]:
         with self.lock:
+            if len(self.cancellations) <= limit:
+                taken, self.cancellations = self.cancellations, deque()
+                return taken
             take = self.cancellations.popleft
-            return [take() for _ in range(min(limit, len(self.cancellations)))]
+            return [take() for _ in range(limit)]
 
     def fall_asleep(self, bell: BaseSignal, alarm_at: float) -> bool:
         """Hang up `bell`. False if there is mail, so that it must not be waited for."""

@@ -85,9 +85,10 @@ class Work(Timer):
 
     def _let_go(self) -> object:
         """Give up the user's objects. They are returned, so that the caller says when they die."""
-        call = callback, _, _ = self._callback, self._args, self._context
-        if type(callback) is not str:
-            self._callback, self._args, self._context = name_of(callback), (), None
+        call = self._callback, self._args, self._context
+        self._callback = name_of(self._callback)
+        self._args = ()
+        self._context = self._attempt = None
         return call
 
 
@@ -108,7 +109,7 @@ class Job(Work, Generic[T_co]):
 
     _timing: Timing
     _outcome: object
-    _next: Job[Any] | None  # Its neighbours in the registry, until it is retired.
+    _next: Job[Any] | None  # Its neighbours in a ring, until it is retired.
     _previous: Job[Any] | None
 
     @property
@@ -121,8 +122,7 @@ class Job(Work, Generic[T_co]):
         """The `name` option, or else the callback's qualified name."""
         if (name := self._options.name) is not None:
             return name
-        callback = self._callback
-        return callback if isinstance(callback, str) else name_of(callback)
+        return name_of(self._callback)
 
     @property
     def key(self) -> Hashable | None:
@@ -323,7 +323,6 @@ class Attempt(Timer):
         "context",
         "deadline",
         "executor",
-        "is_cancel_sent",
         "is_in_task",
         "is_in_thread",
         "is_interrupted",
@@ -350,10 +349,9 @@ class Attempt(Timer):
     is_interrupted: bool
     is_stopping: bool  # It awaits `stop`, which therefore cannot wait for it.
 
-    # The executor's own, of types that it alone knows.
+    # The executor's own, some of types that it alone knows.
     is_timed_out: bool
     is_in_task: bool  # From its task's first step to its last.
-    is_cancel_sent: bool
     context: Context | None
     task: Any
     pool: Any
@@ -385,19 +383,17 @@ class Executor(Protocol):
         """Cut it short. From any thread."""
 
 
-def new_attempt(job: Job[Any], work: Work, number: int, executor: Executor) -> Attempt:
+def new_attempt(job: Job[Any], work: Work, executor: Executor) -> Attempt:
     """A function, since an `__init__` costs twice as much."""
     attempt = Attempt()
     attempt.job = job
     attempt.work = work
-    attempt.number = number
     attempt.deadline = work._deadline
     attempt.executor = executor
-    attempt._entry = attempt.task = attempt.pool = None
-    attempt.is_over = attempt.is_in_thread = attempt.is_last = attempt.is_in_task = False
+    attempt.number = 1 if work._attempt is None else work._attempt.number + 1
+    attempt._entry = attempt.task = attempt.pool = attempt.context = attempt.run = None
+    attempt.is_over = attempt.is_in_thread = attempt.is_in_task = attempt.is_last = False
     attempt.is_interrupted = attempt.is_stopping = attempt.is_timed_out = False
-    attempt.is_cancel_sent = False
-    attempt.context = attempt.run = None
     return attempt
 
 

@@ -31,9 +31,13 @@ class Keys:
         self.lines: dict[Hashable, Line] = {}
         self._peak = 0
 
-    def open(self, key: Hashable) -> Line:
-        line = self.lines[key] = Line()
-        return line
+    def join(self, key: Hashable, job: Job[Any], first_call: float | None) -> None:
+        """`first_call` is for a `Debounce` job."""
+        if (line := self.lines.get(key)) is None:
+            line = self.lines[key] = Line()
+        if first_call is not None:
+            line.first_call = first_call
+        line.jobs.append(job)
 
     def close(self, key: Hashable) -> None:
         lines = self.lines

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable
 from enum import Enum
 from typing import Any
 
-from aiodefer.timers._timeline import disarm
+from aiodefer.timers._timeline import Entry, disarm
 
 from .deadlines import WallDeadline
 from .events import new_event
@@ -88,30 +88,49 @@ class Progress:
                 line = table.keys.lines[options.key]
                 if line.holder is not None or line.jobs[0] is not job:
                     return Obstacle.TURN
-            lateness = table.monotonic() - deadline
-            if options.max_lateness is not None and lateness > options.max_lateness + _ROUNDING:
+            limit = options.max_lateness
+            if limit is not None and table.monotonic() - deadline > limit + _ROUNDING:
                 return Obstacle.LATE
             if not has_room:
                 return Obstacle.ROOM
-
-            previous = work._attempt
-            number = 1 if previous is None else previous.number + 1
-            # The attempt comes first, so that a `cancel` which finds the job running finds it too.
-            attempt = work._attempt = new_attempt(job, work, number, executor)
-            if not table.move(job, PENDING, RUNNING) and job._state is not RUNNING:
-                work._attempt = None
-                return Obstacle.GONE
+            if not (attempts := self.start_all([(deadline, 0, work)], executor)):
+                return Obstacle.GONE  # A signal handler has just cancelled it.
             if line is not None:
-                line.holder = attempt
-            if type(work) is Occurrence:
-                work._state = RUNNING
-                work.series.note_start(work)
-            counters = table.counters
-            counters.runs += 1
-            counters.lateness.unsorted.append(lateness)
-            if table.events.listeners:
-                table.events.undelivered.append(new_event("started", job))
-        return attempt
+                line.holder = attempts[0]
+            return attempts[0]
+
+    def start_all(self, due: Iterable[Entry[Work]], executor: Executor) -> list[Attempt]:
+        """Admit work that nothing can hold back, unless it has been cancelled or moved."""
+        table, attempts = self._table, []
+        counts, counters, events = table.counts, table.counters, table.events
+        with table.lock:
+            if table.phase is CLOSED:
+                return []
+            now, lateness = table.monotonic(), counters.lateness.unsorted
+            for entry in due:
+                job = work = entry[2]
+                if type(work) is Occurrence:
+                    job = work.job
+                attempt = new_attempt(job, work, executor)  # type: ignore[arg-type]
+                # As in `move`, there is no call between the test and the counters.
+                if work._state is not PENDING or attempt.deadline != entry[0]:
+                    continue
+                if job._state is PENDING:
+                    job._state = RUNNING
+                    counts[PENDING] -= 1
+                    counts[RUNNING] += 1
+                elif job._state is not RUNNING:
+                    continue
+                work._attempt = attempt
+                if job is not work:
+                    work._state = RUNNING
+                    work.series.note_start(work)  # type: ignore[attr-defined]
+                attempts.append(attempt)
+                lateness.append(now - entry[0])
+            counters.runs += len(attempts)
+            if events.listeners:
+                events.undelivered += [new_event("started", each.job) for each in attempts]
+        return attempts
 
     def expire(self, work: Work) -> float | None:
         """Drop pending work that is past its `max_lateness`. Returns its lateness, if it was."""
@@ -121,7 +140,7 @@ class Progress:
             if limit is None or lateness <= limit + _ROUNDING:
                 return None
             if isinstance(work, Job):
-                return lateness if table.end(work, PENDING, EXPIRED, "expired") else None
+                return lateness if table.move(work, PENDING, EXPIRED, "expired") else None
             assert type(work) is Occurrence
             _released = self._remove_occurrence(work)
             self._count_skipped(work.job, 1)
@@ -131,13 +150,13 @@ class Progress:
         """Returns the attempts that are to be interrupted, or None if the job is spared."""
         table = self._table
         with table.lock:
-            if table.end(job, PENDING, CANCELLED, "cancelled"):
+            if table.move(job, PENDING, CANCELLED, "cancelled"):
                 return []
             attempts = job._attempts() if running_too else []
             others = [attempt for attempt in attempts if not attempt.is_stopping]
             if not running_too or (attempts != others and type(job._timing) is not Series):
                 return None
-            if not table.end(job, RUNNING, CANCELLED, "cancelled"):
+            if not table.move(job, RUNNING, CANCELLED, "cancelled"):
                 return None
             for attempt in others:
                 attempt.is_interrupted = True
@@ -149,9 +168,7 @@ class Progress:
         for job in cancelled:
             disarm(job)
             if job._next is None:
-                if table.waiters.signals or table.waiters.futures:
-                    table.retire(job)  # In case a Ctrl-C came before its waiters were woken.
-                continue
+                continue  # It was retired on the spot.
             if type(job._timing) is Series:
                 with table.lock:
                     pending = [each for each in job._timing.occurrences if each._state is PENDING]
@@ -168,26 +185,27 @@ class Progress:
     # Its end.
 
     def succeed(self, attempt: Attempt, value: object) -> None:
-        table = self._table
-        job, work = attempt.job, attempt.work
-        if (keeper := work._options.keeper) is not None:
-            keeper.note_success(value)
+        table, job = self._table, attempt.job
+        if attempt.work is not job:
+            self._succeed_in_series(attempt, value)
+            return
         with table.lock:
-            _released, job._outcome = job._outcome, value
-            if type(work) is Occurrence:
+            _failure, job._outcome = job._outcome, value
+            has_won = table.move(job, RUNNING, SUCCEEDED, "succeeded")
+            if job._options.is_plain:
+                attempt.is_over = True  # It holds nothing.
+            else:
+                if (keeper := job._options.keeper) is not None:
+                    keeper.note_success(value)
                 table.close_attempt(attempt)
-                _released = _released, self._pause_series(work, SUCCEEDED, is_over=True)
-                table.record("succeeded", job)
-            elif not table.end(job, RUNNING, SUCCEEDED, "succeeded", attempt):
+            if not has_won:
                 return
-            elif not table.events.listeners:
-                _released = _released, table.release(job)
-        if table.events.undelivered:
-            table.events.deliver()
-        if work is job:
-            table.retire(job)
-        else:
-            self.retire_if_done(job)
+            if not table.events.listeners:
+                _released = table.release(job)
+                if not (table.waiters.signals or table.waiters.futures):
+                    return
+        table.events.deliver()
+        table.retire(job)
 
     def fail(self, attempt: Attempt, error: Exception, wait: float | None) -> JobState | None:
         """Pending if it is retried after `wait`, else failed. None if a `cancel` has won.
@@ -207,15 +225,17 @@ class Progress:
                     work.series.reporting += 1
                     if work.series.has_run_its_course():
                         # Now, so that `on_error` finds the key free, as for a one-shot job.
-                        table.end(job, PENDING, FAILED, None)
-            elif may_retry and table.move(job, RUNNING, PENDING):
+                        table.move(job, PENDING, FAILED, None)
+            elif may_retry and table.move(job, RUNNING, PENDING, None):
                 table.close_attempt(attempt)
                 # Again: a signal handler may have cancelled before the move.
-                if attempt.is_last and table.end(job, PENDING, FAILED, None):
+                if attempt.is_last and table.move(job, PENDING, FAILED, None):
                     may_retry = False
-            elif table.end(job, RUNNING, FAILED, None, attempt):
+            elif table.move(job, RUNNING, FAILED, None):
+                table.close_attempt(attempt)
                 may_retry = False
             else:
+                table.close_attempt(attempt)
                 return None
             table.counters.failed_runs += 1
             table.record("retrying" if may_retry else "failed", job, error)
@@ -299,14 +319,25 @@ class Progress:
     def end_series(self, job: Job[Any], final: JobState) -> bool:
         table = self._table
         with table.lock:
-            return table.end(job, PENDING, final, "expired" if final is EXPIRED else None)
+            return table.move(job, PENDING, final, "expired" if final is EXPIRED else None)
+
+    def _succeed_in_series(self, attempt: Attempt, value: object) -> None:
+        table, job, occurrence = self._table, attempt.job, attempt.work
+        assert type(occurrence) is Occurrence
+        with table.lock:
+            _last_outcome, job._outcome = job._outcome, value
+            table.close_attempt(attempt)
+            _released = self._pause_series(occurrence, SUCCEEDED, is_over=True)
+            table.record("succeeded", job)
+        table.events.deliver()
+        self.retire_if_done(job)
 
     def _pause_series(self, occurrence: Occurrence, outcome: JobState, *, is_over: bool) -> object:
         series = occurrence.series
         series.final_state = outcome
         series.running -= 1
         if not series.running:
-            self._table.move(occurrence.job, RUNNING, PENDING)
+            self._table.move(occurrence.job, RUNNING, PENDING, None)
         if is_over:
             return self._remove_occurrence(occurrence)
         occurrence._state = PENDING
@@ -315,7 +346,7 @@ class Progress:
     def _remove_occurrence(self, occurrence: Occurrence) -> object:
         disarm(occurrence)
         occurrence.series.remove(occurrence)
-        occurrence._state, occurrence._attempt = EXPIRED, None
+        occurrence._state = EXPIRED
         self._table.post(occurrence.job)
         # A context that the callback handed on still leads here, by way of its attempt.
         return occurrence._let_go()

@@ -7,19 +7,17 @@ from datetime import datetime
 from math import inf
 from typing import Any, TypeAlias
 
-from aiodefer._callbacks import Place
 from aiodefer._errors import SchedulerClosedError, SchedulerFullError
 from aiodefer._policy import Debounce
 from aiodefer._policy.conflict import key_conflict, newest_rival, resolve_conflict
 
 from .deadlines import WallDeadline
-from .events import new_event
 from .job import (
     Job,
     OwnedOptions,
     calling_attempt,
 )
-from .keys import Line, standing_of
+from .keys import standing_of
 from .series import Series
 from .states import (
     CANCELLED,
@@ -50,58 +48,63 @@ class Requests:
         On the loop, `file` puts it in a timer at once. Otherwise it is posted.
         """
         table = self._table
-        released: list[object] = []
         try:
             with table.lock:
                 if table.phase is not OPEN:
                     self._check_follow_up(job)
-                key, line = job._options.key, None
-                if key is not None and (line := table.keys.lines.get(key)) is not None:
-                    if (other := self._make_way(job, line, always_fits, released)) is not None:
-                        return other
-                    line = table.keys.lines.get(key)  # It is closed if nobody is left in it.
+                if job._options.key is not None:
+                    standing_in, _released = self._join_line(job, always_fits)
+                    if standing_in is not job:
+                        return standing_in
                 elif table.counts[PENDING] >= self._max_pending and not always_fits:
                     raise self._full(job)
-                if key is not None and line is None:
-                    line = table.keys.open(key)
-                self._enter(job, line)
+                table.enter(job)
                 if file is None:
                     table.post(job)
-            if file is not None:
-                file(job)
+                    return job
+            file(job)
         except BaseException:
             self._mend(job)
             raise
         return job
 
-    def debounce(
+    def merge(
         self,
         key: Hashable,
         trigger: Debounce,
         callback: Callable[..., Any],
         args: tuple[Any, ...],
-        context: Context,
-        place: Place,
+        context: Context | None,
+        options: OwnedOptions | None,
     ) -> Job[Any] | None:
-        """A short cut for the usual call in a burst: `add` without building a job or options.
+        """Merge a call into the pending `Debounce` job of its key. None if there is none.
 
-        None, with nothing changed, unless it merges into a job whose only option is its key.
+        With no `options`, only into a job that has the same: a coroutine, and nothing but its key.
+        That is the usual call in a burst, which then need not build a job or its options.
         """
         table = self._table
         with table.lock:
-            line = table.keys.lines.get(key)
-            if line is None or not line.jobs or table.phase is not OPEN:
+            if (line := table.keys.lines.get(key)) is None or not line.jobs:
                 return None
             job = line.jobs[-1]
-            options = job._options
-            if (
-                job._state is not PENDING
-                or type(job._timing) is not Debounce
-                or not options.is_key_alone
-                or options.place is not place
-            ):
+            if job._state is not PENDING or type(job._timing) is not Debounce:
                 return None
-            _released = self._merge(job, line, trigger, callback, args, context, options)
+            if options is None:
+                if not job._options.is_key_alone or table.phase is not OPEN:
+                    return None
+            elif options.place is not job._options.place:
+                table.inbox.post(job)  # It may be waiting for the wrong pool.
+            now = table.monotonic()
+            if job._attempt is not None:  # It waits for a retry: this call begins a new burst.
+                line.first_call, job._attempt, job._outcome = now, None, None
+            self._retime(job, trigger._deadline(line.first_call, now))
+            _released = job._callback, job._args, job._context
+            job._callback = callback
+            job._args = args
+            job._context = context or None
+            job._timing = trigger
+            if options is not None:
+                job._options = options
         return job
 
     def open(self, declared: Sequence[Job[Any]]) -> None:
@@ -115,7 +118,7 @@ class Requests:
             table.phase = OPEN
             table.inbox.is_open = True
             holders = table.keys.holders()
-            for job in table.registry.walk():
+            for job in table.walk():
                 table.post(job)
             for job in declared:
                 self.add(job, None, True)
@@ -123,64 +126,30 @@ class Requests:
             if attempt.is_interrupted:
                 attempt.executor.interrupt(attempt)  # If its loop has closed, this frees its key.
 
-    def _make_way(
-        self, job: Job[Any], line: Line, always_fits: bool, released: list[object]
-    ) -> Job[Any] | None:
-        options, timing = job._options, job._timing
-        merge_into, kept, withdrawn = resolve_conflict(
-            options.key, options.on_conflict, type(timing) is Debounce, line.jobs, standing_of, repr
-        )
-        if merge_into is not None:
-            assert type(timing) is Debounce
-            assert callable(job._callback)
-            call = job._callback, job._args, job._context
-            released.append(self._merge(merge_into, line, timing, *call, options))
-            return merge_into
-        if kept is not None:
-            return kept
-        if self._table.counts[PENDING] >= self._max_pending and not (always_fits or withdrawn):
+    def _join_line(self, job: Job[Any], always_fits: bool) -> tuple[Job[Any], object]:
+        """Returns `job` or the one that stands for it, and what the others have released."""
+        table, options, timing = self._table, job._options, job._timing
+        released: list[object] = []
+        withdrawn: Sequence[Job[Any]] = ()
+        is_debounce = type(timing) is Debounce
+        if (line := table.keys.lines.get(options.key)) is not None:
+            merge_into, kept, withdrawn = resolve_conflict(
+                options.key, options.on_conflict, is_debounce, line.jobs, standing_of, repr
+            )
+            if kept is not None:
+                return kept, None
+            if (old := merge_into) is not None:
+                assert type(timing) is Debounce
+                assert callable(job._callback)
+                released += old._callback, old._args, old._context, old._options, old._outcome
+                self.merge(options.key, timing, job._callback, job._args, job._context, options)
+                return old, released
+        if table.counts[PENDING] >= self._max_pending and not (always_fits or withdrawn):
             raise self._full(job)
         for other in withdrawn:
             released.append(self._withdraw(other, False))
-        return None
-
-    def _enter(self, job: Job[Any], line: Line | None) -> None:
-        table = self._table
-        event = new_event("scheduled", job) if table.events.listeners else None
-        if line is not None:
-            newcomer = [job]
-            if type(job._timing) is Debounce:
-                line.first_call = table.monotonic()
-        table.registry.add(job, type(job._timing) is not Series)
-        table.counts[PENDING] += 1
-        if line is not None:
-            line.jobs += newcomer
-        if event is not None:
-            table.events.undelivered.append(event)
-
-    def _merge(
-        self,
-        job: Job[Any],
-        line: Line,
-        trigger: Debounce,
-        callback: Callable[..., Any],
-        args: tuple[Any, ...],
-        context: Context | None,
-        options: OwnedOptions,
-    ) -> object:
-        table = self._table
-        released = job._callback, job._args, job._context, job._options, job._outcome
-        now = table.monotonic()
-        # If it waits for a retry, this call begins a new burst.
-        first_call = line.first_call if job._attempt is None else now
-        if options.place is not job._options.place:
-            table.inbox.post(job)  # It may be waiting for the wrong pool.
-        self._retime(job, trigger._deadline(first_call, now))
-        line.first_call = first_call
-        job._callback, job._args, job._context = callback, args, context or None
-        job._options, job._timing = options, trigger
-        job._attempt = job._outcome = None
-        return released
+        table.keys.join(options.key, job, table.monotonic() if is_debounce else None)
+        return job, released
 
     def _check_follow_up(self, job: Job[Any]) -> None:
         if self._table.phase is not DRAINING:
@@ -285,15 +254,17 @@ class Requests:
     def _withdraw(self, job: Job[Any], interrupt: bool) -> object | None:
         """The decision in `cancel`. None if the job was not cancelled, else what it released."""
         table = self._table
+        waiters = table.waiters
         try:
-            if not table.end(job, PENDING, CANCELLED, "cancelled"):
+            if not table.move(job, PENDING, CANCELLED, "cancelled"):
                 if not self._withdraw_running(job, interrupt):
                     return None
             elif not (
                 table.events.listeners
                 or type(job._timing) is Series
                 or table.phase is not OPEN
-                or table.waiters.is_watching(job, table)
+                or (waiters.signals and (job in waiters.signals or table in waiters.signals))
+                or job in waiters.futures
             ):
                 # Nobody has to be told, so the loop need not even wake.
                 table.inbox.post_cancellation(job, False)
@@ -312,7 +283,7 @@ class Requests:
             attempt.is_last = True
         if not (interrupt or type(job._timing) is Series):
             return False
-        if not self._table.end(job, RUNNING, CANCELLED, "cancelled"):
+        if not self._table.move(job, RUNNING, CANCELLED, "cancelled"):
             return False
         for attempt in attempts:
             attempt.is_interrupted |= interrupt
@@ -340,4 +311,4 @@ class Requests:
     async def join(self) -> None:
         table = self._table
         self.follow_up_without_loop()
-        await table.waiters.wait(table, lambda: not table.registry.one_shots)
+        await table.waiters.wait(table, table.is_joinable)

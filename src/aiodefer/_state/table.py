@@ -6,10 +6,10 @@
       +--> cancelled | expired           (or succeeded | failed, when a series runs out of slots)
 
 A job that has ended is retired once its listeners and `on_error` have heard: it lets go of its
-call, leaves the registry, and wakes its waiters. Callers change jobs through `requests`, and the
+call, leaves its ring, and wakes its waiters. Callers change jobs through `requests`, and the
 loop through `progress`. The rules for both:
 
-1. A state changes only in `move`, under the lock. Whoever's move succeeds has won the race.
+1. A state changes only under the lock, with its counters. Whoever's move succeeds has won the race.
 2. A signal handler or a finalizer may register or cancel a keyless job at any call, so the lock is
    re-entrant, and a state that was read earlier proves nothing: only a successful move does.
 3. Any call may also raise Ctrl-C. So a change makes no call between its first write and its last,
@@ -18,7 +18,7 @@ loop through `progress`. The rules for both:
 5. Only the loop touches timers. Everyone else changes the job and posts it to the inbox.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Generator, Hashable, Iterator, Sequence
 from itertools import islice
 from threading import RLock
 from typing import Any
@@ -26,7 +26,7 @@ from typing import Any
 from aiodefer._clock import Clock, WallAnchor
 
 from .deadlines import awaited_instant
-from .events import EventKind, Events, JobEvent, new_event
+from .events import EventKind, Events, new_event
 from .inbox import Inbox
 from .job import (
     Attempt,
@@ -35,11 +35,12 @@ from .job import (
     Work,
 )
 from .keys import Keys, Line
-from .registry import Registry
+from .ring import Ring, unlink
 from .series import Series
 from .states import (
     CANCELLED,
     OPEN,
+    PENDING,
     JobState,
 )
 from .statistics import Counters, Statistics
@@ -58,9 +59,9 @@ class JobTable:
         self.clock = clock
         self.monotonic = clock.monotonic
         self.anchor = WallAnchor(clock)
-        self.events = Events()
         self.lingering: set[Attempt] = set()  # Threads that have outlived their attempt.
         self.lock = RLock()
+        self.events = Events(self.lock)
         self.waiters = Waiters(self.lock)
         self._start_afresh()
 
@@ -69,17 +70,25 @@ class JobTable:
         self.counters = Counters()
         self.inbox = Inbox(self.lock)
         self.counts = self.counters.jobs
-        self.registry = Registry()
+        # Each job is in one of these from its acceptance until it is retired.
+        self.one_shots, self.series = Ring(), Ring()
         self.keys = Keys()
         self.unheard: list[Job[Any]] = []  # Cancelled with no loop to tell the listeners on.
 
     # What every transition is made of. These need the lock.
 
-    def move(
-        self, job: Job[Any], old: JobState, new: JobState, event: JobEvent | None = None
-    ) -> bool:
+    def enter(self, job: Job[Any]) -> None:
+        event = new_event("scheduled", job) if self.events.listeners else None
+        (self.series if type(job._timing) is Series else self.one_shots).add(job)
+        self.counts[PENDING] += 1
+        if event is not None:
+            self.events.undelivered.append(event)
+
+    def move(self, job: Job[Any], old: JobState, new: JobState, kind: EventKind | None) -> bool:
+        """A job that ends also leaves the line of its key."""
+        event = new_event(kind, job) if self.events.listeners and kind else None
         # Python runs handlers and finalizers only at calls, backward jumps and allocations.
-        # There is none between this test and the last line.
+        # There is none between this test and the event.
         if job._state is not old:
             return False
         job._state = new
@@ -88,23 +97,9 @@ class JobTable:
         counts[new] += 1
         if event is not None:
             self.events.undelivered.append(event)
-        return True
-
-    def end(
-        self,
-        job: Job[Any],
-        old: JobState,
-        final: JobState,
-        kind: EventKind | None,
-        attempt: Attempt | None = None,
-    ) -> bool:
-        """Move `job` to a final state and free its key. Closes `attempt` either way."""
-        event = new_event(kind, job) if self.events.listeners and kind else None
-        if (has_won := self.move(job, old, final, event)) and job._options.key is not None:
+        if job._options.key is not None and job._has_ended():
             self.leave_line(job)
-        if attempt is not None:
-            self.close_attempt(attempt)
-        return has_won
+        return True
 
     def leave_line(self, job: Job[Any]) -> None:
         key = job._options.key
@@ -143,10 +138,14 @@ class JobTable:
             self.inbox.post(job)
 
     def release(self, job: Job[Any]) -> object:
+        """Retire `job`, but for waking its waiters. Returns the user's objects that it held."""
         released = job._let_go()
-        self.registry.remove(job)
-        job._attempt = None
+        unlink(job)
         return released
+
+    def walk(self) -> Generator[Job[Any], None, None]:
+        yield from self.one_shots.walk()
+        yield from self.series.walk()
 
     def record(self, kind: EventKind, job: Job[Any], error: Exception | None = None) -> None:
         if self.events.listeners:
@@ -170,15 +169,19 @@ class JobTable:
         if job._next is not None:
             with self.lock:
                 if keep_call:
-                    self.registry.remove(job)
+                    unlink(job)
                     job._attempt = None
                 else:
                     _released = self.release(job)
         waiters = self.waiters
         if waiters.signals or waiters.futures:
             waiters.notify_ended(job)
-            if not self.registry.one_shots:
+            if self in waiters.signals and self.is_joinable():
                 waiters.notify(self)
+
+    def is_joinable(self) -> bool:
+        with self.lock:
+            return self.one_shots.is_empty()
 
     def interrupt_attempts(self, job: Job[Any]) -> None:
         """Pass on the interrupts that the cancellation of `job` asked for."""
@@ -202,12 +205,12 @@ class JobTable:
     def live_jobs(self) -> list[Job[Any]]:
         """Soonest first."""
         with self.lock:
-            jobs = [job for job in self.registry.walk() if not job._has_ended()]
+            jobs = [job for job in self.walk() if not job._has_ended()]
         return sorted(jobs, key=Job._sort_key)
 
     def walk_in_steps(self) -> Iterator[list[Job[Any]]]:
         """Every job that is not yet retired, a few at a time."""
-        walk = self.registry.walk()
+        walk = self.walk()
         try:
             while True:
                 with self.lock:
@@ -235,13 +238,13 @@ class JobTable:
 
     def reset_after_fork(self, *, forget_jobs: bool) -> None:
         """In a child: the parent's threads are gone, with whatever they held."""
-        self.lock = self.inbox.lock = RLock()
+        self.lock = self.inbox.lock = self.events.lock = RLock()
         self.waiters = Waiters(self.lock)
         self.lingering = set()
         if forget_jobs:
-            for job in self.registry.walk():
+            for job in self.walk():
                 job._state = CANCELLED  # Uncounted: the table starts afresh.
-                self.registry.remove(job)
+                unlink(job)
             self.events.undelivered.clear()
             self._start_afresh()
         else:

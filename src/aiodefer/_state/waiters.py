@@ -53,10 +53,6 @@ class Waiters:
             self.notify_ended(job)
         return future
 
-    def is_watching(self, job: Job[Any], table: object) -> bool:
-        """Whether anyone waits for this job, or for all of its table."""
-        return job in self.signals or table in self.signals or job in self.futures
-
     def notify(self, subject: object) -> None:
         with self._lock:
             signals = list(self.signals.get(subject, {}).copy())

@@ -1,0 +1,79 @@
+"""The source's structure: imports point down, and each piece of state has one owner."""
+
+import ast
+import re
+from collections import defaultdict
+from graphlib import TopologicalSorter
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+SOURCE = Path(__file__).parents[1] / "src" / "aiodefer"
+
+# Top down. A module may import from its own folder, and from those after it.
+LAYERS = """
+    __main__ dashboard integrations
+    durable._cli durable._scheduler durable._worker durable._store durable._rules durable
+    __init__ testing _scheduler _intake _loop _state _options _policy timers _runtime
+    _callbacks _clock _log _checks _errors
+""".split()  # noqa: SIM905
+
+MODULES = {
+    ".".join(path.relative_to(SOURCE).with_suffix("").parts): ast.parse(path.read_text("utf-8"))
+    for path in SOURCE.rglob("*.py")
+}
+
+
+def imports_of(module):
+    """Those under `TYPE_CHECKING` and in functions too."""
+    package = f"aiodefer.{module}".rpartition(".")[0]
+    for node in ast.walk(MODULES[module]):
+        if isinstance(node, ast.ImportFrom):
+            base = resolve_name("." * node.level + (node.module or ""), package)
+            for name in node.names:
+                targets = f"{base}.{name.name}", f"{base}.{name.name}.__init__"
+                for target in (*targets, base, f"{base}.__init__"):
+                    if target.startswith("aiodefer.") and target[9:] in MODULES:
+                        yield target[9:]
+                        break
+
+
+def layer_of(module):
+    return next(n for n, layer in enumerate(LAYERS) if f"{module}.".startswith(f"{layer}."))
+
+
+def is_loose_in_durable(module):
+    return LAYERS[layer_of(module)] == "durable"
+
+
+def test_there_is_no_import_circle():
+    graph = {module: set(imports_of(module)) for module in MODULES}
+    assert "_loop.session" in graph["_scheduler"]
+    TopologicalSorter(graph).prepare()
+
+
+def test_imports_point_down():
+    upward = [
+        (module, imported)
+        for module in MODULES
+        for imported in imports_of(module)
+        if layer_of(imported) < layer_of(module)
+        and not (is_loose_in_durable(module) and imported.startswith("durable."))
+    ]
+    assert upward == []
+
+
+@pytest.mark.parametrize("pattern", [r"\b(table|inbox|events)\.lock\b", r"\b(job|work)\._\w+ = "])
+def test_only_the_state_package_takes_the_lock_or_changes_a_job(pattern):
+    users = {module for module, tree in MODULES.items() if re.search(pattern, ast.unparse(tree))}
+    assert {module.partition(".")[0] for module in users} == {"_state"}
+
+
+def test_each_class_name_is_used_once():
+    homes = defaultdict(list)
+    for module, tree in MODULES.items():
+        for node in tree.body:
+            if isinstance(node, ast.ClassDef):
+                homes[node.name.lstrip("_")].append(module)
+    assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}
