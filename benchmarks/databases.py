@@ -3,6 +3,7 @@
 import os
 import sqlite3
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -48,23 +49,54 @@ def new_postgres_database() -> Iterator[str]:
             connection.execute(f"DROP DATABASE {name} WITH (FORCE)")
 
 
-def copy_only_job(url: str, copies: int) -> None:
-    """Copy the one row of an aiodefer store, each copy due a millisecond after the last.
+def copy_only_job(url: str, copies: int, *, step: int = 1000) -> None:
+    """Copy the one row of an aiodefer store, each copy due `step` microseconds after the last.
 
     Storing a million jobs through the API would take longer than all the measuring. The copies
     get negative ids, so that they are older than any job to come and collide with none.
     """
     with _connect(url) as connection:
         columns = connection.execute("SELECT * FROM aiodefer_jobs").description
-        changed = {name: f"{name} + n * 1000" for name in ("due_at", "visible_at")}
+        changed = {name: f"{name} + n * {step}" for name in ("due_at", "visible_at")}
         changed["id"] = f"n - {copies + 1}"
         values = ", ".join(changed.get(column[0], column[0]) for column in columns)
         connection.execute(
-            "WITH RECURSIVE numbers (n) AS (SELECT CAST(1 AS bigint)"
-            f" UNION ALL SELECT n + 1 FROM numbers WHERE n < {copies})"
-            f" INSERT INTO aiodefer_jobs SELECT {values} FROM aiodefer_jobs, numbers"
-            f" WHERE n <= {copies}"
+            f"{_numbers(copies)} INSERT INTO aiodefer_jobs"
+            f" SELECT {values} FROM aiodefer_jobs, numbers WHERE n <= {copies}"
         )
+
+
+def rename_jobs(url: str, name: str) -> None:
+    with _connect(url) as connection:
+        connection.execute(f"UPDATE aiodefer_jobs SET name = '{name}'")
+
+
+def add_old_runs(url: str, name: str, count: int) -> None:
+    """Give a task a history that is a month old, a millisecond between runs."""
+    time_of_run = f"{int((time.time() - 30 * 86_400) * 1e6)} + n * 1000"
+    with _connect(url) as connection:
+        connection.execute(
+            f"{_numbers(count)} INSERT INTO aiodefer_runs (job_id, token, attempt, name, outcome,"
+            " worker, is_final, is_listed, slot_at, started_at, ended_at)"
+            f" SELECT n - {count + 1}, 1, 1, '{name}', 'succeeded', 'host:12345:abcdef', true,"
+            f" true, {time_of_run}, {time_of_run}, {time_of_run} FROM numbers"
+        )
+
+
+def count_runs(url: str) -> tuple[int, int]:
+    """How many runs `add_old_runs` has left in the history, and how many others it holds."""
+    with _connect(url) as connection:
+        old, total = connection.execute(
+            "SELECT count(CASE WHEN job_id < 0 THEN 1 END), count(*) FROM aiodefer_runs"
+        ).fetchone()
+    return old, total - old
+
+
+def _numbers(count: int) -> str:
+    return (
+        "WITH RECURSIVE numbers (n) AS (SELECT CAST(1 AS bigint)"
+        f" UNION ALL SELECT n + 1 FROM numbers WHERE n < {count})"
+    )
 
 
 def finish_housekeeping(url: str) -> None:

@@ -4,7 +4,9 @@ import asyncio
 import gc
 import mmap
 import os
+import resource
 import subprocess
+import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
@@ -95,6 +97,12 @@ def resident_bytes() -> int:
     if (statm := Path("/proc/self/statm")).exists():
         return int(statm.read_text().split()[1]) * mmap.PAGESIZE
     return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(os.getpid())])) * 1024
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has had resident."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
 
 
 def percentile(values: Sequence[float], percent: int) -> float:

@@ -70,8 +70,12 @@ _QUEUES = (*durable.STORES, "PgQueuer", "Procrastinate")
 _PUNCTUAL = ("aiodefer/asyncio", "call_later/asyncio", "aiodefer/uvloop", "call_later/uvloop")
 
 
-def _on_stores(variant: str) -> tuple[str, ...]:
-    return (*(f"{store}/uvloop/20000/{variant}" for store in durable.STORES), "", "")
+def _on_stores(variant: str, size: int = 20_000) -> tuple[str, ...]:
+    return (*(f"{store}/uvloop/{size}/{variant}".rstrip("/") for store in durable.STORES), "", "")
+
+
+def _on_postgres(variant: str) -> tuple[str, ...]:
+    return (_on_stores(variant)[0], "", "", "")
 
 
 _COSTS = (
@@ -113,6 +117,21 @@ _TIMERS = (
 )
 _STORED = (
     Line("Drain", durable.drain, durable.DRAIN_RATE, _QUEUES),
+    Line(
+        "Drain, `history=None`", durable.drain, durable.DRAIN_RATE, _on_postgres(durable.NO_HISTORY)
+    ),
+    Line(
+        "Drain, behind 100,000 of another task",
+        durable.drain,
+        durable.DRAIN_RATE,
+        _on_postgres("backlog=100000"),
+    ),
+    Line(
+        "Drain, pruning a million runs",
+        durable.drain_while_pruning,
+        durable.DRAIN_RATE,
+        _on_stores("backlog=1000000"),
+    ),
     Line("Drain, 2 workers", durable.drain_at_scale, durable.DRAIN_RATE, _on_stores("workers=2")),
     Line(
         "Drain, a million more not due",
@@ -121,6 +140,14 @@ _STORED = (
         _on_stores("backlog=1000000"),
     ),
     Line("Enqueue", durable.enqueue, durable.ENQUEUE_RATE, _QUEUES),
+    Line("Enqueue 100,000 at once", durable.enqueue_many, durable.ENQUEUE_RATE, (*_QUEUES[:3], "")),
+    Line("Renew 100 small jobs", durable.renewal, durable.RENEWAL, _on_stores("", size=100)),
+    Line(
+        "Renew 100 jobs of 1 MB",
+        durable.renewal,
+        durable.RENEWAL,
+        _on_stores(durable.LARGE, size=100),
+    ),
     Line("Lateness, p50", durable.stored_lateness, MEDIAN_LATENESS, (*_QUEUES[:3], "")),
     Line("Lateness, p99", durable.stored_lateness, LATENESS, (*_QUEUES[:3], "")),
 )

@@ -28,7 +28,7 @@ def each_contender_once():
     for case in CASES.values():
         # One case is enough to try every loop.
         distinct = {
-            (each.name, each.loop if case.name == "burst" else None, each.backlog): each
+            (each.name, case.name == "burst" and each.loop, each.backlog, each.variant): each
             for each in reversed(case.entrants)
             if each.name not in NOT_IN_THE_TEST_GROUP
         }

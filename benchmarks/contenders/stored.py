@@ -17,16 +17,16 @@ _POOL_SIZE = 10
 
 
 class Aiodefer:
-    """A `DurableScheduler` with its defaults."""
+    """A `DurableScheduler` with its defaults, but for `options`."""
 
-    def __init__(self, url: str) -> None:
-        self._url = url
+    def __init__(self, url: str, **options) -> None:
+        self._url, self._options = url, options
         self._jobs, self._task = self._build(None, worker=False)
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, url: str, *, install: bool) -> AsyncIterator["Aiodefer"]:
-        queue = cls(url)
+    async def open(cls, url: str, *, install: bool, **options) -> AsyncIterator["Aiodefer"]:
+        queue = cls(url, **options)
         async with queue._jobs:  # It installs its schema whenever that is missing.
             yield queue
 
@@ -34,7 +34,10 @@ class Aiodefer:
         await self._jobs.schedule(delay, self._task, number)
 
     async def fill(self, numbers: Sequence[int]) -> None:
-        await asyncio.gather(*map(self.enqueue, numbers))
+        if hasattr(self._jobs, "schedule_many"):
+            await self._jobs.schedule_many(0, self._task, zip(numbers))
+        else:  # `--before` may name 0.1.
+            await asyncio.gather(*map(self.enqueue, numbers))
 
     async def count(self) -> int:
         counts = await self._jobs.statistics()
@@ -46,7 +49,7 @@ class Aiodefer:
     def _build(self, on_run: OnRun | None, *, worker: bool):
         from aiodefer.durable import DurableScheduler
 
-        jobs = DurableScheduler(self._url, worker=worker)
+        jobs = DurableScheduler(self._url, worker=worker, **self._options)
 
         @jobs.task("report")
         async def report(number: int) -> None:
@@ -153,5 +156,5 @@ def new_database(name: str):
     return _BY_NAME[name][1]()
 
 
-def open_queue(name: str, url: str, *, install: bool = True):
-    return _BY_NAME[name][0].open(url, install=install)
+def open_queue(name: str, url: str, *, install: bool = True, **options):
+    return _BY_NAME[name][0].open(url, install=install, **options)

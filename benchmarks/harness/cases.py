@@ -26,7 +26,8 @@ class Entrant:
     Attributes:
         size: How many jobs, calls or timers.
         loop: `"asyncio"`, `"uvloop"`, `"trio"`, or `"none"` if the case never awaits.
-        backlog: How many more jobs are stored, and not due.
+        backlog: How many more rows are stored, which the case does not run.
+        variant: A word that the case reads, for what sets it apart from its baseline.
         source: Where its process imports the library from, if not from where this one does.
     """
 
@@ -36,6 +37,7 @@ class Entrant:
     workers: int = 1
     backlog: int = 0
     source: Path | None = None
+    variant: str = ""
 
     def scaled(self, scale: float) -> Self:
         return replace(self, size=ceil(self.size * scale), backlog=ceil(self.backlog * scale))
@@ -47,8 +49,9 @@ class Entrant:
     def __str__(self) -> str:
         workers = f"/workers={self.workers}" if self.workers > 1 else ""
         backlog = f"/backlog={self.backlog}" if self.backlog else ""
+        variant = f"/{self.variant}" if self.variant else ""
         source = f" from {self.source}" if self.source else ""
-        return f"{self.name}/{self.loop}/{self.size}{workers}{backlog}{source}"
+        return f"{self.name}/{self.loop}/{self.size}{workers}{backlog}{variant}{source}"
 
 
 @dataclass(frozen=True)
