@@ -1,6 +1,7 @@
 """Whether a claim may run, and what its run came to."""
 
 import json
+from logging import ERROR
 from typing import Any
 
 from aiodefer._callbacks import contain, is_fatal
@@ -9,11 +10,13 @@ from aiodefer._loop.attempts import AttemptResult, Ending
 from aiodefer._policy.retry import wait_before_retry
 from aiodefer._policy.timescales import Micros
 from aiodefer.durable._rules.claims import ClaimResult, Outcome, is_too_late
+from aiodefer.durable._rules.notes import describe
 from aiodefer.durable._rules.row import DAMAGED, MAX_LAPSES, Row
 from aiodefer.durable._rules.series import trigger_of
 from aiodefer.durable._tasks import RegisteredTask, TaskRegistry
 
 from .leases import Lease
+from .reports import log
 
 
 def admit(
@@ -45,11 +48,28 @@ def admit(
     return ClaimResult(claim, Outcome.EXPIRED) if is_too_late(claim, now) else (task, args)
 
 
-def judge(lease: Lease, task: RegisteredTask, result: AttemptResult) -> ClaimResult:
+def judge(
+    lease: Lease, task: RegisteredTask, result: AttemptResult, ended_at: Micros | None
+) -> ClaimResult:
     """The result of a claim whose attempt has ended."""
+    if result.ending is not Ending.SUCCEEDED:
+        return _judge_trouble(lease, task, result)._replace(ended_at=ended_at)
+    value = _to_json(lease.claim, task, result.value) if task.keep_result else None
+    return ClaimResult(lease.claim, Outcome.SUCCEEDED, ended_at, value)
+
+
+def _to_json(claim: Row, task: RegisteredTask, value: object) -> str:
+    try:
+        return task.codec.encode_result(value)  # It runs the user's serializers.
+    except BaseException as error:
+        if is_fatal(error):
+            raise
+        log(ERROR, claim, f"has succeeded, but its result is not kept: {describe(error)!r}")
+        return "null"
+
+
+def _judge_trouble(lease: Lease, task: RegisteredTask, result: AttemptResult) -> ClaimResult:
     claim, (ending, _, error) = lease.claim, result
-    if ending is Ending.SUCCEEDED:
-        return ClaimResult(claim, Outcome.SUCCEEDED)
     if ending is Ending.NEVER_BEGAN:
         return ClaimResult(claim, Outcome.RELEASED)
     if ending is Ending.EXITED:

@@ -296,8 +296,7 @@ class Worker:
     def _end_run(self, lease: Lease, ended_at: Micros | None) -> None:
         if (call := self._calls.pop(lease, None)) is None:
             return  # An exit fell between its start and its entry here, and it has lapsed.
-        result = judge(lease, self._tasks.by_name[lease.claim.name], call.result())
-        result = result._replace(ended_at=ended_at)
+        result = judge(lease, self._tasks.by_name[lease.claim.name], call.result(), ended_at)
         if not self._table.end(lease, result):
             report_ignored(result)
 
