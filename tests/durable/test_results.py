@@ -1,0 +1,237 @@
+"""Waiting for a stored job's end, and for what it returned."""
+
+import logging
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from datetime import date
+
+import anyio
+import pytest
+
+from aiodefer import Debounce, Every, JobCancelledError, JobExpiredError, Retry
+from aiodefer.durable import DurableScheduler, JobFailedError
+
+from .support import ONE_LOOP, PATIENCE, eventually, recorder
+
+pytestmark = pytest.mark.anyio
+
+WITH_AND_WITHOUT_HISTORY = pytest.mark.parametrize("history", [86_400, None])
+
+
+@dataclass
+class Invoice:
+    issued: date
+    lines: tuple[int, ...]
+
+
+INVOICE = Invoice(date(2030, 1, 2), (1, 2))
+
+
+def invoicing(jobs):
+    @jobs.task("invoice", keep_result=True)
+    def invoice() -> Invoice:
+        return INVOICE
+
+    return invoice
+
+
+@asynccontextmanager
+async def awaiting(jobs, clock, id, **options):
+    """Gives a list that gets the result, or the error's type."""
+    ends = []
+
+    async def wait(task_status):
+        task_status.started()
+        try:
+            ends.append(await jobs.result(id, **options))
+        except Exception as error:
+            ends.append(type(error))
+
+    async with anyio.create_task_group() as group:
+        await group.start(wait)
+        await clock.advance(0)
+        yield ends
+        group.cancel_scope.cancel()
+
+
+@WITH_AND_WITHOUT_HISTORY
+async def test_a_value_comes_back_as_its_annotation_says(deploy, clock, db, history):
+    jobs, stranger = deploy(history=history), deploy(worker=False)
+    invoice = invoicing(jobs)
+    async with jobs:
+        job = await jobs.schedule(0, invoice)
+        assert await jobs.result(job.id) == INVOICE
+        assert await stranger.result(job.id) == {"issued": "2030-01-02", "lines": [1, 2]}
+        assert [run.result for run in await jobs.history()] == ([INVOICE] if history else [])
+
+        await clock.advance((history or 3600) + 600)
+        with pytest.raises(LookupError, match=str(job.id)):
+            await jobs.result(job.id)
+
+
+@pytest.mark.parametrize(*ONE_LOOP)
+@WITH_AND_WITHOUT_HISTORY
+async def test_each_end_reaches_a_waiter_in_another_scheduler(deploy, clock, history):
+    jobs, waiter = deploy(history=history), deploy(worker=False)
+    note, _ = recorder(jobs, clock, takes=2)
+
+    @jobs.task("fail", retry=Retry(2, backoff=1))
+    async def fail():
+        raise OSError("no route")
+
+    async def end_of(job, *steps):
+        async with awaiting(waiter, clock, job.id) as ends:
+            for step in steps:
+                assert ends == []
+                await step()
+            await clock.advance(0)
+            [end] = ends
+            return end
+
+    async def stall():
+        clock.jump(5)
+
+    def passing(seconds):
+        return lambda: clock.advance(seconds)
+
+    def cancel():
+        return jobs.cancel("k")
+
+    async with jobs:
+        assert await end_of(await jobs.schedule(1, note), passing(2), passing(1)) is None
+        assert await end_of(await jobs.schedule(1, note, key="k"), passing(3)) is None
+        assert await end_of(await jobs.schedule(1, note, key="k"), cancel) is JobCancelledError
+        assert await end_of(await jobs.schedule(1, note, max_lateness=1), stall) is JobExpiredError
+        assert await end_of(await jobs.schedule(Every(5, times=2), note), passing(12)) is None
+        series = await jobs.schedule(Every(5), note, key="k")
+        assert await end_of(series, passing(8), cancel) is JobCancelledError
+
+        burst = await jobs.schedule(Debounce(1), note, key="k")
+        assert (
+            await end_of(burst, lambda: jobs.schedule(Debounce(1), note, key="k"), passing(3))
+            is None
+        )
+        # A run that a cancel came too late for goes on, and one that was deleted does not count.
+        assert await end_of(await jobs.schedule(0, note, key="k"), cancel, passing(2)) is None
+        deleted = await jobs.schedule(0, note)
+        assert await end_of(deleted, lambda: jobs.delete(deleted.id)) is JobCancelledError
+        await clock.advance(2)
+        with pytest.raises(JobCancelledError if history else LookupError):
+            await waiter.result(deleted.id)
+
+        failing = await jobs.schedule(1, fail, key="k")
+        assert await end_of(failing, passing(1), passing(5)) is JobFailedError
+        with pytest.raises(JobFailedError, match="OSError: no route"):
+            await waiter.result(failing.id)
+    await jobs.retry(failing.id)
+    assert await end_of(failing, cancel) is JobCancelledError
+
+
+async def test_a_timeout_follows_the_clock_and_spares_the_job(jobs, clock):
+    note, runs = recorder(jobs, clock)
+    async with jobs:
+        job = await jobs.schedule(100, note)
+        with pytest.raises(TimeoutError, match="still pending"):
+            await jobs.result(job.id, timeout=0)
+        async with awaiting(jobs, clock, job.id, timeout=60) as ends:
+            await clock.advance(59)
+            assert ends == []
+            await clock.advance(100)
+            assert ends == [TimeoutError]
+    assert runs == [(100,)]
+
+
+async def test_many_wait_in_real_time_for_a_worker_elsewhere(db):
+    producer = DurableScheduler(db.url, worker=False, poll_interval=0.05)
+    worker = DurableScheduler(db.url)
+    results = {}
+
+    async def double(number: int) -> int:
+        return 2 * number
+
+    async def ask(number):
+        job = await producer.schedule(0, double, number)
+        with pytest.raises(TimeoutError):
+            await producer.result(job.id, timeout=0.02)
+        results[number] = None
+        results[number] = await producer.result(job.id, timeout=PATIENCE)
+
+    producer.task("double")(double)
+    worker.task("double", keep_result=True)(double)
+    async with producer, anyio.create_task_group() as group:
+        for number in range(20):
+            group.start_soon(ask, number)
+        await eventually(lambda: len(results) == 20)
+        async with worker:
+            await eventually(lambda: None not in results.values())
+    assert results == {number: 2 * number for number in range(20)}
+
+
+@pytest.mark.parametrize(*ONE_LOOP)
+@pytest.mark.parametrize(
+    ("annotation", "value", "complaint"),
+    [
+        (int, "many", "does not fit"),
+        (object, (1, 2), "would come back from JSON as [1, 2]"),
+        (str, "x" * 2**20, "1 MiB"),
+        ("Missing", 1, "cannot be resolved"),
+        (logging.Logger, logging.root, "cannot store"),
+    ],
+    ids=lambda each: str(each)[:10],
+)
+async def test_a_value_that_cannot_be_stored_is_logged(
+    sqlite, clock, caplog, annotation, value, complaint
+):
+    jobs = DurableScheduler(sqlite.url, clock=clock)
+
+    @jobs.task("odd", keep_result=True, retry=Retry(3))
+    async def odd() -> annotation:
+        return value
+
+    async with jobs:
+        job = await jobs.schedule(0, odd)
+        await clock.advance(3600)
+        assert await jobs.result(job.id) is None
+
+    assert [run.outcome for run in await jobs.history()] == ["succeeded"]
+    [record] = [each for each in caplog.records if each.levelno >= logging.WARNING]
+    assert complaint in record.getMessage()
+    assert record.job_id == job.id
+
+
+@pytest.mark.parametrize(*ONE_LOOP)
+async def test_a_value_is_kept_only_if_asked_for(jobs):
+    @jobs.task("token")
+    async def token() -> str:
+        return "a secret"
+
+    async with jobs:
+        assert await jobs.result((await jobs.schedule(0, token)).id) is None
+
+
+@pytest.mark.parametrize(*ONE_LOOP)
+async def test_a_value_that_no_longer_fits_is_still_listed(deploy):
+    async with deploy() as old:
+        job = await old.schedule(0, invoicing(old))
+        await old.result(job.id)
+    new = deploy()
+
+    @new.task("invoice", keep_result=True)
+    def invoice() -> int: ...
+
+    with pytest.raises(TypeError, match="does not fit task 'invoice'"):
+        await new.result(job.id)
+    assert (await new.history())[0].result["lines"] == [1, 2]
+
+
+@pytest.mark.parametrize(*ONE_LOOP)
+async def test_bad_input_is_refused(jobs):
+    for id in (1, -1, 2**70):
+        with pytest.raises(LookupError):
+            await jobs.result(id)
+    with pytest.raises(TypeError, match="id must be an int"):
+        await jobs.result("1")
+    with pytest.raises(TypeError, match="timeout"):
+        await jobs.result(1, timeout="soon")
+    with pytest.raises(TypeError, match="keep_result"):
+        jobs.task("t", keep_result="yes")(lambda: None)
