@@ -119,11 +119,11 @@ async def test_a_run_and_its_outcome_are_one_commit(deploy, clock, db, caplog, k
     async with jobs:
         await clock.advance(0)
         await jobs.schedule(1, note, key=key)
-        db.execute("ALTER TABLE aiodefer_runs RENAME TO elsewhere")
+        db.execute("ALTER TABLE aiodefer_runs RENAME COLUMN worker TO other")
         clock.jump(1)
         await eventually(lambda: "waiting for its store" in caplog.text)
         assert db.execute("SELECT state FROM aiodefer_jobs") == [("running",)]
-        db.execute("ALTER TABLE elsewhere RENAME TO aiodefer_runs")
+        db.execute("ALTER TABLE aiodefer_runs RENAME COLUMN other TO worker")
         await eventually(lambda: db.count() == 0)
 
     assert len(runs) == stored_runs(db) == 1
@@ -195,13 +195,11 @@ async def test_a_busy_task_is_pruned_to_its_newest_runs(jobs, clock, monkeypatch
     assert [run.ended_at for run in await jobs.history()] == list(map(at, [10, 9, 8, 7, 6, 0]))
 
 
-async def test_pruning_that_keeps_failing_is_logged(jobs, clock, db, caplog):
+async def test_pruning_that_keeps_failing_is_logged(jobs, clock, caplog, monkeypatch):
+    monkeypatch.setattr("aiodefer.durable._store.history._OLDEST_FIRST", "ORDER BY no_such_column")
     async with jobs:
         await clock.advance(0)
-        db.execute("ALTER TABLE aiodefer_runs RENAME TO elsewhere")
         await clock.advance(600)
-        await clock.advance(600)
-        db.execute("ALTER TABLE elsewhere RENAME TO aiodefer_runs")
 
     [record] = [each for each in caplog.records if each.levelno >= logging.WARNING]
     assert "could not be pruned" in record.getMessage()

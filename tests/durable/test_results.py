@@ -141,6 +141,20 @@ async def test_a_timeout_follows_the_clock_and_spares_the_job(jobs, clock):
     assert runs == [(100,)]
 
 
+async def test_a_job_can_wait_for_another_on_a_manual_clock(jobs, clock):
+    invoice = invoicing(jobs)
+
+    @jobs.task("year", keep_result=True)
+    async def year() -> int:
+        job = await jobs.schedule(60, invoice)
+        return (await jobs.result(job.id)).issued.year
+
+    async with jobs:
+        job = await jobs.schedule(0, year)
+        await clock.advance(60)
+        assert await jobs.result(job.id, timeout=0) == 2030
+
+
 async def test_many_wait_in_real_time_for_a_worker_elsewhere(db):
     producer = DurableScheduler(db.url, worker=False, poll_interval=0.05)
     worker = DurableScheduler(db.url)

@@ -161,7 +161,7 @@ class History:
         )
 
     def _kept_result(self, run: RunRow) -> Any:
-        if run.result is None:
+        if run.result is None or run.result == "null":  # Or it could not be stored.
             return None
         task = self._tasks.by_name.get(run.name)
         return plain_value(run.result) if task is None else task.codec.decode_result(run.result)

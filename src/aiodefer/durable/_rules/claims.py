@@ -95,9 +95,9 @@ def plain_claim(job: NewJob, now: Micros, lease: Micros, worker: str) -> Row:
     """What `claim_rows` would make of its row, but for `is_awaited`, which only `settle` reads."""
     due_at, id, name, key, args, max_lateness, first_call_at = job
     return Row(
-        *(id, name, key, args, "running", due_at, now + lease, 1, 1, 0, True, None, max_lateness),
-        *(first_call_at, None, None, 0, False, worker, now),
-    )
+        id, name, key, args, "running", due_at, now + lease, 1, 1, 0, True, None, max_lateness,
+        first_call_at, None, None, 0, False, worker, now,
+    )  # fmt: skip
 
 
 def first_suspect(visible: list[Row]) -> Row | None:

@@ -27,7 +27,7 @@ DAMAGED = "[damaged] "
 
 
 class Row(NamedTuple):
-    """One row of `aiodefer_jobs`. docs/stores.md describes the columns."""
+    """One row of `aiodefer_jobs`. docs/schema.md describes the columns."""
 
     id: int
     name: str

@@ -44,27 +44,27 @@ _BY_IDS_AND_KEYS = f"id = ANY({_NUMBERS} || {_IDS_OF_KEYS}) ORDER BY id"
 # The expressions of two indexes. No other index can serve them, whatever the statistics say.
 _WAITS_UNTIL = "CASE WHEN state NOT IN ('running', 'cancelled') THEN visible_at END"
 _LEASED_UNTIL = f"CASE WHEN {IS_LEASED} THEN visible_at END"
-# These take a time, and whether suspects count; the second also takes the tasks' names.
-_WAITING = f"""FROM aiodefer_jobs
-    WHERE left(name, 500) COLLATE "C" = left(task, 500) AND name = task AND priority = 0
-    AND {_WAITS_UNTIL} <= %s::bigint AND (%s OR NOT {IS_SUSPECT}) ORDER BY {_WAITS_UNTIL}, id"""
-_LAPSED = f"""FROM aiodefer_jobs WHERE {_LEASED_UNTIL} <= %s::bigint AND (%s OR NOT {IS_SUSPECT})
+_DUE = f"""priority = 0 AND {_WAITS_UNTIL} <= %s::bigint AND (%s OR NOT {IS_SUSPECT})
+    ORDER BY {_WAITS_UNTIL}, id"""
+_OF_TASK = 'FROM aiodefer_jobs WHERE left(name, 500) COLLATE "C" = left({0}, 500) AND name = {0}'
+_WAITING = f"{_OF_TASK.format('task')} AND {_DUE}"
+_LAPSED = f"""{_LEASED_UNTIL} <= %s::bigint AND (%s OR NOT {IS_SUSPECT})
     AND (name = ANY({_TEXTS}) OR state = 'cancelled') ORDER BY {_LEASED_UNTIL}"""
 _TASKS = "json_array_elements_text(%s::json) AS task"
-# How many of the oldest rows each task has, so that no more are locked than will be claimed.
-_SHARES = f"""SELECT task, count(*) AS share FROM (
-    SELECT task FROM {_TASKS}, LATERAL (SELECT visible_at, id {_WAITING} LIMIT %s::bigint) AS due
-    ORDER BY visible_at, id LIMIT %s::bigint) AS oldest GROUP BY task"""
-_ONLY_SHARE = "SELECT %s::text AS task, %s::bigint AS share"
-_VISIBLE = f"{IS_NEW}, {NEW_COLUMNS}"
-_LOCK_VISIBLE = f"""SELECT due.* FROM ({{shares}}) AS shares,
-        LATERAL (SELECT {_VISIBLE} {_WAITING} LIMIT share FOR UPDATE SKIP LOCKED) AS due
-    UNION ALL SELECT * FROM (
-        SELECT false, {NEW_COLUMNS} {_LAPSED} LIMIT %s::bigint FOR UPDATE SKIP LOCKED) AS lapsed
-    ORDER BY visible_at, id LIMIT %s::bigint"""
+_LOCK_OF_ONE_TASK = f"""SELECT {IS_NEW}, {NEW_COLUMNS} {_OF_TASK.format("%s::text")} AND {_DUE}
+    LIMIT %s::bigint FOR UPDATE SKIP LOCKED"""
+# First how many of the oldest rows each task has, so that no more are locked than are claimed.
+_LOCK_OF_TASKS = f"""SELECT due.* FROM (
+        SELECT task, count(*) AS share FROM (
+            SELECT task FROM {_TASKS},
+                LATERAL (SELECT visible_at, id {_WAITING} LIMIT %s::bigint) AS due
+            ORDER BY visible_at, id LIMIT %s::bigint
+        ) AS oldest GROUP BY task
+    ) AS shares,
+    LATERAL (SELECT {IS_NEW}, {NEW_COLUMNS} {_WAITING} LIMIT share FOR UPDATE SKIP LOCKED) AS due"""
 _NEXT_VISIBLE = f"""SELECT least(
     (SELECT min(visible_at) FROM {_TASKS}, LATERAL (SELECT visible_at {_WAITING} LIMIT 1) AS due),
-    (SELECT visible_at {_LAPSED} LIMIT 1))"""
+    (SELECT visible_at FROM aiodefer_jobs WHERE {_LAPSED} LIMIT 1))"""
 # With no join, the primary key gives the rows in order of id, which is the order of all locks.
 _END_PLAIN = f"""WITH ended AS (
         DELETE FROM aiodefer_jobs WHERE id = ANY(%s::bigint[]) AND {IS_LEASED}
@@ -74,7 +74,7 @@ _END_PLAIN = f"""WITH ended AS (
     ), recorded AS (
         INSERT INTO aiodefer_runs ({RUN_COLUMNS}) SELECT {PLAIN_RUN} FROM ended
         WHERE is_listed OR (is_awaited AND state = 'running')
-    ) SELECT id FROM ended"""
+    ) SELECT coalesce(json_agg(id), '[]') FROM ended"""
 
 
 def _to_array(numbers: Collection[int]) -> str:
@@ -117,17 +117,23 @@ class PostgresStatements(Statements):
         ids = _to_array([result.claim.id for result in results])
         tokens = _to_array([result.claim.token for result in results])
         ends = _to_array([now if each.ended_at is None else each.ended_at for each in results])
-        return {id for (id,) in self._execute(_END_PLAIN, ids, tokens, ids, ends, ids, listed)}
+        [(held,)] = self._execute(_END_PLAIN, ids, tokens, ids, ends, ids, listed)
+        return set(held)
 
-    def _lock_visible(
+    def _lock_waiting(
         self, names: Collection[str], now: Micros, limit: int, *, suspects: bool
     ) -> list[Any]:
-        tasks = to_json(names)
-        rest = (now, suspects, now, suspects, tasks, limit, limit)
+        due = now, suspects
         if len(names) == 1:
-            return self._execute(_LOCK_VISIBLE.format(shares=_ONLY_SHARE), *names, limit, *rest)
-        return self._execute(
-            _LOCK_VISIBLE.format(shares=_SHARES), tasks, now, suspects, limit, limit, *rest
+            return self._execute(_LOCK_OF_ONE_TASK, *names, *names, *due, limit)
+        return self._execute(_LOCK_OF_TASKS, to_json(names), *due, limit, limit, *due)
+
+    def lock_lapsed(
+        self, names: Collection[str], now: Micros, limit: int, *, suspects: bool
+    ) -> list[Row]:
+        return self._select(
+            f"{_LAPSED} LIMIT %s::bigint FOR UPDATE SKIP LOCKED",
+            *(now, suspects, to_json(names), limit),
         )
 
     def claim_plain(self, ids: Collection[int], now: Micros, lease: Micros, worker: str) -> None:

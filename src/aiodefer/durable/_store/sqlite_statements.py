@@ -30,19 +30,20 @@ from .statements import (
 
 _EACH = "(SELECT value FROM json_each(?))"
 # These take the tasks' names, a time, whether suspects count, and a limit.
-_WAITING = f"""SELECT id FROM aiodefer_jobs INDEXED BY aiodefer_jobs_waiting
-    WHERE name = task.value AND priority = 0 AND state NOT IN ('running', 'cancelled')
-    AND visible_at <= ?2 AND (?3 OR NOT {IS_SUSPECT}) ORDER BY visible_at, id LIMIT ?4"""
-_LAPSED = f"""SELECT visible_at, id FROM aiodefer_jobs INDEXED BY aiodefer_jobs_leased
+_WAITING = f"""SELECT job.visible_at AS since, job.id AS wanted
+    FROM json_each(?1) AS task CROSS JOIN aiodefer_jobs AS job WHERE job.id IN (
+        SELECT id FROM aiodefer_jobs INDEXED BY aiodefer_jobs_waiting
+        WHERE name = task.value AND priority = 0 AND state NOT IN ('running', 'cancelled')
+        AND visible_at <= ?2 AND (?3 OR NOT {IS_SUSPECT}) ORDER BY visible_at, id LIMIT ?4
+    ) ORDER BY 1, 2 LIMIT ?4"""
+_LAPSED = f"""SELECT visible_at AS since, id AS wanted
+    FROM aiodefer_jobs INDEXED BY aiodefer_jobs_leased
     WHERE {IS_LEASED} AND visible_at <= ?2 AND (?3 OR NOT {IS_SUSPECT})
-    AND (name IN (SELECT value FROM json_each(?1)) OR state = 'cancelled')"""
-_CLAIMABLE = f"""SELECT job.visible_at AS since, job.id AS wanted
-    FROM json_each(?1) AS task CROSS JOIN aiodefer_jobs AS job WHERE job.id IN ({_WAITING})
-    UNION ALL {_LAPSED} ORDER BY 1, 2 LIMIT ?4"""
+    AND (name IN (SELECT value FROM json_each(?1)) OR state = 'cancelled') ORDER BY 1, 2 LIMIT ?4"""
 _HAS_RIGHT_TYPES = """typeof(due_at) = 'integer' AND typeof(args) = 'text' AND typeof(key) <> 'blob'
     AND typeof(max_lateness) <> 'real' AND typeof(first_call_at) <> 'real'"""
-_VISIBLE = f"""SELECT {IS_NEW} AND {_HAS_RIGHT_TYPES} AS is_new, {NEW_COLUMNS}
-    FROM ({_CLAIMABLE}) CROSS JOIN aiodefer_jobs ON id = wanted"""
+_WAITING_ROWS = f"""SELECT {IS_NEW} AND {_HAS_RIGHT_TYPES} AS is_new, {NEW_COLUMNS}
+    FROM ({_WAITING}) CROSS JOIN aiodefer_jobs ON id = wanted"""
 _INSERT_RUNS = f"INSERT OR IGNORE INTO aiodefer_runs ({RUN_COLUMNS})"
 _HELD = f"""FROM (
         SELECT json_extract(value, '$[0]') AS wanted, json_extract(value, '$[1]') AS held,
@@ -95,12 +96,18 @@ class SqliteStatements(Statements):
         self._execute(f"DELETE FROM aiodefer_jobs WHERE id IN {_EACH}", ids)
         return set(json.loads(ids))
 
-    def _lock_visible(
+    def _lock_waiting(
         self, names: Collection[str], now: Micros, limit: int, *, suspects: bool
     ) -> list[Any]:
         columns = f"is_new, {NEW_COLUMNS}"
-        rows = self._fetch(columns, _VISIBLE, to_json(names), now, suspects, limit)
-        return sorted(rows, key=lambda row: row[1:3])
+        return self._fetch(columns, _WAITING_ROWS, to_json(names), now, suspects, limit)
+
+    def lock_lapsed(
+        self, names: Collection[str], now: Micros, limit: int, *, suspects: bool
+    ) -> list[Row]:
+        return self._select(
+            f"id IN (SELECT wanted FROM ({_LAPSED}))", to_json(names), now, suspects, limit
+        )
 
     def claim_plain(self, ids: Collection[int], now: Micros, lease: Micros, worker: str) -> None:
         self._execute(
@@ -113,7 +120,8 @@ class SqliteStatements(Statements):
         self, names: Collection[str], horizon: Micros, *, suspects: bool
     ) -> Micros | None:
         found = self._execute(
-            f"SELECT CAST(since AS integer) FROM ({_CLAIMABLE})",
+            f"SELECT CAST(min(since) AS integer)"
+            f" FROM (SELECT since FROM ({_WAITING}) UNION ALL SELECT since FROM ({_LAPSED}))",
             *(to_json(names), horizon, suspects, 1),
         )
         return found[0][0] if found else None

@@ -110,27 +110,34 @@ class Statements(ABC):
     def end_plain(self, results: Sequence[ClaimResult], now: Micros, *, listed: bool) -> set[int]:
         """As `settle`, for results that are all `is_plain`. Returns the ids that were held."""
 
-    def lock_visible(
+    def lock_waiting(
         self, names: Collection[str], now: Micros, limit: int, *, suspects: bool
     ) -> list[NewJob | Row]:
-        """Lock the rows that have been claimable for longest, passing over any that are locked.
+        """Lock the unleased rows of these tasks that have been visible for longest, in any order.
 
-        Those are the visible rows of these tasks, and the `cancelled` rows of any task.
+        It passes over any that are locked.
         """
-        found = self._lock_visible(names, now, limit, suspects=suspects)
-        jobs: dict[int, NewJob | Row | None] = {}
-        for is_new, *columns in found:
-            job = NewJob._make(columns)
-            jobs[job.id] = job if is_new and _is_sound(job.args) and _is_sound(job.key) else None
-        if others := [id for id, job in jobs.items() if job is None]:
-            jobs.update((row.id, row) for row in self.lock(others, ()))
-        return [job for job in jobs.values() if job is not None]
+        jobs: list[NewJob | Row] = []
+        others = []
+        for found in self._lock_waiting(names, now, limit, suspects=suspects):
+            job = NewJob._make(found[1:])
+            if found[0] and _is_sound(job.args) and _is_sound(job.key):
+                jobs.append(job)
+            else:
+                others.append(job.id)
+        return [*jobs, *self.lock(others, ())]
 
     @abstractmethod
-    def _lock_visible(
+    def _lock_waiting(
         self, names: Collection[str], now: Micros, limit: int, *, suspects: bool
     ) -> list[Any]:
-        """For each row in order, whether it `IS_NEW`, and then its `NEW_COLUMNS`."""
+        """For each row, whether it `IS_NEW`, and then its `NEW_COLUMNS`."""
+
+    @abstractmethod
+    def lock_lapsed(
+        self, names: Collection[str], now: Micros, limit: int, *, suspects: bool
+    ) -> list[Row]:
+        """As `lock_waiting`, for lapsed leases. Those of `cancelled` rows may be any task's."""
 
     @abstractmethod
     def claim_plain(self, ids: Collection[int], now: Micros, lease: Micros, worker: str) -> None:
@@ -186,4 +193,4 @@ class Statements(ABC):
 
 
 def _is_sound(text: str | None) -> bool:
-    return text is None or to_storable(text) == text
+    return text is None or (text.isascii() and "\0" not in text) or to_storable(text) == text

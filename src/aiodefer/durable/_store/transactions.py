@@ -1,6 +1,7 @@
 """The transactions that write: a batch of callers' changes, a worker's start, and its turn."""
 
 from collections.abc import Collection, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from aiodefer._clock import Clock, SystemClock
@@ -44,6 +45,7 @@ class Turn(NamedTuple):
     look_ahead: Micros
     worker: str
     keeps_history: bool
+    seeks_lapses: bool = True  # Even if waiting jobs would fill its room.
 
 
 class TurnReply(NamedTuple):
@@ -165,7 +167,10 @@ def _is_plain(turn: Turn) -> bool:
 
 def _claim(statements: Statements, turn: Turn, now: Micros) -> tuple[list[Row], bool]:
     """The claims, and whether a suspect was among the visible rows."""
-    visible = statements.lock_visible(turn.names, now, turn.room, suspects=turn.suspects)
+    visible = statements.lock_waiting(turn.names, now, turn.room, suspects=turn.suspects)
+    if turn.seeks_lapses or len(visible) < turn.room:
+        visible += statements.lock_lapsed(turn.names, now, turn.room, suspects=turn.suspects)
+    visible = sorted(visible, key=attrgetter("visible_at", "id"))[: turn.room]
     new = [job for job in visible if isinstance(job, NewJob)]
     others = [row for row in visible if isinstance(row, Row)]
     rows = RowSet(others, (), now, tick=0)

@@ -26,6 +26,8 @@ _GIVE_UP_AT = 4 / 5
 _MAX_CLAIMS = 500
 # A claimable row was locked. Whoever had it may leave it be, and would announce nothing.
 _LOCKED_ROW_PAUSE = 0.02
+# Behind a backlog, a worker that has found no lapsed lease looks for none for this long.
+_LAPSE_PAUSE = 0.05
 
 
 class Lease:
@@ -63,6 +65,7 @@ class LeaseTable:
         self._look_at = -inf  # When there may be something to claim.
         self._anchor: tuple[Micros, float] | None = None  # One moment, on both clocks.
         self._renewing: list[Lease] = []
+        self._seek_lapses_at = -inf
         self._awaits_calm = False
         # The other jobs get a turn after each suspect, or a crowd of suspects would starve them.
         self._took_suspect_last = False
@@ -135,6 +138,7 @@ class LeaseTable:
             look_ahead=self._look_ahead,
             worker=self._worker,
             keeps_history=self._keeps_history,
+            seeks_lapses=self._seek_lapses_at <= now,
         )
 
     def end_turn(self, turn: Turn, reply: TurnReply) -> tuple[list[Lease], list[Lease]]:
@@ -158,6 +162,9 @@ class LeaseTable:
             self.expect(
                 reply.now + span(_LOCKED_ROW_PAUSE) if is_passed_over else reply.next_visible
             )
+        if turn.room and turn.seeks_lapses and all(claim.token == 1 for claim in reply.claims):
+            is_backlog = len(reply.claims) == turn.room
+            self._seek_lapses_at = reply.before_now + _LAPSE_PAUSE * is_backlog
         if turn.room:
             self._awaits_calm = reply.has_met_suspect
             self._took_suspect_last = reply.has_met_suspect and bool(reply.claims)

@@ -1,10 +1,13 @@
 """The tasks of this process that wait for the end of a stored job."""
 
-from collections.abc import Collection, Iterator
+import os
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import ClassVar
 
 from aiodefer._clock import Activity, Clock, VirtualClock
 from aiodefer._runtime import Signal
+from aiodefer._state.job import CURRENT_ATTEMPT
 
 
 class ResultWaiter:
@@ -16,6 +19,7 @@ class ResultWaiter:
         self.signal = Signal()
         self.must_look = True
         self.is_asleep = False
+        self._attempt = CURRENT_ATTEMPT.get()
 
     def poke(self) -> None:
         self.must_look = True
@@ -30,30 +34,43 @@ class ResultWaiter:
     def active_runs(self) -> Collection[Activity]:
         return ()
 
+    def blocked_runs(self) -> Collection[Activity]:
+        return () if self._attempt is None else (self._attempt,)
+
 
 class ResultWaiters:
-    """Any thread may use it."""
+    """Those of one scheduler. Any thread may use it."""
+
+    # A job's end is told to every scheduler's: a virtual clock would not wait for their polls.
+    # A waiter for the same id in another store only looks in vain.
+    _in_process: ClassVar[set[ResultWaiter]] = set()
 
     def __init__(self) -> None:
-        self._waiters: set[ResultWaiter] = set()
+        self._own: set[ResultWaiter] = set()
 
     @contextmanager
     def join(self, id: int, deadline: float, clock: Clock | None) -> Iterator[ResultWaiter]:
+        waiter = ResultWaiter(id, deadline)
         with ExitStack() as stack:
-            self._waiters.add(waiter := ResultWaiter(id, deadline))
-            stack.callback(self._waiters.discard, waiter)
+            for waiters in (self._own, self._in_process):
+                waiters.add(waiter)
+                stack.callback(waiters.discard, waiter)
             if isinstance(clock, VirtualClock):
                 stack.callback(clock._follow(waiter))
             yield waiter
 
-    def __bool__(self) -> bool:
-        return bool(self._waiters)
-
     def ids(self) -> set[int]:
-        return {waiter.id for waiter in self._waiters.copy()}
+        return {waiter.id for waiter in self._own.copy()}
 
-    def notify(self, ids: Collection[int]) -> None:
+    def notify(self, ids: Iterable[int]) -> None:
         """These jobs may have ended."""
-        for waiter in self._waiters.copy():
-            if waiter.id in ids:
-                waiter.poke()
+        if self._in_process:
+            ended = set(ids)
+            for waiter in self._in_process.copy():
+                if waiter.id in ended:
+                    waiter.poke()
+
+
+if hasattr(os, "register_at_fork"):
+    # Their loops are the parent's, and so are the pipes that would wake them.
+    os.register_at_fork(after_in_child=ResultWaiters._in_process.clear)

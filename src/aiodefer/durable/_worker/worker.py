@@ -206,13 +206,13 @@ class Worker:
             if is_renewed:
                 self._displaced.note_running(claim, reply.now)
         for result, row in zip(turn.results, reply.settled, strict=True):
-            self._displaced.note_ended(result, row, reply.now)
+            if result.claim.series is not None:
+                self._displaced.note_ended(result, row, reply.now)
             try:
                 self._reporter.report(result, row, reply.now, self.runner)
             except Exception as error:
                 log(ERROR, result.claim, f"ended as {result.outcome.name}, unreported", error)
-        if waiters := self._reporter.waiters:
-            waiters.notify({result.claim.id for result in turn.results})
+        self._reporter.waiters.notify(result.claim.id for result in turn.results)
         self._pruner.note_turn([r.claim.name for r in turn.results], reply.after_now, reply.now)
         self._begin_runs(gained, reply.now)
 
