@@ -12,6 +12,7 @@ import anyio
 import httpx
 import pytest
 
+from .databases import Sqlite
 from .support import ONE_LOOP, PATIENCE, ROOT, eventually
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
@@ -47,8 +48,8 @@ async def shop(directory, log, **settings):
             server.wait()
 
 
-async def test_orders_expire_once_and_reports_run_once(sqlite, tmp_path):
-    log = tmp_path / "log"
+async def test_orders_expire_once_and_reports_run_once(tmp_path):
+    log, sqlite = tmp_path / "log", Sqlite(tmp_path / "shop.db")
     async with shop(tmp_path, log) as client:
         paid, *unpaid = [(await client.post("/orders")).json()["id"] for _ in range(9)]
         assert (await client.post(f"/orders/{paid}/pay")).status_code == 200
@@ -97,9 +98,13 @@ async def test_no_order_is_lost_through_pgbouncer_under_load_and_kills(pooled, t
             " WHERE state = 'running' AND visible_at < extract(epoch FROM now()) * 1e6 + 27e6"
             " FOR UPDATE SKIP LOCKED)"
         )
-        return not pooled.execute("SELECT id FROM aiodefer_jobs WHERE name = 'expire-order'")
+        return not pooled.execute(
+            "SELECT id FROM aiodefer_jobs WHERE name = 'expire-order'"
+            " UNION SELECT id FROM aiodefer_outbox"
+        )
 
-    async with shop(tmp_path, log, JOBS_URL=pooled.url, SECONDS_TO_PAY="0.05") as client:
+    url = pooled.url.replace("postgresql:", "postgresql+psycopg:")
+    async with shop(tmp_path, log, DATABASE_URL=url, SECONDS_TO_PAY="0.05") as client:
         victims = re.findall(r"Started server process \[(\d+)", log.read_text())[:2]
         with busy_cores():
             async with anyio.create_task_group() as group:
@@ -113,5 +118,7 @@ async def test_no_order_is_lost_through_pgbouncer_under_load_and_kills(pooled, t
         states = (await client.get("/orders")).json()
 
     assert len(placed) >= 120 - 2 * 8
-    assert {states[order] for order in placed} == {"expired"}
+    # Even an order whose process was killed before it could answer.
+    assert states.keys() >= set(placed)
+    assert set(states.values()) == {"expired"}
     assert not re.search("Traceback|StoreError|waiting for its store", log.read_text())
