@@ -160,12 +160,15 @@ async def _connect_async(db, driver, stack):
         raw = await psycopg.AsyncConnection.connect(db.url, row_factory=psycopg.rows.dict_row)
         return Caller(raw, raw.execute, lambda _: raw.transaction(), raw.close)
     if driver == "asyncpg":
-        raw = await _asyncpg(db)
+        raw = await pytest.importorskip("asyncpg").connect(**asyncpg_options(db))
         await raw.set_type_codec("json", encoder=repr, decoder=len, schema="pg_catalog")
         return Caller(raw, raw.execute, lambda _: raw.transaction(), raw.close)
     alchemy = pytest.importorskip("sqlalchemy.ext.asyncio")
     if driver.endswith("+asyncpg"):
-        options = {"url": "postgresql+asyncpg://", "async_creator": partial(_asyncpg, db)}
+        options = {  # As PgBouncer needs.
+            "url": "postgresql+asyncpg://?prepared_statement_cache_size=0",
+            "connect_args": asyncpg_options(db) | {"prepared_statement_name_func": lambda: ""},
+        }
     else:
         options = _engine_options(db, "sqlite+aiosqlite:")
     engine = alchemy.create_async_engine(**options)
@@ -174,14 +177,13 @@ async def _connect_async(db, driver, stack):
     return Caller(*_sqlalchemy(it))
 
 
-async def _asyncpg(db):
+def asyncpg_options(db):
     options = psycopg.conninfo.conninfo_to_dict(db.url)
-    return await pytest.importorskip("asyncpg").connect(
-        **{name: options.get(name) for name in ("host", "port", "user", "password")},
-        database=options.get("dbname"),
-        server_settings={"search_path": db.schema} if db.schema else None,
-        statement_cache_size=0,  # As asyncpg needs behind PgBouncer.
-    )
+    return {name: options.get(name) for name in ("host", "port", "user", "password")} | {
+        "database": options.get("dbname"),
+        "server_settings": {"search_path": db.schema} if db.schema else None,
+        "statement_cache_size": 0,  # As PgBouncer needs.
+    }
 
 
 def _engine_options(db, sqlite_scheme="sqlite:"):

@@ -12,7 +12,7 @@ import pytest
 from aiodefer import KeyConflictError
 from aiodefer.durable import DurableScheduler, StoreError
 
-from .callers import EVERY_DRIVER, POSTGRES, connect
+from .callers import EVERY_DRIVER, POSTGRES, asyncpg_options, connect
 from .databases import Postgres, Sqlite
 from .support import ONE_LOOP, at, recorder
 
@@ -131,7 +131,7 @@ async def test_the_store_is_found_whatever_the_search_path(cluster, pooled, cloc
 
 
 async def test_every_driver_works_through_pgbouncer(pooled, clock):
-    drivers = [each for each in POSTGRES if not each.endswith("+asyncpg")]
+    drivers = POSTGRES
     async with DurableScheduler(pooled.url, worker=False) as jobs:
         note, _ = recorder(jobs, clock)
         for driver in drivers:
@@ -151,6 +151,23 @@ async def test_every_driver_works_through_pgbouncer(pooled, clock):
             for caller, driver in zip(callers, drivers, strict=False):
                 assert await caller.cancel(jobs, driver)
         assert await stored(jobs) == sorted(drivers[3:])
+
+
+async def test_what_stands_in_for_a_connection_is_taken_too(postgres, clock):
+    asyncpg, orm = pytest.importorskip("asyncpg"), pytest.importorskip("sqlalchemy.orm")
+    async with DurableScheduler(postgres.url, worker=False) as jobs:
+        note, _ = recorder(jobs, clock)
+        async with asyncpg.create_pool(min_size=1, **asyncpg_options(postgres)) as pool:
+            with pytest.raises(TypeError, match=r"cannot be a asyncpg\.pool\.Pool"):
+                await jobs.schedule(0, note, "pool", connection=pool)
+            async with pool.acquire() as lent, lent.transaction():
+                await jobs.schedule(0, note, "lent", key="a", connection=lent)
+            with pytest.raises(StoreError, match="released"):
+                await jobs.schedule(0, note, "given back", connection=lent)
+        async with connect(postgres, "session") as caller, caller.transaction():
+            caller.connection = orm.scoped_session(lambda session=caller.connection: session)
+            await caller.schedule(jobs, 0, note, "scoped")
+        assert await stored(jobs) == ["lent", "scoped"]
 
 
 async def test_a_connection_that_commits_each_statement_stores_at_once(db, jobs, clock):

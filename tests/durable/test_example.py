@@ -23,8 +23,10 @@ async def shop(directory, log, **settings):
     with tempfile.TemporaryDirectory(dir="/tmp") as short, log.open("a") as output:
         socket = f"{short}/http"
         command = f"-m uvicorn examples.orders:app --workers 4 --uds {socket}".split()
+        # uvicorn waits all this long for a process that is killed in the middle of a check.
+        command += ["--timeout-worker-healthcheck", str(PATIENCE // 3)]
         server = subprocess.Popen(
-            [sys.executable, *command, "--app-dir", ROOT, "--timeout-worker-healthcheck", "60"],
+            [sys.executable, *command, "--app-dir", ROOT],
             cwd=directory,
             env=os.environ | {"REPORT_CRON": "* * * * * *", "PYTHONUNBUFFERED": ""} | settings,
             stdout=output,

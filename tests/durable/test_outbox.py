@@ -82,6 +82,19 @@ async def test_a_worker_hears_of_a_commit_without_polling(db, clock, caller, key
             await eventually(lambda: len(runs) == count and not db.count())  # noqa: B023
 
 
+@one_loop
+async def test_the_returned_id_leads_to_the_result(jobs, caller):
+    @jobs.task("double", keep_result=True)
+    async def double(number: int) -> int:
+        return 2 * number
+
+    async with caller.transaction():
+        plain = await caller.schedule(jobs, 0, double, 1)
+        keyed = await caller.schedule(jobs, 0, double, 2, key="a")
+    async with jobs:
+        assert [await jobs.result(plain.id), await jobs.result(keyed.id)] == [2, 4]
+
+
 @on_postgres
 @one_loop
 async def test_every_call_sees_what_was_committed(jobs, clock, caller):
@@ -97,10 +110,12 @@ async def test_every_call_sees_what_was_committed(jobs, clock, caller):
     assert (await jobs.statistics()).pending == 3
     assert await jobs.delete((await commit("delete")).id)
     assert await jobs.cancel((await commit("cancel")).key)
-    for schedule in (jobs.schedule, lambda *args, key: jobs.schedule_many(5, note, [()], key=str)):
-        key = (await commit("" if schedule != jobs.schedule else "schedule")).key
-        with pytest.raises(KeyConflictError):
-            await schedule(5, note, key=key)
+    await commit("schedule")
+    with pytest.raises(KeyConflictError):
+        await jobs.schedule(5, note, key="schedule")
+    await commit("many")
+    with pytest.raises(KeyConflictError):
+        await jobs.schedule_many(5, note, [("many",)], key=str)
 
 
 @on_postgres

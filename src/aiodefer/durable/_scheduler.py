@@ -100,12 +100,6 @@ class DurableScheduler:
             settings, self._tasks, self._reporter.waiters, self._reader.call, self._writer.call
         )
 
-    @classmethod
-    def _on_existing_store(cls, url: str) -> Self:
-        jobs = cls(url, worker=False)
-        jobs._writer.store.may_create = jobs._reader.store.may_create = False
-        return jobs
-
     def __repr__(self) -> str:
         return f"<DurableScheduler {self._writer.store.label}, {len(self._tasks.by_name)} task(s)>"
 

@@ -121,9 +121,8 @@ async def _sqlite3(connection: sqlite3.Connection) -> Link:
 
 
 async def _psycopg(connection: Any) -> Link:
-    psycopg = sys.modules["psycopg"]
-
     def execute(sql: str, /, *parameters: object) -> list[Any]:
+        psycopg = sys.modules["psycopg"]
         with psycopg.Cursor(connection, row_factory=psycopg.rows.tuple_row) as cursor:
             cursor.execute(sql, parameters, prepare=False)
             return list(cursor) if cursor.description else []
@@ -132,9 +131,8 @@ async def _psycopg(connection: Any) -> Link:
 
 
 async def _async_psycopg(connection: Any) -> Link:
-    psycopg = sys.modules["psycopg"]
-
     async def execute(sql: str, /, *parameters: object) -> list[Any]:
+        psycopg = sys.modules["psycopg"]
         async with psycopg.AsyncCursor(connection, row_factory=psycopg.rows.tuple_row) as cursor:
             await cursor.execute(sql, parameters, prepare=False)
             return list(await cursor.fetchall()) if cursor.description else []
