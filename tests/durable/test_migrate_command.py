@@ -100,6 +100,10 @@ def do_everything(url, clock, schema=None):
     note, runs = recorder(jobs, clock)
     jobs.scheduled(Every(10, times=1), name="tick")(lambda: runs.append("tick"))
 
+    @jobs.task("double", keep_result=True)
+    async def double(number: int) -> int:
+        return 2 * number
+
     async def use():
         async with jobs:
             await jobs.schedule(60, note, "cancelled", key="a")
@@ -108,11 +112,11 @@ def do_everything(url, clock, schema=None):
                 assert jobs.cancel_blocking("a", connection=connection)
                 jobs.schedule_blocking(2, note, "keyless", connection=connection)
                 jobs.schedule_blocking(3, note, "keyed", key="b", connection=connection)
-            job = await jobs.schedule(4, note, "awaited")
+            job = await jobs.schedule(4, double, 21)
             await clock.advance(70)
-            assert runs == [(1, "bulk"), (2, "keyless"), (3, "keyed"), (4, "awaited"), "tick"]
-            assert await jobs.result(job.id) is None
-            assert len(await jobs.history(name="note")) == 4
+            assert runs == [(1, "bulk"), (2, "keyless"), (3, "keyed"), "tick"]
+            assert await jobs.result(job.id) == 42
+            assert len(await jobs.history(name="note")) == 3
             await clock.advance(3600)
             assert await jobs.history() == []
 

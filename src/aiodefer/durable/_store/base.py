@@ -50,7 +50,6 @@ class Store(ABC):
 
     dialect: ClassVar[type[Statements]]
     layout: ClassVar[Layout]
-    may_create: bool
     old_dialect: ClassVar[type[Statements]]
 
     def __init__(self, label: str, may_migrate: bool) -> None:
@@ -58,7 +57,6 @@ class Store(ABC):
         self.may_migrate = may_migrate
         # The command leaves a store as it finds it, and may have only a standby or a reader's role.
         self.is_for_command = False
-        self.id: str | None = None  # As of the last transaction. A copy of a store has the same.
         # How often a write has found another store than the write before it. Ids and tokens
         # begin again there, so a claim that was made under a lower count means nothing.
         self.replacements = 0
@@ -89,7 +87,6 @@ class Store(ABC):
                 self._check_version(opening.version)
                 if opening.store_id is None and not self.is_old:
                     raise self._needs_migration()
-                self.id = opening.store_id
                 must_settle = opening.has_requests and self.outbox == "unknown"
                 if not must_settle:
                     yield (self.old_dialect if self.is_old else self.dialect)(self._execute)
