@@ -143,7 +143,8 @@ async def test_every_driver_works_through_pgbouncer(pooled, clock):
                         )
         assert await stored(jobs) == sorted(drivers)
 
-        # Callers hold all of the pool, so a call that needed a connection of its own would hang.
+    # Callers hold all of the pool, so a first call that needed a connection of its own would hang.
+    async with DurableScheduler(pooled.url, worker=False) as jobs:
         async with AsyncExitStack() as stack:
             callers = [await stack.enter_async_context(connect(pooled, "psycopg")) for _ in "abc"]
             for caller in callers:
