@@ -103,7 +103,9 @@ def _describe(entrant: Entrant) -> str:
     if entrant.workers > 1:
         notes.append(f"{entrant.workers} workers")
     if entrant.backlog:
-        notes.append(f"{entrant.backlog:,} not due")
+        notes.append(f"{entrant.backlog:,} {entrant.variant or 'not due'}")
+    elif entrant.variant:
+        notes.append(entrant.variant)
     return f"{entrant.name} ({'; '.join(notes)})"
 
 

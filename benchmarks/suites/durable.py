@@ -191,7 +191,7 @@ async def drain_while_pruning(entrant: Entrant) -> Reading:
         Row(RENEWAL, _waiting(POSTGRES, variant=LARGE), _waiting(POSTGRES), Target("≤", 2)),
         Row(RENEWAL, _waiting(SQLITE, variant=LARGE), _waiting(SQLITE)),
     ],
-    rounds=2,
+    rounds=1,
     setting=shared_cluster,
 )
 async def renewal(entrant: Entrant) -> Reading:
@@ -221,7 +221,6 @@ async def renewal(entrant: Entrant) -> Reading:
         jobs = DurableScheduler(url, lease=_PATIENCE)
         jobs.task("hold")(hold)
         await asyncio.gather(*(jobs.schedule(0, hold, text) for _ in range(entrant.size)))
-        finish_housekeeping(url)
         with (
             patch.object(worker, "take_turn", timed_turn),
             patch.object(leases, "_RENEW_AT", 0.03 / _PATIENCE),

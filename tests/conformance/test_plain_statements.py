@@ -7,7 +7,7 @@ import pytest
 from aiodefer._policy.timescales import span, to_micros
 from aiodefer.durable._rules.claims import ClaimResult, Outcome
 from aiodefer.durable._rules.row import Row
-from aiodefer.durable._store import statements, transactions
+from aiodefer.durable._store import statements
 from aiodefer.durable._store.transactions import Turn, take_turn
 from aiodefer.durable._store.url import to_store_factory
 
@@ -100,9 +100,9 @@ def test_plain_statements_agree_with_the_rules(
         monkeypatch.setattr(owner, name, lambda *a, **k: used.append(name) or original(*a, **k))
 
     spy(dialect, "end_plain")
-    spy(transactions, "plain_claim")
+    spy(dialect, "claim_plain")
     fast = play(db, clock, keeps_history, with_suspect)
-    assert set(used) == {"end_plain", "plain_claim"}
+    assert set(used) == {"end_plain", "claim_plain"}
 
     used.clear()
     monkeypatch.setattr(statements, "_is_sound", lambda text: False)

@@ -42,7 +42,7 @@ class Codec:
         self._locals = {word: scope[word] for word in mentioned if word in scope}
         self._adapters: dict[int, TypeAdapter[tuple[Any, ...]]] = {}
         self._result_adapter: TypeAdapter[tuple[Any, ...]] | None = None
-        self._usual_count: int | None = None
+        self._usual: TypeAdapter[tuple[Any, ...]] | None = None  # The last that fitted.
 
     def encode(self, args: tuple[Any, ...]) -> str:
         adapter = self._adapter(len(args))
@@ -70,9 +70,13 @@ class Codec:
         return payload.decode()
 
     def decode(self, payload: str) -> tuple[Any, ...]:
-        if self._usual_count is not None:
-            with suppress(ValueError):  # To count the arguments is to parse them twice.
-                return self._adapters[self._usual_count].validate_json(payload)
+        if self._usual is not None:
+            try:  # To count the arguments is to parse them twice.
+                usual: tuple[Any, ...] = self._usual.validator.validate_json(payload)
+            except ValueError:
+                pass
+            else:
+                return usual
         count = len(plain_values(payload))
         try:
             args = self._adapter(count).validate_json(payload)
@@ -82,7 +86,7 @@ class Codec:
                 f"{self._describe(error, count)}; make its annotations accept them, "
                 "then retry the job"
             ) from None
-        self._usual_count = count
+        self._usual = self._adapter(count)
         return args
 
     def encode_result(self, value: object) -> str:

@@ -10,7 +10,7 @@ Each claim raises the row's token. A worker writes only through `_held_row`, whi
 once the token has moved on: that is the fence.
 
 Most rows need none of these rules, and the store claims and ends them with statements of its own:
-see `plain_claim` and `ClaimResult.is_plain`.
+see `plain_claims` and `ClaimResult.is_plain`.
 """
 
 from collections.abc import Mapping
@@ -91,13 +91,16 @@ class NewJob(NamedTuple):
     first_call_at: Micros | None
 
 
-def plain_claim(job: NewJob, now: Micros, lease: Micros, worker: str) -> Row:
-    """What `claim_rows` would make of its row, but for `is_awaited`, which only `settle` reads."""
-    due_at, id, name, key, args, max_lateness, first_call_at = job
-    return Row(
-        id, name, key, args, "running", due_at, now + lease, 1, 1, 0, True, None, max_lateness,
-        first_call_at, None, None, 0, False, worker, now,
-    )  # fmt: skip
+def plain_claims(jobs: list[NewJob], now: Micros, lease: Micros, worker: str) -> list[Row]:
+    """What `claim_rows` would make of them, but for `is_awaited`, which only `settle` reads."""
+    lease_end = now + lease
+    return [
+        Row._make((
+            id, name, key, args, "running", due_at, lease_end, 1, 1, 0, True, None, max_lateness,
+            first_call_at, None, None, 0, False, worker, now, False,
+        ))
+        for due_at, id, name, key, args, max_lateness, first_call_at in jobs
+    ]  # fmt: skip
 
 
 def first_suspect(visible: list[Row]) -> Row | None:

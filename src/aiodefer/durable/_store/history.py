@@ -86,7 +86,8 @@ def find_job_and_run(store: Store, id: int) -> tuple[Row | None, RunRow | None]:
     with store.transaction(write=False) as statements:
         # The row first: once that is gone, the run that ended it has been committed too.
         row = next(iter(statements.find(id=id)), None)
-        runs = _select_runs(statements, Condition("job_id = ?", (id,)), "ORDER BY token DESC", 1)
+        of_job = Condition("job_id = ?", (id,))
+        runs = _select_runs(statements, of_job, "ORDER BY token DESC, ended_at DESC", 1)
     return row, next(iter(runs), None)
 
 

@@ -141,7 +141,7 @@ class Statements(ABC):
 
     @abstractmethod
     def claim_plain(self, ids: Collection[int], now: Micros, lease: Micros, worker: str) -> None:
-        """Make each of these locked rows its `plain_claim`."""
+        """Make these locked rows their `plain_claims`."""
 
     @abstractmethod
     def next_visible(

@@ -15,7 +15,7 @@ from aiodefer.durable._rules.claims import (
     claim_rows,
     first_suspect,
     keep_own,
-    plain_claim,
+    plain_claims,
     renew,
     settle,
 )
@@ -173,6 +173,8 @@ def _claim(statements: Statements, turn: Turn, now: Micros) -> tuple[list[Row], 
     visible = sorted(visible, key=attrgetter("visible_at", "id"))[: turn.room]
     new = [job for job in visible if isinstance(job, NewJob)]
     others = [row for row in visible if isinstance(row, Row)]
+    if not others:
+        return _claim_plain(statements, turn, now, new), False
     rows = RowSet(others, (), now, tick=0)
     others = keep_own(rows, others, turn.held, turn.lease)
     if (suspect := first_suspect(others)) is not None:
@@ -180,10 +182,14 @@ def _claim(statements: Statements, turn: Turn, now: Micros) -> tuple[list[Row], 
     claims = {row.id: row for row in claim_rows(rows, others, turn.lease, turn.worker)}
     _write(statements, rows)
     _write_runs(statements, rows, turn)
-    if new:
-        statements.claim_plain([job.id for job in new], now, turn.lease, turn.worker)
-        claims.update({job.id: plain_claim(job, now, turn.lease, turn.worker) for job in new})
+    claims.update((row.id, row) for row in _claim_plain(statements, turn, now, new))
     return [claims[each.id] for each in visible if each.id in claims], suspect is not None
+
+
+def _claim_plain(statements: Statements, turn: Turn, now: Micros, jobs: list[NewJob]) -> list[Row]:
+    if jobs:
+        statements.claim_plain([job.id for job in jobs], now, turn.lease, turn.worker)
+    return plain_claims(jobs, now, turn.lease, turn.worker)
 
 
 def _write_runs(statements: Statements, rows: RowSet, turn: Turn) -> None:

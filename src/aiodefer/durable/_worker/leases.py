@@ -100,7 +100,7 @@ class LeaseTable:
         return min(self._next_renewal_at(), look_at)
 
     def next_give_up_at(self) -> float:
-        granted = (lease.granted_at for lease in self.leases if not lease.is_given_up)
+        granted = [lease.granted_at for lease in self.leases if not lease.is_given_up]
         return min(granted, default=inf) + self._lease * _GIVE_UP_AT
 
     def is_safe(self, lease: Lease, now: float) -> bool:
@@ -109,6 +109,8 @@ class LeaseTable:
 
     def give_up(self, now: float) -> list[Lease]:
         """The leases that have just come too near their end. Their runs must be interrupted."""
+        if now < self.next_give_up_at():
+            return []
         ending = [
             lease for lease in self.leases if not lease.is_given_up and not self.is_safe(lease, now)
         ]
@@ -189,7 +191,7 @@ class LeaseTable:
         return self._calm_at() if self._awaits_calm else -inf
 
     def _next_renewal_at(self) -> float:
-        granted = (lease.granted_at for lease in self.leases if not lease.is_lost)
+        granted = [lease.granted_at for lease in self.leases if not lease.is_lost]
         return min(granted, default=inf) + self._lease * _RENEW_AT
 
     def _to_monotonic(self, stored_time: Micros) -> float:

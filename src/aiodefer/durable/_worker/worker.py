@@ -45,7 +45,7 @@ class WorkerSettings:
     max_concurrency: int
     poll_interval: float
     clock: Clock | None
-    history: float | None = 7 * 86_400
+    history: float | None
 
 
 class Worker:
