@@ -67,6 +67,8 @@ def list_runs(store: Store, wanted: RunFilter, limit: int) -> list[RunRow]:
         if wanted.name is not None:
             where = where.also("name || '' = ?", wanted.name)  # No index may take this one.
 
+        if wanted.id is None:
+            statements.avoid_sorting()
         if wanted.id is not None or wanted.key is not None:
             return _select_runs(statements, where, _NEWEST_FIRST, limit)
         page: list[RunRow] = []

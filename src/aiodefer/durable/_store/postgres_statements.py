@@ -88,6 +88,10 @@ class PostgresStatements(Statements):
     def indexed(self, text: str) -> str:
         return f"left({text}, 500)"
 
+    def avoid_sorting(self) -> None:
+        # The planner has no statistics on those prefixes, and would sort a whole task for a page.
+        self._execute("SET LOCAL enable_sort = off")
+
     def now(self) -> Micros:
         [(now,)] = self._execute("SELECT (extract(epoch FROM clock_timestamp()) * 1e6)::bigint")
         return int(now)

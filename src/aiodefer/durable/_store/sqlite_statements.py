@@ -65,6 +65,9 @@ class SqliteStatements(Statements):
     def indexed(self, text: str) -> str:
         return text
 
+    def avoid_sorting(self) -> None:
+        """SQLite's planner does that already."""
+
     def now(self) -> Micros:
         [(day,)] = self._execute("SELECT julianday('now') - julianday('1970-01-01')")
         return int(round(day * 86_400_000) * 1000)

@@ -88,6 +88,10 @@ class Statements(ABC):
         """The expression for as much of a name or a key as an index holds."""
 
     @abstractmethod
+    def avoid_sorting(self) -> None:
+        """For the rest of the transaction, take rows in an index's order wherever one has it."""
+
+    @abstractmethod
     def now(self) -> Micros:
         """The time by the database's clock."""
 
