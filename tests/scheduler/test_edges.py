@@ -5,6 +5,7 @@ import gc
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 from itertools import pairwise
 
 import anyio
@@ -209,3 +210,21 @@ def test_the_exit_waits_for_a_thread_that_outlives_the_stop(backend):
         began = threading.Event()
         anyio.run(main, backend={backend!r})
     """) == ["cleaned"]
+
+
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+async def test_a_signal_inside_a_wake_does_not_deadlock_with_a_threads_wake():
+    def as_a_signal_handler(frame, event, argument):
+        if frame.f_code.co_name == "wakeup_thread_and_signal_safe":  # It holds trio's lock.
+            sys.setprofile(None)
+            rival.start()
+            rival.join(0.05)
+            scheduler.schedule_threadsafe(0, noop)
+
+    async with Scheduler() as scheduler:
+        rival = threading.Thread(target=scheduler.schedule_threadsafe, args=[0, noop])
+        await turns()
+        sys.setprofile(as_a_signal_handler)
+        await scheduler.schedule(datetime.now(UTC), noop)
+        rival.join()
+    assert scheduler.statistics().succeeded == 3

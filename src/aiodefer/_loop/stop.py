@@ -107,10 +107,12 @@ class Stop:
         self._progress.follow_up((job,), keep_call=True)
 
     def interrupt_all(self) -> None:
-        for attempt in sorted(self._runner.attempts, key=lambda each: each.job._sort_key()):
+        attempts = sorted(self._runner.attempts, key=lambda each: (each.deadline, each.job._id))
+        for attempt in attempts:
             if (keeper := attempt.work._options.keeper) is not None and not attempt.is_interrupted:
                 keeper.note_stop()
-            self.cancel(attempt.job)
+            if not attempt.job._has_ended():
+                self.cancel(attempt.job)
             # A series that was cancelled earlier may have left an attempt going.
             if not (attempt.is_stopping or attempt.is_interrupted or attempt.is_over):
                 self._interrupted.setdefault(attempt.job, []).append(attempt)

@@ -49,11 +49,12 @@ class Inbox:
 
     def ring(self) -> None:
         """Wake the dispatcher, from anywhere."""
+        # All of it under the lock. trio's wake takes a lock too, and a signal handler may come
+        # for ours while that one is held, so ours must always be the first.
         with self.lock:
             self.was_rung = True
-            bell = self._bell
-        if bell is not None:
-            bell.set_soon()
+            if (bell := self._bell) is not None:
+                bell.set_soon()
 
     def ring_from_loop(self) -> None:
         """Wake the dispatcher more cheaply, from ordinary code on its own loop."""

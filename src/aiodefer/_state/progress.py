@@ -380,7 +380,7 @@ class Progress:
 
     def note_task_end(self) -> None:
         """The stop may be waiting for a task that has just ended."""
-        self._table.inbox.ring()
+        self._table.inbox.ring_from_loop()
         self._table.waiters.notify(self)
 
     def wait_until(self, condition: Callable[[], bool]) -> Awaitable[None]:
