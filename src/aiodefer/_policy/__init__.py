@@ -3,7 +3,9 @@
 from .cron.trigger import Cron
 from .debounce import Debounce
 from .every import Every
+from .limit import Limit
 from .recurring import Recurring
 from .retry import Retry
+from .snooze import Snooze
 
-__all__ = ["Cron", "Debounce", "Every", "Recurring", "Retry"]
+__all__ = ["Cron", "Debounce", "Every", "Limit", "Recurring", "Retry", "Snooze"]

@@ -9,7 +9,7 @@ from aiodefer._errors import KeyConflictError
 
 H = TypeVar("H")
 
-OnConflict: TypeAlias = Literal["error", "replace", "keep"]
+OnConflict: TypeAlias = Literal["error", "replace", "keep", "queue", "update"]
 ON_CONFLICT: tuple[OnConflict, ...] = get_args(OnConflict)
 
 
@@ -29,7 +29,7 @@ _DEBOUNCED = (Standing.PENDING_DEBOUNCE, Standing.RUNNING_DEBOUNCE)
 
 
 class Resolution(NamedTuple, Generic[H]):
-    """With no `merge_into` and no `kept`, the new job is added, after `withdrawn` are withdrawn.
+    """Unless one job stands for it, the new job is added, after `withdrawn` are withdrawn.
 
     Withdrawing a running one-shot job only ends its retries.
     """
@@ -37,6 +37,7 @@ class Resolution(NamedTuple, Generic[H]):
     merge_into: H | None = None
     kept: H | None = None
     withdrawn: Sequence[H] = ()
+    updated: H | None = None  # A series, which takes the new call and options.
 
 
 def resolve_conflict(
@@ -46,6 +47,7 @@ def resolve_conflict(
     holders: Sequence[H],
     standing_of: Callable[[H], Standing],
     describe: Callable[[H], str],
+    has_same_trigger: Callable[[H], bool] = lambda holder: False,
 ) -> Resolution[H]:
     """Decide on a new job, given the live `holders` of its key, eldest first.
 
@@ -55,7 +57,18 @@ def resolve_conflict(
     # Only the newest: merging into an older one would let an earlier call run after this one.
     if is_debounce and holders and standing_of(holders[-1]) is Standing.PENDING_DEBOUNCE:
         return Resolution(merge_into=holders[-1])
-    if on_conflict == "replace":
+    # Nothing can follow a series, so if there is one, it is the newest.
+    series = holders[-1] if holders and standing_of(holders[-1]) is Standing.SERIES else None
+    if on_conflict == "queue":
+        if series is None:
+            return Resolution()
+        raise KeyConflictError(
+            f"key {show(key)} belongs to the series {describe(series)}, so a job queued behind it "
+            "might never run; cancel the series, call run_now on it, or choose another key"
+        )
+    if on_conflict == "update" and series is not None and has_same_trigger(series):
+        return Resolution(updated=series)
+    if on_conflict in ("replace", "update"):
         return Resolution(withdrawn=list(holders))
     if (rival := newest_rival(holders, standing_of)) is None:
         return Resolution(
@@ -74,5 +87,5 @@ def newest_rival(holders: Sequence[H], standing_of: Callable[[H], Standing]) -> 
 def key_conflict(key: object, holder: str) -> KeyConflictError:
     return KeyConflictError(
         f"key {show(key)} already belongs to {holder}, and a key has one waiting job at a time; "
-        "pass on_conflict='replace' or 'keep', cancel that job, or choose another key"
+        "pass on_conflict='replace', 'keep' or 'queue', cancel that job, or choose another key"
     )

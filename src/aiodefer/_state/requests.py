@@ -133,7 +133,7 @@ class Requests:
         withdrawn: Sequence[Job[Any]] = ()
         is_debounce = type(timing) is Debounce
         if (line := table.keys.lines.get(options.key)) is not None:
-            merge_into, kept, withdrawn = resolve_conflict(
+            merge_into, kept, withdrawn, _ = resolve_conflict(
                 options.key, options.on_conflict, is_debounce, line.jobs, standing_of, repr
             )
             if kept is not None:

@@ -63,7 +63,7 @@ class Enqueue(Change[Row]):
         if self.key is None:
             return rows.put(self.new_row(rows))
         is_debounce = isinstance(self.when, Debounce)
-        burst, kept, withdrawn = resolve_conflict(
+        burst, kept, withdrawn, _ = resolve_conflict(
             self.key, self.on_conflict, is_debounce, _holders(rows, self.key), _standing, _mention
         )
         if kept is not None:

@@ -1,0 +1,180 @@
+"""How many runs of a group may go at once, and how often one may start."""
+
+import inspect
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from math import inf
+from typing import Any
+
+from aiodefer._callbacks import discard
+from aiodefer._checks import Duration, check_count, show, to_seconds
+
+from .recurring import set_fields
+
+MAX_PRIORITY = 5
+
+# Starts are counted in this many buckets to a window, so a job waits a bucket too long at most.
+_BUCKETS = 50
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Limit:
+    """A budget that jobs share. Those that must wait for it stay pending, and cost no slot.
+
+    Args:
+        name: Jobs with one name and one group share a budget.
+        concurrency: How many of their runs may go at once.
+        rate: How many may start in any `per` seconds, retries included.
+        per: The length of that window.
+        by: Called with a job's arguments when it is scheduled, to name its group. By default all
+            jobs are one group.
+    """
+
+    name: str
+    concurrency: int | None
+    rate: int | None
+    per: float
+    by: Callable[..., Hashable] | None
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        concurrency: int | None = None,
+        rate: int | None = None,
+        per: Duration = 1.0,
+        by: Callable[..., Hashable] | None = None,
+    ) -> None:
+        if not isinstance(name, str):
+            raise TypeError(
+                f"a Limit's name must be a str, not {show(name)}; the name comes first, as in "
+                "Limit('crawl', concurrency=2)"
+            )
+        if concurrency is None and rate is None:
+            raise ValueError(f"Limit({name!r}) limits nothing; pass concurrency=, rate= or both")
+        if by is not None and (not callable(by) or inspect.iscoroutinefunction(by)):
+            raise TypeError(
+                f"by must be a sync function of a job's arguments, not {show(by)}; "
+                "write, for example, by=lambda url: urlsplit(url).hostname"
+            )
+        if isinstance(rate, float):
+            raise TypeError(
+                f"rate must be a whole number of starts, not {show(rate)}; "
+                "for one start in two seconds, write rate=1, per=2"
+            )
+        set_fields(
+            self,
+            name=name,
+            concurrency=None if concurrency is None else check_count(concurrency, "concurrency"),
+            rate=None if rate is None else check_count(rate, "rate"),
+            per=to_seconds(per, "per", positive=True),
+            by=by,
+        )
+
+    def __repr__(self) -> str:
+        defaults = {"concurrency": None, "rate": None, "per": 1.0, "by": None}
+        changed = [
+            f"{name}={getattr(self, name)!r}"
+            for name, default in defaults.items()
+            if getattr(self, name) != default
+        ]
+        return f"Limit({', '.join([repr(self.name), *changed])})"
+
+    def _group_of(self, args: tuple[Any, ...]) -> Hashable:
+        """Runs the user's `by`, whose error refuses the job."""
+        if self.by is None:
+            return None
+        try:
+            group = self.by(*args)
+        except Exception as error:
+            error.add_note(
+                f"The job was refused, because `by` of Limit({self.name!r}) raised this. "
+                f"It is called with the job's arguments, {show(args)}."
+            )
+            raise
+        if type(group) is not str and not _can_name_a_group(group):
+            discard(group)
+            raise TypeError(
+                f"`by` of Limit({self.name!r}) gave {show(group)}, which cannot name a group; "
+                "return a string or a number"
+            )
+        return group
+
+
+def _can_name_a_group(group: object) -> bool:
+    try:
+        hash(group)
+    except TypeError:
+        return False
+    # Each of these would be a group of its own, and so escape the limit.
+    return group == group and not (inspect.iscoroutine(group) or inspect.isgenerator(group))
+
+
+@dataclass(slots=True)
+class Budget:
+    """What one group has used. Times are in seconds, on any one clock."""
+
+    running: int = 0
+    # [time, count], oldest first. The time is that of the bucket's last start, so that an error
+    # makes a job wait, and never lets it start too soon.
+    starts: list[list[float]] = field(default_factory=list)
+    window: float = 0.0  # The longest `per` of the limits that have used it.
+    held_until: float = -inf
+
+    def opens_at(self, limit: Limit) -> float:
+        """From when a job under `limit` may start. Infinity if a run has to end first."""
+        if limit.concurrency is not None and self.running >= limit.concurrency:
+            return inf
+        if limit.rate is not None:
+            room: float = limit.rate
+            for time, count in reversed(self.starts):
+                if (room := room - count) <= 0:
+                    return max(self.held_until, time + limit.per)
+        return self.held_until
+
+    def take(self, limit: Limit, now: float) -> None:
+        """Count a start. Its run's end is the caller's to count, in `running`."""
+        self.running += 1
+        if limit.rate is not None and limit.per > self.window:
+            self.window = limit.per
+        if self.window:
+            self._record(limit, now)
+
+    def postpone(self, limit: Limit, admitted_at: float, now: float) -> None:
+        """A start that was counted at `admitted_at` has only happened `now`."""
+        if self.window:
+            for bucket in self.starts:
+                if bucket[0] >= admitted_at and bucket[1]:
+                    bucket[1] -= 1
+                    break
+            self._record(limit, now)
+
+    def hold(self, until: float) -> None:
+        self.held_until = max(self.held_until, until)
+
+    def idle_at(self) -> float:
+        """From when it is as good as new, and can be forgotten."""
+        if self.running:
+            return inf
+        return max(self.held_until, self.starts[-1][0] + self.window if self.starts else -inf)
+
+    def _record(self, limit: Limit, now: float) -> None:
+        starts = self.starts
+        width = (self.window if limit.rate is None else limit.per) / _BUCKETS
+        if starts and now // width <= starts[-1][0] // width:
+            starts[-1] = [max(now, starts[-1][0]), starts[-1][1] + 1]
+            return
+        while starts and starts[0][0] + self.window <= now:
+            del starts[0]
+        starts.append([now, 1])
+
+
+def check_priority(priority: object) -> int:
+    if isinstance(priority, bool) or not isinstance(priority, int):
+        raise TypeError(f"priority must be a whole number, not {show(priority)}; pass -5 to 5")
+    if abs(priority) > MAX_PRIORITY:
+        raise ValueError(
+            f"priority must be from -5 to 5, not {show(priority)}; the higher goes first, "
+            "and the default is 0"
+        )
+    return int(priority)

@@ -1,0 +1,37 @@
+"""A callback's request to be called again later."""
+
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from aiodefer._checks import Duration, show, to_moment
+
+
+class Snooze(Exception):
+    """Raise it in a callback to put the job back, as if this attempt had not been made.
+
+    It is no failure: `on_error` is not called, and no retry is used.
+
+    Args:
+        delay: How long to wait, or an aware datetime to wait for.
+        hold_limit: Also keep the job's whole group from starting until then, as for a 429.
+    """
+
+    def __init__(self, delay: Duration | datetime, hold_limit: bool = False) -> None:
+        if not isinstance(hold_limit, bool):
+            raise TypeError(f"hold_limit is a flag, not {show(hold_limit)}; pass True or False")
+        self.delay = to_moment(delay, "the delay of a Snooze")
+        self.hold_limit = hold_limit
+        super().__init__(self.delay)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # So that it can come back from a process pool.
+        return partial(type(self), self.delay, self.hold_limit), ()
+
+
+def snooze_in(error: BaseException | None) -> Snooze | None:
+    """The snooze that `error` amounts to: itself, or the first of a group that has nothing else."""
+    if isinstance(error, BaseExceptionGroup):
+        snoozes = [snooze_in(each) for each in error.exceptions]
+        return snoozes[0] if all(snoozes) else None
+    return error if isinstance(error, Snooze) else None
