@@ -10,7 +10,7 @@ from typing import Any
 from aiodefer._callbacks import discard, is_fatal, name_of
 from aiodefer._checks import Duration, check_choice, show, to_moment, to_seconds
 from aiodefer._options import Options
-from aiodefer._policy import Debounce, Recurring, Retry
+from aiodefer._policy import Debounce, Limit, Recurring, Retry
 from aiodefer._policy.conflict import ON_CONFLICT, OnConflict
 from aiodefer._policy.timescales import Micros, span
 
@@ -30,6 +30,9 @@ class RegisteredTask:
     timeout: float | None
     codec: Codec
     keep_result: bool = False
+    limit: Limit | None = None
+    priority: int = 0
+    queue: str = "default"
 
 
 class TaskRegistry:
