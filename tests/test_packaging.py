@@ -23,7 +23,7 @@ PUBLIC_NAMES = {
     "aiodefer": """
         AiodeferError Clock Cron CronError Debounce DelayTooLongError Every Job JobCancelledError
         JobEvent JobExpiredError JobState KeyConflictError Retry Run Scheduler SchedulerClosedError
-        SchedulerFullError Statistics StopReport SystemClock current_run
+        SchedulerFullError Statistics StopReport SystemClock current_run Limit Snooze
     """,
     "aiodefer.durable": """
         DurableScheduler JobFailedError StoreError StoreStatistics StoredJob StoredRun

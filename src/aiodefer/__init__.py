@@ -14,7 +14,7 @@ from ._errors import (
     SchedulerFullError,
 )
 from ._loop.stop import StopReport
-from ._policy import Cron, Debounce, Every, Retry
+from ._policy import Cron, Debounce, Every, Limit, Retry, Snooze
 from ._scheduler import Scheduler
 from ._state.events import JobEvent
 from ._state.job import Job
@@ -36,11 +36,13 @@ __all__ = [
     "JobExpiredError",
     "JobState",
     "KeyConflictError",
+    "Limit",
     "Retry",
     "Run",
     "Scheduler",
     "SchedulerClosedError",
     "SchedulerFullError",
+    "Snooze",
     "Statistics",
     "StopReport",
     "SystemClock",

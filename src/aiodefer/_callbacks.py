@@ -2,17 +2,18 @@
 
 import inspect
 import sys
+from abc import ABC, abstractmethod
 from contextvars import Context
-from enum import Enum
+from enum import StrEnum
 from functools import partial
 from inspect import CO_COROUTINE
-from types import BuiltinMethodType, FunctionType, MethodType
+from types import BuiltinMethodType, CoroutineType, FunctionType, MethodType
 from typing import Any
 
 from ._checks import show
 
 
-class Place(Enum):
+class Place(StrEnum):
     TASK = "a coroutine, in a task of its own"
     THREAD = "a sync callback, in a worker thread"
     INLINE = "a sync callback, on the loop"
@@ -89,9 +90,16 @@ def name_of(callback: Any) -> str:
         return callback if type(callback) is str else type(callback).__qualname__
 
 
+class Discardable(ABC):
+    """An awaitable of our own that, like a coroutine, must be closed if it is not awaited."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
 def discard(value: object) -> None:
     """Close a coroutine that will never be awaited, so that it does not warn."""
-    if inspect.iscoroutine(value):
+    if isinstance(value, CoroutineType | Discardable):
         value.close()
 
 

@@ -13,19 +13,22 @@ from ._policy import Debounce, Recurring
 from ._policy.slots import slots_of
 from ._state.deadlines import WallDeadline, to_deadline
 from ._state.job import Job, Occurrence, OwnedOptions, new_job
-from ._state.requests import File, Requests
+from ._state.registration import File, Registration
+from ._state.requests import Requests
 from ._state.series import Series
+from ._state.table import JobTable
 
 When: TypeAlias = Duration | datetime | Debounce | Recurring
 
 
 class Intake:
-    def __init__(self, requests: Requests) -> None:
+    def __init__(self, table: JobTable, requests: Requests, registration: Registration) -> None:
+        self._table = table
         self._requests = requests
-        self._monotonic = requests.clock.monotonic
+        self._registration = registration
         # Shared by the jobs that have no options.
-        self._plain_task = self.check_options(_coroutine_function, {})
-        self._plain_thread = self.check_options(print, {})
+        self._plain_task = self.check_options(_coroutine_function, (), {})
+        self._plain_thread = self.check_options(print, (), {})
 
     def register(
         self,
@@ -39,33 +42,34 @@ class Intake:
         """Accept a call of `schedule` that was made in `context`. `file` is as for `add`."""
         if (type(when) is float or type(when) is int) and 0 <= when <= MAX_SECONDS:
             if given:
-                options = self.check_options(callback, given)
+                options = self.check_options(callback, args, given)
                 context = context_for(given, context)
             elif place_of(callback, None) is TASK:
                 options = self._plain_task
             else:
-                options = self._options_for(callback, given)
-            job = new_job(callback, args, context, options, when, self._monotonic() + when)
-            return self._requests.add(job, file)
+                options = self._options_for(callback, args, given)
+            job = new_job(callback, args, context, options, when, self._table.monotonic() + when)
+            return self._registration.add(job, file)
 
         if type(when) is Debounce and len(given) == 1 and place_of(callback, None) is TASK:
-            try:
-                key = given["key"]
-                if merged := self._requests.merge(key, when, callback, args, context, None):
-                    return merged
-            except (KeyError, TypeError):
-                pass  # It has no key that can be used, which the checks below put better.
+            merged = self._registration.merge_alike(given.get("key"), when, callback, args, context)
+            if merged is not None:
+                return merged
         checked = _check_when(when, callback)
         # A series is not plain, so it cannot share the options of jobs that are.
         check = self.check_options if isinstance(checked, Recurring) else self._options_for
         job = self.build(
-            checked, callback, args, check(callback, given), context_for(given, context)
+            checked, callback, args, check(callback, args, given), context_for(given, context)
         )
-        return self._requests.add(job, file)
+        return self._registration.add(job, file)
 
-    def check_options(self, callback: object, given: JobOptions) -> OwnedOptions:
+    def check_options(
+        self, callback: object, args: tuple[Any, ...], given: JobOptions
+    ) -> OwnedOptions:
         options = OwnedOptions(callback, given)
-        options.owner = self._requests
+        options.owner, options.line = self._requests, None
+        if options.limit is not None:
+            options.group = options.limit._group_of(args)
         return options
 
     def build(
@@ -77,7 +81,7 @@ class Intake:
         context: Context,
     ) -> Job[Any]:
         """A job that the table does not know of yet."""
-        now = self._monotonic()
+        now = self._table.monotonic()
         if isinstance(when, datetime):
             return new_job(callback, args, context, options, None, WallDeadline(when))
         if isinstance(when, Debounce):
@@ -86,20 +90,22 @@ class Intake:
         if isinstance(when, Recurring):
             _check_series(when, options)
             options.is_plain = False
-            slots = slots_of(when, self._requests.clock, self._requests.anchor)
+            slots = slots_of(when, self._table.clock, self._table.anchor)
             series: Series[Occurrence] = Series(when, slots)
             first = series.next_due()
             deadline = now if first is None else to_deadline(first)
             return new_job(callback, args, context, options, series, deadline)
         return new_job(callback, args, context, options, when, now + when)
 
-    def _options_for(self, callback: object, given: JobOptions) -> OwnedOptions:
+    def _options_for(
+        self, callback: object, args: tuple[Any, ...], given: JobOptions
+    ) -> OwnedOptions:
         if not given:
             place = place_of(callback, None)
             for shared in self._plain_task, self._plain_thread:
                 if shared.place is place:
                     return shared
-        return self.check_options(callback, given)
+        return self.check_options(callback, args, given)
 
 
 def context_for(given: JobOptions, callers: Context) -> Context:

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Hashable
 from contextvars import Context
+from datetime import datetime
 from difflib import get_close_matches
-from typing import Any, Literal, Protocol, TypeAlias, TypedDict
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypedDict
 
 from ._callbacks import TASK, place_of
 from ._checks import Duration, check_choice, show, to_seconds
 from ._log import Subject
-from ._policy import Retry
+from ._policy import Limit, Recurring, Retry
 from ._policy.conflict import ON_CONFLICT, OnConflict
+from ._policy.limit import check_priority
 from ._policy.recurring import SeriesOptions
 
 OnStop: TypeAlias = Literal["wait", "flush", "drop"]
@@ -25,9 +27,21 @@ class JobOptions(TypedDict, total=False):
     inline: bool | None
     on_stop: OnStop | None
     context: Context | None
+    limit: Limit | None
+    priority: int
+    tag: Hashable | None
 
 
 _NAMES = frozenset(JobOptions.__annotations__)
+
+
+class KeptDetails(NamedTuple):
+    """What only the keeper of a job knows about it."""
+
+    slot_at: datetime | None = None
+    trigger: Recurring | None = None
+    tag: str | None = None
+    trace: str | None = None  # Where it was scheduled, as its tracing middleware noted that.
 
 
 class Keeper(Protocol):
@@ -37,6 +51,9 @@ class Keeper(Protocol):
     """
 
     subject: Subject
+
+    @property
+    def describe(self) -> Callable[[], KeptDetails]: ...
 
     def may_begin(self) -> bool:
         """Asked last thing before the callback, in its task or thread."""
@@ -55,24 +72,28 @@ class Keeper(Protocol):
 
 
 class Options:
-    """A job's checked options. A scheduler's jobs without any share one of three instances."""
+    """A job's checked options. A scheduler's jobs without any share an instance."""
 
     __slots__ = (
+        "group",
         "is_key_alone",
         "is_plain",
         "keeper",
         "key",
+        "limit",
         "max_lateness",
         "name",
         "on_conflict",
         "on_stop",
         "place",
+        "priority",
         "retry",
+        "tag",
         "timeout",
     )
 
     def __init__(self, callback: object, given: JobOptions) -> None:
-        """Check a callback and its options. `context` is the caller's to apply."""
+        """Check a callback and its options. `context` and `group` are the caller's to see to."""
         self.place = place_of(callback, given.get("inline"))
         self.key: Hashable | None = None
         self.on_conflict: OnConflict = "error"
@@ -81,6 +102,10 @@ class Options:
         self.retry: Retry | None = None
         self.max_lateness: float | None = None
         self.on_stop: OnStop | None = None
+        self.limit: Limit | None = None
+        self.group: Hashable = None  # Under that limit. It depends on the arguments.
+        self.priority = 0
+        self.tag: Hashable | None = None
         self.keeper: Keeper | None = None
         value: Any
         for name, value in given.items():
@@ -100,11 +125,23 @@ class Options:
                 self._set(name, value)
         is_task = self.place is TASK
         self.is_key_alone = is_task and len(given) == 1 and self.key is not None
-        # A one-shot coroutine job that nothing but its pool can hold back or cut short.
-        self.is_plain = is_task and self.key is self.timeout is self.max_lateness is None
+        # A one-shot coroutine job that is in no index, and that only its pool can hold back.
+        self.is_plain = (
+            is_task
+            and self.key is self.timeout is self.max_lateness is self.limit is self.tag is None
+            and not self.priority
+        )
 
     def _set(self, name: str, value: Any) -> None:
-        if name == "max_lateness":
+        if name == "limit":
+            _check_type(value, name, Limit, "limit=Limit('mail', concurrency=5)")
+            self.limit = value
+        elif name == "priority":
+            self.priority = check_priority(value)
+        elif name == "tag":
+            check_key(value, name)
+            self.tag = value
+        elif name == "max_lateness":
             self.max_lateness = to_seconds(value, name)
         elif name == "on_stop":
             check_choice(value, name, ("wait", "flush", "drop"))
@@ -121,12 +158,12 @@ class Options:
             raise ValueError(f"inline cannot be {show(value)}; choose one of True, False, None")
 
 
-def check_key(key: object) -> None:
+def check_key(key: object, name: str = "key") -> None:
     try:
         hash(key)
     except TypeError:
         raise TypeError(
-            f"key must be hashable, but {show(key)} is not; use a string, a number or a tuple"
+            f"{name} must be hashable, but {show(key)} is not; use a string, a number or a tuple"
         ) from None
 
 

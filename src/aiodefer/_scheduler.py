@@ -2,7 +2,8 @@
 
 import time
 import warnings
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Iterable
+from contextlib import AbstractContextManager
 from contextvars import copy_context
 from enum import Enum
 from functools import partial
@@ -17,6 +18,7 @@ from ._clock import Clock, to_clock
 from ._intake import Intake, When, context_for
 from ._loop.lifecycle import Lifecycle
 from ._loop.loop_thread import LoopThread
+from ._loop.middleware import Middleware, check_middleware
 from ._loop.session import NO_DRAIN, Session, SessionSettings
 from ._loop.stop import StopReport
 from ._options import JobOptions, check_key
@@ -24,6 +26,7 @@ from ._policy import Recurring
 from ._runtime import is_loop_running, trio_task
 from ._state.events import Listener
 from ._state.job import Job, calling_attempt
+from ._state.registration import Registration
 from ._state.requests import Requests
 from ._state.statistics import Statistics
 from ._state.table import JobTable
@@ -54,6 +57,8 @@ class Scheduler:
         clock: By default the system's. Tests pass an `aiodefer.testing.ManualClock`.
         on_error: Called on the loop with a job and its error, when a run fails for good. Sync or
             async. By default the error is logged.
+        middleware: Functions from a `Run` to a sync context manager. They are entered in order
+            around each callback, in its own task or thread.
     """
 
     def __init__(
@@ -66,6 +71,7 @@ class Scheduler:
         timers: TimerStructure | None = None,
         clock: Clock | None = None,
         on_error: Callable[[Job[Any], Exception], object] | None = None,
+        middleware: Iterable[Middleware] = (),
     ) -> None:
         concurrency = _to_limit(max_concurrency, "max_concurrency")
         pending = _to_limit(max_pending, "max_pending")
@@ -80,12 +86,14 @@ class Scheduler:
                 f"timers cannot be {show(timers)}; pass a new TimerHeap(), TimerWheel() or "
                 "HierarchicalTimerWheel() from aiodefer.timers"
             )
+        middleware = check_middleware(middleware)
         table = JobTable(to_clock(clock))
         timeline = (TimerHeap() if timers is None else timers)._claim(table.monotonic())
-        self._requests = Requests(table, pending)
-        self._intake = Intake(self._requests)
-        settings = SessionSettings(concurrency, max_threads, on_error, timeline)
-        self._lifecycle = Lifecycle(table, self._requests, settings)
+        self._requests = requests = Requests(table)
+        registration = Registration(table, requests, pending)
+        self._intake = Intake(table, requests, registration)
+        settings = SessionSettings(concurrency, max_threads, on_error, timeline, middleware)
+        self._lifecycle = Lifecycle(table, requests, registration, settings)
         self._loop_threads: list[LoopThread] = []
         self._table = table
 
@@ -121,8 +129,8 @@ class Scheduler:
                 or `Cron`.
             callback: What to call. Keyword arguments go through `functools.partial`.
             key: Any hashable. Runs that share a key never overlap.
-            on_conflict: If the key has a pending or recurring job: `"error"`, `"replace"` it, or
-                `"keep"` it and return it.
+            on_conflict: If the key has a pending or recurring job: `"error"`, `"replace"` it,
+                `"keep"` it and return it, `"queue"` behind it, or `"update"` an equal series.
             name: For logs, reports and `repr`. By default the callback's qualified name.
             timeout: How long each attempt may take.
             retry: A `Retry`.
@@ -131,6 +139,9 @@ class Scheduler:
                 loop's own objects do, such as `event.set`.
             on_stop: If a drain finds it not yet due: `"wait"`, `"flush"` or `"drop"`.
             context: The context that each run gets a copy of. By default the caller's.
+            limit: A `Limit` that it shares with other jobs.
+            priority: From -5 to 5. Of the due jobs that wait for a slot, the higher goes first.
+            tag: Any hashable, by which `jobs` finds it among many.
 
         Raises:
             KeyConflictError: The key is taken, and `on_conflict` is `"error"`.
@@ -186,7 +197,7 @@ class Scheduler:
             )
 
         def declare(function: F) -> F:
-            checked = self._intake.check_options(function, options)
+            checked = self._intake.check_options(function, (), options)
             context = context_for(options, copy_context())
             forget_async_library(context)
             build = partial(self._intake.build, trigger, function, (), checked, context)
@@ -200,14 +211,33 @@ class Scheduler:
         check_key(key)
         return self._table.newest_with_key(key)
 
-    def cancel(self, key: Hashable) -> bool:
-        """Cancel every live job with this key. False if none, or if a one-shot run goes on."""
-        check_key(key)
-        return self._requests.cancel_key(key)
+    def cancel(self, key: Hashable, *, interrupt: bool = False) -> bool:
+        """Cancel every live job with this key. False if none, or if a one-shot run goes on.
 
-    def jobs(self) -> list[Job[Any]]:
-        """The jobs that are pending or running, soonest first."""
-        return self._table.live_jobs()
+        With `interrupt`, a run in progress is cancelled as well.
+        """
+        check_key(key)
+        return self._requests.cancel_key(key, interrupt)
+
+    def jobs(self, *, name: str | None = None, tag: Hashable | None = None) -> list[Job[Any]]:
+        """The jobs that are pending or running, soonest first: all, or those that match."""
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"name must be a str, not {show(name)}; pass the name of a job")
+        check_key(tag, "tag")
+        return self._table.live_jobs(name, tag)
+
+    def pause(self) -> None:
+        """Start nothing until `resume`, as if the loop had stalled. Runs in progress go on."""
+        self._requests.pause_all(True)
+
+    def resume(self) -> None:
+        """End a pause. What has fallen due runs, and each series follows its `missed`."""
+        self._requests.pause_all(False)
+
+    @property
+    def paused(self) -> bool:
+        """Whether `pause` holds the whole scheduler."""
+        return self._table.is_paused
 
     def statistics(self) -> Statistics:
         """A snapshot of its counters."""
@@ -291,11 +321,12 @@ class Scheduler:
     def __repr__(self) -> str:
         counts = self.statistics()
         state = self._lifecycle.describe()
+        state += ", paused" if self.paused else ""
         return f"<Scheduler {state}, {counts.pending} pending, {counts.running} running>"
 
     def __del__(self) -> None:
         table: JobTable | None = getattr(self, "_table", None)  # A refused constructor sets none.
-        if table is None or table.inbox.is_open:
+        if table is None or table.inbox.is_open or self._lifecycle.describe() != "not started":
             return
         if waiting := [job for job in table.live_jobs() if job.cancel()]:
             warnings.warn(
@@ -304,6 +335,9 @@ class Scheduler:
                 RuntimeWarning,
                 stacklevel=2,
             )
+
+    def _using_clock(self, clock: Clock) -> AbstractContextManager[None]:
+        return self._lifecycle.using_clock(clock)
 
     def _register_from_afar(
         self, when: When, callback: Callable[..., Any], args: tuple[Any, ...], options: JobOptions

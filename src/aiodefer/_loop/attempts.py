@@ -14,15 +14,20 @@ from aiodefer._callbacks import THREAD
 from aiodefer._clock import Clock
 from aiodefer._errors import SchedulerClosedError
 from aiodefer._log import Subject
+from aiodefer._options import KeptDetails
+from aiodefer._policy.snooze import snooze_in
 from aiodefer._state.deadlines import WallDeadline
-from aiodefer._state.job import Attempt, Job, OwnedOptions, new_attempt, new_job
+from aiodefer._state.job import Job, OwnedOptions, new_attempt, new_job
+from aiodefer._state.registration import Registration
 from aiodefer._state.requests import Requests
+from aiodefer._state.run import Run, run_of
 from aiodefer._state.states import FAILED
 from aiodefer._state.table import JobTable
 from aiodefer.timers._heap import HeapTimeline
 
 from .error_handlers import OnError
 from .lifecycle import Lifecycle
+from .middleware import Middleware
 from .session import NO_DRAIN, SessionSettings
 
 
@@ -30,6 +35,7 @@ class Ending(Enum):
     SUCCEEDED = "it returned a value"
     FAILED = "it raised or timed out"
     EXITED = "it raised KeyboardInterrupt or SystemExit on the loop, which is now ending"
+    SNOOZED = "it raised a `Snooze`, which is the error"
     NEVER_BEGAN = "it was cut short before its callback was called"
     INTERRUPTED = "`interrupt` or a stop cut it short"
     CANCELLED = "the user's own code cut it short, through `current_run().job`"
@@ -48,15 +54,31 @@ class KeptAttempt:
         is_allowed: Asked last thing before the callback, in its task or thread.
         on_end: Called once, from any thread, when none of the callback's code is still running.
             It must not block.
+        describe: Called only if the user's code asks for one of its answers.
     """
 
-    __slots__ = ("_has_begun", "_is_allowed", "_job", "_result", "note_vacated", "subject")
+    __slots__ = (
+        "_has_begun",
+        "_is_allowed",
+        "_job",
+        "_result",
+        "describe",
+        "note_vacated",
+        "run",
+        "subject",
+    )
 
     def __init__(
-        self, subject: Subject, is_allowed: Callable[[], bool], on_end: Callable[[], None]
+        self,
+        subject: Subject,
+        is_allowed: Callable[[], bool],
+        on_end: Callable[[], None],
+        describe: Callable[[], KeptDetails] = KeptDetails,
     ) -> None:
         self.subject = subject
         self.note_vacated = on_end
+        self.describe = describe
+        self.run: Run | None = None  # From its start until `result`, if `start` was asked for it.
         self._is_allowed = is_allowed
         self._has_begun = False
         self._job: Job[Any] | None = None
@@ -71,7 +93,7 @@ class KeptAttempt:
 
     def result(self) -> AttemptResult:
         """Only once `on_end` has been called."""
-        self._job = None  # The job leads back here.
+        self._job = self.run = None  # They lead back here.
         is_unrun = not self._has_begun and self._result.error is None
         return AttemptResult(Ending.NEVER_BEGAN) if is_unrun else self._result
 
@@ -85,7 +107,10 @@ class KeptAttempt:
         self._result = AttemptResult(Ending.SUCCEEDED, value)
 
     def note_failure(self, error: Exception, *, is_exit: bool) -> None:
-        self._result = AttemptResult(Ending.EXITED if is_exit else Ending.FAILED, None, error)
+        if (snooze := snooze_in(error)) is not None:
+            self._result = AttemptResult(Ending.SNOOZED, None, snooze)
+        else:
+            self._result = AttemptResult(Ending.EXITED if is_exit else Ending.FAILED, None, error)
 
     def note_stop(self) -> None:
         if self._result.ending is Ending.CANCELLED:
@@ -100,11 +125,17 @@ class AttemptRunner:
             still be reported, and they get at least a second more.
     """
 
-    def __init__(self, clock: Clock, after_runs: Callable[[], Awaitable[None]]) -> None:
+    def __init__(
+        self,
+        clock: Clock,
+        after_runs: Callable[[], Awaitable[None]],
+        middleware: tuple[Middleware, ...] = (),
+    ) -> None:
         self._table = table = JobTable(clock)
-        self._requests = Requests(table, inf)
-        settings = SessionSettings(inf, inf, None, HeapTimeline(), after_runs)
-        self._lifecycle = Lifecycle(table, self._requests, settings)
+        self._requests = requests = Requests(table)
+        self._registration = Registration(table, requests, inf)
+        settings = SessionSettings(inf, inf, None, HeapTimeline(), middleware, after_runs)
+        self._lifecycle = Lifecycle(table, requests, self._registration, settings)
 
     async def open(self) -> None:
         await self._lifecycle.enter_block()
@@ -124,6 +155,7 @@ class AttemptRunner:
         args: tuple[Any, ...],
         timeout: float | None,
         due_at: datetime,
+        wants_run: bool = False,
     ) -> bool:
         """On the loop. False, with nothing done, if it is stopping."""
         if (session := self._lifecycle.session) is None:
@@ -132,12 +164,15 @@ class AttemptRunner:
         options = job._options
         options.timeout = timeout
         try:
-            self._requests.add(job, _leave_unfiled)
+            self._registration.add(job, _leave_unfiled)
         except SchedulerClosedError:
             return False
-        attempt = session.progress.start(job, job._deadline, options, True, session.runner)
-        if type(attempt) is not Attempt:
+        attempts = session.admission.start_all([(job._deadline, 0, job)], session.runner)
+        if not attempts:
             return False  # Another thread has begun a stop, which will drop the job.
+        [attempt] = attempts
+        if wants_run:
+            keeper.run = run_of(attempt)
         attempt.number = keeper.subject.attempt or 1
         session.runner.start(attempt)
         if timeout is not None or options.place is THREAD:
@@ -153,7 +188,7 @@ class AttemptRunner:
             return False
         failed = self._build(KeptAttempt(subject, bool, _ignore), on_error, (), due_at)
         failed._state = FAILED
-        attempt = new_attempt(failed, failed, session.runner)
+        attempt = new_attempt(failed, failed, failed._deadline, session.runner)
         attempt.number = subject.attempt or 1
         session.handlers.report(on_error, attempt, job, error, _ignore)
         return True
@@ -167,7 +202,7 @@ class AttemptRunner:
     ) -> Job[Any]:
         options = OwnedOptions(callback, {})
         options.owner, options.keeper, options.name = self._requests, keeper, keeper.subject.name
-        options.is_plain = False
+        options.is_plain, options.line = False, None
         options.on_stop = "drop"  # It goes back to its keeper, so it is no loss.
         deadline = WallDeadline(due_at, self._table.monotonic())
         return new_job(callback, args, None, options, None, deadline)

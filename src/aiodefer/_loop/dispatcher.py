@@ -3,19 +3,14 @@
 from collections.abc import Callable
 from math import inf
 
-from aiodefer._callbacks import TASK, THREAD
 from aiodefer._clock import VirtualClock
 from aiodefer._runtime import Host, Signal
-from aiodefer._state.job import Attempt, Job, Work
-from aiodefer._state.progress import Obstacle, Progress
-from aiodefer._state.series import Series
+from aiodefer._state.progress import Progress
 from aiodefer._state.table import WALL_CHECK_INTERVAL, JobTable
-from aiodefer.timers._timeline import Entry, Timeline
 
 from .filing import Filing
-from .outcomes import Outcomes
-from .pool import Continuation, Pool
 from .runner import Runner
+from .starter import Starter
 
 # How much of each kind of work one turn does, before the loop's other tasks get theirs.
 _BATCH = 256
@@ -30,7 +25,7 @@ class Dispatcher:
         host: Host,
         filing: Filing,
         runner: Runner,
-        outcomes: Outcomes,
+        starter: Starter,
     ) -> None:
         self._table = table
         self._inbox = table.inbox
@@ -38,7 +33,7 @@ class Dispatcher:
         self._host = host
         self._filing = filing
         self._runner = runner
-        self._outcomes = outcomes
+        self._starter = starter
         self._is_virtual = isinstance(table.clock, VirtualClock)
         self.sleeps_until = inf
 
@@ -95,87 +90,34 @@ class Dispatcher:
                 if (timeout := runner.timeouts.pop_due(now)) is None:
                     break
                 runner.time_out(timeout[2])
-        inbox.is_behind = self._release(filing.timers, now, budget)
-        if filing.flushed.size and not inbox.is_behind:
-            self._release(filing.flushed, inf, budget)
-        for pool in runner.task_pool, runner.thread_pool:
+        starter = self._starter
+        if inbox.groups or table.groups.timers.size:
+            starter.review_groups(now, _MAIL_PER_TURN)
+        unreached = inf if self._is_held() else starter.release_timers(now, budget)
+        inbox.is_behind = unreached != inf
+        for pool in runner.pools.values():
             if pool.backlog.size:
-                self._admit_backlog(pool, now)
+                starter.admit_backlog(pool, unreached, _BATCH)
         if runner.threads.waiting:
             runner.threads.send_for_threads()
         table.tidy()
 
-    def _release(self, timeline: Timeline[Work], now: float, budget: int) -> bool:
-        """Offer the work that is due. Returns whether any is left."""
-        pop_due, pool = timeline.pop_due, self._runner.task_pool
-        while budget > 0:
-            # Plain jobs start together, for as long as they have room and overtake nobody.
-            plain: list[Entry[Work]] = []
-            room = 0 if pool.backlog.size else min(budget, pool.free)
-            while (entry := pop_due(now)) is not None and room > 0 and entry[2]._options.is_plain:
-                plain.append(entry)
-                room -= 1
-            if plain:
-                self._start_plain(plain)
-            if entry is None:
-                break
-            budget -= len(plain) + 1
-            work = entry[2]
-            if type(work) is Job and type(work._timing) is Series:
-                self._filing.take_slot(work, work._timing)
-                self._filing.file(work)
-            else:
-                self._offer(work, entry[0], False)
-        return timeline.next_deadline() <= now
-
-    def _start_plain(self, due: list[Entry[Work]]) -> None:
-        attempts = self._progress.start_all(due, self._runner)
-        if len(attempts) < len(due):
-            for entry in due:
-                self._filing.file(entry[2])  # Those that were postponed.
-        self._runner.start_tasks(attempts)
-
-    def _admit_backlog(self, pool: Pool, now: float) -> None:
-        for _ in range(_BATCH):
-            if not pool.has_room():
-                return
-            # Due jobs that this turn has not reached may belong ahead of the backlog.
-            unreached = self._filing.timers.next_deadline()
-            if (entry := pool.backlog.pop_due(unreached if unreached <= now else inf)) is None:
-                return
-            waiter = entry[2]
-            if isinstance(waiter, Continuation):
-                self._runner.start_tasks([waiter.attempt])
-            else:
-                self._offer(waiter, entry[0], True)
-
-    def _offer(self, work: Work, deadline: float, is_next_in_line: bool) -> None:
-        """Start `work`, which fell due at `deadline`, or leave it waiting for what it lacks."""
-        runner, options = self._runner, work._options
-        place = options.place
-        pool = (
-            runner.task_pool if place is TASK else runner.thread_pool if place is THREAD else None
-        )
-        has_room = pool is None or (pool.has_room() and (is_next_in_line or not pool.backlog.size))
-        answer = self._progress.start(work, deadline, options, has_room, runner)
-        if type(answer) is Attempt:
-            runner.start(answer)
-        elif answer is Obstacle.ROOM:
-            assert pool is not None
-            pool.backlog.arm(work, deadline, work._id)
-        elif answer is Obstacle.MOVED or (
-            answer is Obstacle.LATE and not self._outcomes.expire_if_late(work)
-        ):
-            self._filing.file(work)
+    def _is_held(self) -> bool:
+        """Whether due work stays in its timers. A stop has to reach it, in order to drop it."""
+        return self._table.is_paused and self._filing.stop is None
 
     def _next_deadline(self) -> float:
         filing, runner, clock = self._filing, self._runner, self._table.clock
-        for pool in runner.task_pool, runner.thread_pool:
+        for pool in runner.pools.values():
             if pool.backlog.size and pool.has_room():
                 return -inf
         if filing.flushed.size:
             return -inf
-        deadline = filing.timers.next_deadline()
+        groups = self._table.groups.timers
+        deadline = groups.next_deadline() if groups.size else inf
+        if not self._is_held():
+            for timeline in filing.by_priority.values():
+                deadline = min(deadline, timeline.next_deadline())
         if runner.timeouts.size:
             deadline = min(deadline, runner.timeouts.next_deadline())
         if filing.wall.size:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from aiodefer._callbacks import discard, fatal_part, is_fatal
 from aiodefer._log import logger
 from aiodefer._runtime import Host
-from aiodefer._state.job import CURRENT_ATTEMPT, Attempt, new_attempt
+from aiodefer._state.job import CURRENT_ATTEMPT, Attempt, stand_in_for
 from aiodefer._state.progress import Progress
 from aiodefer._state.states import OPEN
 from aiodefer._state.table import JobTable
@@ -51,12 +51,11 @@ class ErrorHandlers:
             _log_failure(failed, error)
             then()
             return
-        call = new_attempt(failed.job, failed.work, failed.executor)
-        call.number, call.deadline = failed.number, failed.deadline
-        report = self.calls[call] = _Report(error, then)
-        context = copy_context()
+        call = stand_in_for(failed)
+        report, context = _Report(error, then), copy_context()
         context.run(CURRENT_ATTEMPT.set, call)
         try:
+            self.calls[call] = report
             returned = context.run(on_error, job, error)
             if isawaitable(returned):
                 report.awaitable = returned

@@ -8,8 +8,9 @@ from typing import Any
 from aiodefer._clock import VirtualClock
 from aiodefer._log import logger
 from aiodefer._policy.slots import LONGEST_CLOCK_STEP, warn_of_displaced, warn_of_rebase
+from aiodefer._state.admission import Admission
 from aiodefer._state.deadlines import WallDeadline, awaited_instant, to_deadline
-from aiodefer._state.job import Job, Occurrence, Work
+from aiodefer._state.job import Job, Occurrence, Work, job_of
 from aiodefer._state.progress import Progress
 from aiodefer._state.series import Series
 from aiodefer._state.states import EXPIRED, PENDING
@@ -22,18 +23,25 @@ from .stop import Fate, Stop
 
 
 class Filing:
-    """Three timelines: by monotonic time, by wall time, and for what a drain runs at once."""
+    """Timelines by monotonic time, one for each priority; by wall time; and for a drain's flush."""
 
     def __init__(
-        self, table: JobTable, progress: Progress, outcomes: Outcomes, timers: Timeline[Work]
+        self,
+        table: JobTable,
+        admission: Admission,
+        progress: Progress,
+        outcomes: Outcomes,
+        timers: Timeline[Work],
     ) -> None:
         self._table = table
+        self._admission = admission
         self._progress = progress
         self._outcomes = outcomes
         self._is_virtual = isinstance(table.clock, VirtualClock)
-        self._in_use = [timers]
+        self._stale: list[Timeline[Work]] = []
         self._highest_offset = -inf  # Of the wall clock from the monotonic one.
-        self.timers = timers
+        self._timers = timers
+        self.by_priority = {0: timers}  # Highest first. It is replaced, never changed.
         self.wall: HeapTimeline[Work] = HeapTimeline()  # By timestamp, so a step moves nothing.
         self.flushed: HeapTimeline[Work] = HeapTimeline()
         self.stop: Stop | None = None
@@ -49,26 +57,24 @@ class Filing:
 
     def file_new(self, job: Job[Any]) -> None:
         """`file`, for a job that has just been accepted."""
-        if (
-            type(job._timing) is Series
-            or self.stop is not None
-            or (deadline := job._deadline) == inf
-        ):
+        deadline = job._deadline
+        if not job._options.is_plain or self.stop is not None or deadline == inf:
             self.file(job)
         else:
-            self.timers.arm(job, deadline, job._id)
+            self._timers.arm(job, deadline, job._id)
             if deadline < self._table.inbox.alarm_at:
                 self._wake_by(deadline)
 
     def begin_stop(self, stop: Stop) -> Iterator[None]:
         """Put all work to the rules of `stop`, now and whenever it is filed. Yields on the way."""
-        self._in_use += self.wall, self.flushed
+        self._stale += *self.by_priority.values(), self.wall, self.flushed
         # A heap, because a wheel's rounding could take a job past the timeout.
-        self.timers, self.wall, self.flushed = HeapTimeline(), HeapTimeline(), HeapTimeline()
+        self._timers, self.wall, self.flushed = HeapTimeline(), HeapTimeline(), HeapTimeline()
+        self.by_priority = {0: self._timers}
         self.stop = stop
-        for timeline in self._in_use:
-            yield from timeline.clear_in_steps()
-        self._in_use = [self.timers]
+        while self._stale:
+            yield from self._stale[-1].clear_in_steps()
+            self._stale.pop()
         # By way of the inbox, so that dropping a million jobs does not use up the others' time.
         for number, jobs in enumerate(self._table.walk_in_steps()):
             if number:
@@ -96,8 +102,8 @@ class Filing:
             # Otherwise it was retimed, and so posted.
             if instant is not None and instant.timestamp() == entry[0]:
                 monotonic = self._passed(instant)
-                if self._progress.pin(work, awaited, monotonic):
-                    self.timers.arm(work, monotonic, work._id)
+                if self._admission.pin(work, awaited, monotonic):
+                    self._timers_of(work).arm(work, monotonic, work._id)
 
     def take_slot(self, job: Job[Any], series: Series[Occurrence]) -> None:
         """Decide on the slot that is due."""
@@ -106,12 +112,14 @@ class Filing:
         if job._has_ended():
             return
         now, displaced = self._table.monotonic(), series.displaced
-        due, skipped = series.take_slot(now - self.timers.last_tick(now))
-        deadline = WallDeadline(due, self._passed(due)) if isinstance(due, datetime) else due
-        occurrence = self._progress.add_occurrence(job, deadline, skipped)
-        self._table.events.deliver()
-        if occurrence is not None:
-            self.file(occurrence)
+        due, slot, skipped = series.take_slot(now - self._timers_of(job).last_tick(now))
+        if skipped:
+            self._progress.skip_slots(job, skipped)
+            self._table.events.deliver()
+        if due is not None and slot is not None:
+            deadline = WallDeadline(due, self._passed(due)) if isinstance(due, datetime) else due
+            if occurrence := self._progress.add_occurrence(job, deadline, to_deadline(slot)):
+                self.file(occurrence)
         elif attempt := next((each._attempt for each in series.occurrences if each._attempt), None):
             warn_of_displaced(attempt.subject, displaced, series.displaced)
         elif series.lingering:
@@ -119,7 +127,7 @@ class Filing:
 
     def _file_under_deadline(self, work: Work) -> None:
         disarm(work)
-        timeline, inbox = self.timers, self._table.inbox
+        timeline, inbox = self._timers_of(work), self._table.inbox
         if self.stop is not None:
             fate = self.stop.apply_rules(work)
             if fate is Fate.DROPPED:
@@ -127,6 +135,8 @@ class Filing:
                 return
             if fate is Fate.FLUSHED:
                 timeline = self.flushed
+        elif self._table.paused and self._table.is_held(job_of(work)):
+            return  # It waits nowhere, until `resume` or `run_now` posts it.
         # Another thread may retime it as we read. It then posts the job, or `start` notices.
         deadline = work._deadline
         if deadline != inf:
@@ -134,9 +144,16 @@ class Filing:
             if deadline < inbox.alarm_at:
                 self._wake_by(deadline)
         elif (instant := awaited_instant(deadline)) is not None:
-            if instant.timestamp() < self.wall.next_deadline():
-                inbox.ring()
             self.wall.arm(work, instant.timestamp(), work._id)
+            if self.wall.might_be_first(work):
+                inbox.ring()
+
+    def _timers_of(self, work: Work) -> Timeline[Work]:
+        priority = work._options.priority
+        if priority not in self.by_priority:
+            timelines = self.by_priority | {priority: HeapTimeline[Work]()}
+            self.by_priority = {each: timelines[each] for each in sorted(timelines, reverse=True)}
+        return self.by_priority[priority]
 
     def _wake_by(self, deadline: float) -> None:
         table = self._table
@@ -151,9 +168,13 @@ class Filing:
         if self.stop is not None and self.stop.is_cancelling:
             self.stop.cancel(job)
             return
+        if series.is_run_asked or series.resumed_at is not None:
+            self._obey_requests(job, series)
+        if (is_paused := job in self._table.paused) and series.unstarted is not None:
+            self._progress.skip_occurrence(series.unstarted)
         if (turn := series.next_in_turn()) is not None and turn._entry is None:
             self.file(turn)
-        if (due := series.next_due()) is not None:
+        if not is_paused and (due := series.next_due()) is not None:
             self._progress.await_slot(job, to_deadline(due))
             self._file_under_deadline(job)
             return
@@ -162,6 +183,15 @@ class Filing:
             self._end_series(job, series)
         elif self.stop is not None and not series.occurrences:
             self.stop.drop(job)
+
+    def _obey_requests(self, job: Job[Any], series: Series[Occurrence]) -> None:
+        extra, resumed_at = self._progress.take_requests(job)
+        if resumed_at is not None:
+            age = self._table.monotonic() - resumed_at
+            self._progress.skip_slots(job, series.skip_slots(age, self._has_come))
+            self._table.events.deliver()
+        if extra is not None:
+            self.file(extra)
 
     def _end_series(self, job: Job[Any], series: Series[Occurrence]) -> None:
         if not self._progress.end_series(job, series.final_state):
@@ -177,12 +207,15 @@ class Filing:
     def _close_series(self, job: Job[Any], series: Series[Occurrence]) -> None:
         if series.is_closed:
             return
-        due, clock = series.next_due(), self._table.clock
-        if due is not None and (
-            due <= clock.now() if isinstance(due, datetime) else due <= clock.monotonic()
-        ):
+        self._obey_requests(job, series)
+        if job not in self._table.paused and self._has_come(series.next_due()):
             self.take_slot(job, series)
-        self._progress.add_occurrence(job, None, series.close())
+        self._progress.skip_slots(job, series.close())
+
+    def _has_come(self, due: float | datetime | None) -> bool:
+        if isinstance(due, datetime):
+            return due <= self._table.clock.now()
+        return due is not None and due <= self._table.monotonic()
 
     def _rebase_series(self) -> None:
         for jobs in self._table.walk_in_steps():

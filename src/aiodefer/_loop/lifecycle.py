@@ -2,20 +2,24 @@
 
 import atexit
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from threading import RLock, get_ident
 from typing import Any
 from weakref import WeakSet
 
 import anyio
 
+from aiodefer._clock import Clock
 from aiodefer._errors import SchedulerClosedError
 from aiodefer._policy.conflict import key_conflict
 from aiodefer._runtime import Host, trio_task
 from aiodefer._state.job import Job, calling_attempt
+from aiodefer._state.registration import Registration
 from aiodefer._state.requests import Requests
 from aiodefer._state.states import OPEN
 from aiodefer._state.table import JobTable
+from aiodefer.timers._heap import HeapTimeline
 
 from .session import NO_DRAIN, Session, SessionSettings
 from .stop import StopReport
@@ -24,9 +28,16 @@ from .stop import StopReport
 class Lifecycle:
     """Keeps a scheduler to one session at a time."""
 
-    def __init__(self, table: JobTable, requests: Requests, settings: SessionSettings) -> None:
+    def __init__(
+        self,
+        table: JobTable,
+        requests: Requests,
+        registration: Registration,
+        settings: SessionSettings,
+    ) -> None:
         self._table = table
         self._requests = requests
+        self._registration = registration
         self._settings = settings
         self._changing = RLock()  # Held while the session or the declarations change.
         self._declarations: list[Callable[[], Job[Any]]] = []
@@ -49,7 +60,7 @@ class Lifecycle:
             if job.key in self._declared_keys and job._options.on_conflict == "error":
                 raise key_conflict(job.key, self._declared_keys[job.key])
             if self.session is not None and not self.session.is_stopping:
-                self._requests.add(job, None, always_fits=True)
+                self._registration.add(job, None, always_fits=True)
             self._declarations.append(build)
             if job.key is not None:
                 self._declared_keys[job.key] = f"another series, {trigger!r}"
@@ -61,7 +72,7 @@ class Lifecycle:
                 session = self.session
                 if session is None or session.report is not None:
                     session = Session(self._table, self._settings)
-                    self._requests.open([build() for build in self._declarations])
+                    self._registration.open([build() for build in self._declarations])
                     self.session = session
                     break
             if not session.is_stopping and not session.host.is_dead():
@@ -82,7 +93,7 @@ class Lifecycle:
                 if self._table.phase is not OPEN:
                     return StopReport()
                 session = self.session = Session(self._table, self._settings)
-                self._requests.open([])
+                self._registration.open([])
             assert session is not None
             session.request_stop(timeout, calling_attempt(self._requests))
         if is_unstarted:
@@ -92,6 +103,29 @@ class Lifecycle:
             if self.session is session:
                 self.session = None  # It holds the report, and the report holds arguments.
         return report
+
+    @contextmanager
+    def using_clock(self, clock: Clock) -> Iterator[None]:
+        table, settings, usual = self._table, self._settings, self._table.clock
+        if table.inbox.is_open or table.live_jobs():
+            raise RuntimeError(
+                "the clock of a scheduler cannot be overridden while it is running or has jobs, "
+                "whose times are on the old one; enter the block before you start or schedule"
+            )
+        table.set_clock(clock)
+        self._settings = settings._replace(timers=HeapTimeline())  # A wheel is tied to its clock.
+        try:
+            yield
+        finally:
+            if table.inbox.is_open:
+                raise RuntimeError(
+                    "the scheduler is still running on its overriding clock; "
+                    "stop it before the block ends"
+                )
+            for job in table.live_jobs():  # It was never started.
+                job.cancel()
+            table.set_clock(usual)
+            self._settings = settings
 
     async def enter_block(self) -> None:
         session, is_new = await self.start()

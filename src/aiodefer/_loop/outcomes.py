@@ -1,13 +1,16 @@
 """What becomes of work that has not succeeded: another attempt, a report, or a line in the log."""
 
+from datetime import datetime
 from functools import partial
 
 from aiodefer._callbacks import contain, fatal_part, is_fatal
 from aiodefer._checks import show
 from aiodefer._log import logger
 from aiodefer._policy.retry import wait_before_retry
+from aiodefer._policy.snooze import snooze_in
 from aiodefer._runtime import Host
-from aiodefer._state.job import Attempt, Failure, Job, Occurrence, Work
+from aiodefer._state.deadlines import WallDeadline
+from aiodefer._state.job import Attempt, Failure, Work, job_of
 from aiodefer._state.progress import Progress
 from aiodefer._state.states import CLOSED, PENDING
 from aiodefer._state.table import JobTable
@@ -42,9 +45,14 @@ class Outcomes:
             error: Exception = _timeout_error(attempt, raised)
         else:
             error = contain(raised, attempt.job.name)
-        keeper, subject = attempt.work._options.keeper, attempt.subject
+        keeper, subject = attempt.options.keeper, attempt.subject
         if keeper is not None:
             keeper.note_failure(error, is_exit=is_exit)
+        elif (snooze := snooze_in(error)) is not None:
+            delay, now = snooze.delay, self._table.monotonic()
+            deadline = WallDeadline(delay) if isinstance(delay, datetime) else now + delay
+            self._progress.snooze(attempt, deadline, hold_limit=snooze.hold_limit)
+            return
         wait = None if is_exit else self._wait_before_retry(attempt, error)
 
         state = self._progress.fail(attempt, error, wait)
@@ -62,17 +70,17 @@ class Outcomes:
             logger.warning(
                 "%s has passed its timeout of %g s, but a thread cannot be stopped, so it keeps "
                 "its lease and its key until it returns; have it check cancel_requested",
-                *(subject, attempt.work._options.timeout),
+                *(subject, attempt.options.timeout),
                 extra=subject.extra,
             )
 
     def expire_if_late(self, work: Work) -> bool:
         """Drop pending work that is past its `max_lateness`. False if it is not."""
-        job: Job[object] = work.job if type(work) is Occurrence else work  # type: ignore[assignment]
+        job = job_of(work)
         previous, failure = work._attempt, job._outcome
         if (lateness := self._progress.expire(work)) is None:
             return False
-        subject = job._subject(1 if previous is None else previous.number + 1)
+        subject = job._subject(1 if previous is None else previous.next_number)
         logger.warning(
             "%s was dropped: it was %.3f s late, and max_lateness is %g s",
             *(subject, lateness, work._options.max_lateness),
@@ -88,7 +96,7 @@ class Outcomes:
         if attempt.is_last or self._table.phase is CLOSED:
             return None
         try:
-            retry = attempt.work._options.retry
+            retry = attempt.options.retry
             return wait_before_retry(retry, attempt.number, error, attempt.subject)
         except BaseException as exit:
             self._host.propagate(fatal_part(exit))
@@ -96,7 +104,7 @@ class Outcomes:
 
 
 def _timeout_error(attempt: Attempt, cause: BaseException | None) -> TimeoutError:
-    timeout = attempt.work._options.timeout
+    timeout = attempt.options.timeout
     error = TimeoutError(
         f"job {attempt.job.name!r} did not finish within its timeout of {timeout:g} s"
     )
@@ -106,7 +114,7 @@ def _timeout_error(attempt: Attempt, cause: BaseException | None) -> TimeoutErro
 
 def log_late_error(attempt: Attempt, error: BaseException | None) -> None:
     """For an error that comes when the attempt has its outcome already. From any thread."""
-    if isinstance(error, Exception):
+    if isinstance(error, Exception) and snooze_in(error) is None:
         subject = attempt.subject
         logger.error(
             "%s raised after it was cut short", subject, exc_info=error, extra=subject.extra

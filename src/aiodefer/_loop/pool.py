@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Sized
 from typing import Any
 
+from aiodefer._state.groups import Group
 from aiodefer._state.job import Attempt, Work
 from aiodefer.timers._heap import HeapTimeline
 from aiodefer.timers._timeline import TiedTimer
@@ -22,8 +23,8 @@ class Continuation(TiedTimer):
 class Pool:
     """One limit, and the due work that waits under it.
 
-    The backlog is data in a heap. Tasks parked on a semaphore would cost more, lose the order of
-    their deadlines, and take quadratic time to cancel.
+    The backlog is data in a heap, by `rank_of`. Tasks parked on a semaphore would cost more, lose
+    that order, and take quadratic time to cancel.
     """
 
     __slots__ = ("backlog", "free", "limit", "lingering")
@@ -31,7 +32,7 @@ class Pool:
     def __init__(self, limit: float, lingering: Sized = ()) -> None:
         self.limit = self.free = limit
         self.lingering = lingering  # Threads that nobody awaits, which keep their places.
-        self.backlog: HeapTimeline[Work | Continuation] = HeapTimeline()
+        self.backlog: HeapTimeline[Work | Continuation | Group] = HeapTimeline()
 
     def has_room(self) -> bool:
         return self.free > len(self.lingering)

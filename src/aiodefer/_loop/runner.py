@@ -4,10 +4,12 @@ from collections.abc import Awaitable, Callable
 from contextvars import Context
 from functools import partial
 from inspect import isawaitable
+from math import inf
 from threading import get_ident
 from typing import Any
 
-from aiodefer._callbacks import TASK, THREAD, discard
+from aiodefer._callbacks import INLINE, TASK, THREAD, discard
+from aiodefer._policy.limit import rank_of
 from aiodefer._runtime import Host, is_loop_running
 from aiodefer._state.job import CURRENT_ATTEMPT, Attempt
 from aiodefer._state.progress import Progress
@@ -16,6 +18,7 @@ from aiodefer._state.table import JobTable
 from aiodefer.timers._heap import HeapTimeline
 from aiodefer.timers._timeline import disarm
 
+from .middleware import Middleware, await_within, call_within
 from .outcomes import Outcomes, log_late_error
 from .pool import Continuation, Pool
 from .threads import Threads
@@ -34,26 +37,29 @@ class Runner:
         outcomes: Outcomes,
         max_concurrency: float,
         max_threads: float,
+        middleware: tuple[Middleware, ...],
     ) -> None:
         self._table = table
         self._progress = progress
         self._host = host
         self._outcomes = outcomes
+        self._middleware = middleware
         self._timeouts_armed = 0
         self._cancelled: set[Attempt] = set()
         self.task_pool = Pool(max_concurrency)
         self.thread_pool = Pool(max_threads, table.lingering)
+        # Only a `Group` ever waits for the pool of inline runs.
+        self.pools = {TASK: self.task_pool, THREAD: self.thread_pool, INLINE: Pool(inf)}
         self.threads = Threads(progress, table.inbox, host, self._take_return)
         self.timeouts: HeapTimeline[Attempt] = HeapTimeline()
         self.attempts: set[Attempt] = set()  # This also keeps their tasks from being collected.
         self.continuations: dict[Attempt, Continuation] = {}  # Until their tasks have begun.
 
     def start(self, attempt: Attempt) -> None:
-        work, table = attempt.work, self._table
-        options = work._options
+        work, options, table = attempt.work, attempt.options, self._table
         if options.timeout is not None:
             self._timeouts_armed += 1
-            self.timeouts.arm(attempt, table.monotonic() + options.timeout, self._timeouts_armed)
+            self.timeouts.arm(attempt, attempt.started_at + options.timeout, self._timeouts_armed)
         if options.place is TASK:
             self.start_tasks([attempt])
             return
@@ -61,6 +67,8 @@ class Runner:
         attempt.context = context = Context() if work._context is None else work._context.copy()
         callback = work._callback
         assert callable(callback)
+        if self._middleware:
+            callback = partial(call_within, self._middleware, attempt, context, callback)
         table.events.deliver()
         if options.place is THREAD:
             attempt.pool = self.thread_pool
@@ -81,7 +89,7 @@ class Runner:
             if (context := attempt.context) is None:
                 context = Context() if work._context is None else work._context.copy()
                 attempt.context = context
-            task = spawn(run_task, attempt, context, work._options.name or _TASK_NAME)
+            task = spawn(run_task, attempt, context, attempt.options.name or _TASK_NAME)
             if not attempt.is_over:  # An eager task may be done already.
                 attempt.task = task
 
@@ -119,11 +127,14 @@ class Runner:
         attempt.is_in_task = True
         work = attempt.work
         try:
-            if work._options.place is not TASK:
+            if attempt.options.place is not TASK:
                 value = await self.continuations.pop(attempt).awaitable
             elif attempt.may_begin():
                 CURRENT_ATTEMPT.set(attempt)
-                value = await work._callback(*work._args)  # type: ignore[operator]
+                if self._middleware:
+                    value = await await_within(self._middleware, attempt)
+                else:
+                    value = await work._callback(*work._args)  # type: ignore[operator]
             else:
                 value = None
         except BaseException as error:
@@ -156,7 +167,8 @@ class Runner:
         if pool.has_room() and not pool.backlog.size:
             self.start_tasks([attempt])
         else:
-            pool.backlog.arm(continuation, attempt.deadline, attempt.work._id)
+            rank = rank_of(attempt.options.priority, attempt.deadline)
+            pool.backlog.arm(continuation, rank, attempt.work._id)
             self._table.inbox.ring_from_loop()
 
     def _leave_pool(self, attempt: Attempt) -> None:

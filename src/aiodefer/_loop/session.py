@@ -11,6 +11,7 @@ from aiodefer._callbacks import fatal_part, is_fatal
 from aiodefer._clock import VirtualClock
 from aiodefer._log import logger
 from aiodefer._runtime import new_host
+from aiodefer._state.admission import Admission
 from aiodefer._state.job import Attempt, Work
 from aiodefer._state.progress import Progress
 from aiodefer._state.states import PENDING
@@ -20,8 +21,10 @@ from aiodefer.timers._timeline import Timeline
 from .dispatcher import Dispatcher
 from .error_handlers import ErrorHandlers, OnError
 from .filing import Filing
+from .middleware import Middleware
 from .outcomes import Outcomes
 from .runner import Runner
+from .starter import Starter
 from .stop import Stop, StopReport
 
 # How long interrupted runs get for their cleanup.
@@ -36,6 +39,7 @@ class SessionSettings(NamedTuple):
     max_threads: float
     on_error: OnError | None
     timers: Timeline[Work]
+    middleware: tuple[Middleware, ...]
     # Awaited in a stop once the runs are over, for a layer that only then knows which have failed.
     after_runs: Callable[[], Awaitable[None]] | None = None
 
@@ -52,12 +56,13 @@ class Session:
         self.progress = progress = Progress(table)
         self.handlers = ErrorHandlers(table, progress, host)
         outcomes = Outcomes(table, progress, host, self.handlers, settings.on_error)
-        self.runner = runner = Runner(
-            table, progress, host, outcomes, settings.max_concurrency, settings.max_threads
-        )
-        self._filing = Filing(table, progress, outcomes, settings.timers)
-        self._dispatcher = Dispatcher(table, progress, host, self._filing, runner, outcomes)
-        self._stop = Stop(table, progress, runner)
+        limits = settings.max_concurrency, settings.max_threads
+        self.runner = runner = Runner(table, progress, host, outcomes, *limits, settings.middleware)
+        self.admission = admission = Admission(table)
+        self._filing = filing = Filing(table, admission, progress, outcomes, settings.timers)
+        starter = Starter(table, admission, filing, runner, outcomes)
+        self._dispatcher = Dispatcher(table, progress, host, filing, runner, starter)
+        self._stop = Stop(table, admission, progress, runner)
         self._unfollow: Callable[[], None] | None = None
         self._stop_times: list[float] = []  # When the drain gives up, by each request for a stop.
         self._stoppers: list[Attempt] = []
@@ -156,27 +161,25 @@ class Session:
                 return
 
     async def _cancel(self) -> None:
-        monotonic, serve, runner = self._table.monotonic, self._dispatcher.serve, self.runner
+        monotonic, serve = self._table.monotonic, self._dispatcher.serve
         for _ in self._cancel_in_steps():
             await self.host.checkpoint()
-
-        def have_runs_ended() -> bool:
-            in_stop = sum(each.is_in_thread for each in self._stoppers)
-            are_threads_busy = len(runner.threads.tasks) > in_stop or runner.lingering()
-            return _are_over(runner.attempts) and not are_threads_busy
-
-        # A call of `on_error` is no job's run, so it gets half of the grace before it is cut off.
         grace_ends = monotonic() + _GRACE
         if self._after_runs is None:
+            # A call of `on_error` is no job's run, so it gets half the grace before it is cut off.
             await serve(self._have_handlers_ended, grace_ends - _GRACE / 2)
         else:
-            await serve(have_runs_ended, grace_ends)
+            await serve(self._have_runs_ended, grace_ends)
             await self._after_runs()
-            await serve(self._have_handlers_ended, monotonic() + _GRACE)
-            await self._serve_in_drain(self._have_handlers_ended, lambda stop_by: ())
+            await self._drain_handlers()
         self.handlers.interrupt_all()
         await serve(self._have_handlers_ended, monotonic() + _GRACE / 2)
-        await serve(have_runs_ended, grace_ends)
+        await serve(self._have_runs_ended, grace_ends)
+
+    async def _drain_handlers(self) -> None:
+        """Give them the grace, and whatever is left of the drain."""
+        await self._dispatcher.serve(self._have_handlers_ended, self._table.monotonic() + _GRACE)
+        await self._serve_in_drain(self._have_handlers_ended, lambda stop_by: ())
 
     def _cancel_in_steps(self) -> Iterator[None]:
         if not self._stop_times:
@@ -206,6 +209,12 @@ class Session:
             self._unfollow()
         self.report = self._stop.report()
         table.waiters.notify(self)
+
+    def _have_runs_ended(self) -> bool:
+        runner = self.runner
+        in_stop = sum(each.is_in_thread for each in self._stoppers)
+        are_threads_busy = len(runner.threads.tasks) > in_stop or runner.lingering()
+        return _are_over(runner.attempts) and not are_threads_busy
 
     def _have_handlers_ended(self) -> bool:
         return _are_over(self.handlers.calls)

@@ -1,5 +1,6 @@
 """What becomes of each job at a stop."""
 
+from collections import Counter
 from dataclasses import dataclass
 from enum import Enum
 from math import inf
@@ -9,8 +10,9 @@ from aiodefer._callbacks import TASK, THREAD
 from aiodefer._checks import MAX_SECONDS
 from aiodefer._log import logger
 from aiodefer._policy import Debounce
+from aiodefer._state.admission import Admission
 from aiodefer._state.deadlines import awaited_instant, to_monotonic
-from aiodefer._state.job import Attempt, Job, Occurrence, Work
+from aiodefer._state.job import Attempt, Job, Occurrence, Work, job_of
 from aiodefer._state.progress import Progress
 from aiodefer._state.series import Series
 from aiodefer._state.states import PENDING
@@ -46,8 +48,11 @@ class Fate(Enum):
 class Stop:
     """The rules of one stop, and the record of its losses."""
 
-    def __init__(self, table: JobTable, progress: Progress, runner: Runner) -> None:
+    def __init__(
+        self, table: JobTable, admission: Admission, progress: Progress, runner: Runner
+    ) -> None:
         self._table = table
+        self._admission = admission
         self._progress = progress
         self._runner = runner
         self._dropped: list[Job[Any]] = []
@@ -67,7 +72,10 @@ class Stop:
     def apply_rules(self, work: Work) -> Fate:
         """Decide on pending work, and drop it if the rules say so."""
         if self.is_cancelling:
-            self.cancel(work.job if type(work) is Occurrence else work)  # type: ignore[arg-type]
+            self.cancel(job_of(work))
+            return Fate.DROPPED
+        if self._table.is_paused or self._table.is_held(job_of(work)):
+            self.drop(work)
             return Fate.DROPPED
         clock = self._table.clock
         due = deadline = work._deadline
@@ -78,7 +86,7 @@ class Stop:
         rule = "wait" if work._attempt is not None else _on_stop(work)
         if rule == "flush":
             if instant is not None:
-                self._progress.pin(work, deadline, due)
+                self._admission.pin(work, deadline, due)
             return Fate.FLUSHED
         if rule == "wait" and due <= self.deadline + _ROUNDING:
             return Fate.ON_TIME
@@ -109,7 +117,7 @@ class Stop:
     def interrupt_all(self) -> None:
         attempts = sorted(self._runner.attempts, key=lambda each: (each.deadline, each.job._id))
         for attempt in attempts:
-            if (keeper := attempt.work._options.keeper) is not None and not attempt.is_interrupted:
+            if (keeper := attempt.options.keeper) is not None and not attempt.is_interrupted:
                 keeper.note_stop()
             if not attempt.job._has_ended():
                 self.cancel(attempt.job)
@@ -119,20 +127,24 @@ class Stop:
                 self._runner.interrupt(attempt)
 
     def drop_what_stoppers_block(self) -> None:
-        """An attempt that awaits `stop` keeps its key and its place until the stop is over."""
+        """An attempt that awaits `stop` keeps its key and its places until the stop is over."""
         runner = self._runner
         stoppers = [attempt for attempt in runner.attempts if attempt.is_stopping]
-        keys = {each.work._options.key for each in stoppers} - {None}
+        lines = {each.options.line for each in stoppers} - {None}
         series = {each.job for each in stoppers if type(each.work) is Occurrence}
         full = {
             place
             for place, pool in ((TASK, runner.task_pool), (THREAD, runner.thread_pool))
             if sum(each.pool is pool for each in stoppers) >= pool.limit
         }
-        if not (keys or series or full):
+        limited = [each.options for each in stoppers]
+        places = Counter((each.limit.name, each.group) for each in limited if each.limit)
+        if not (lines or series or full or places):
             return
         for job in self._table.live_jobs():
-            if job in series or job._options.key in keys or job._options.place in full:
+            options, limit = job._options, job._options.limit
+            is_shut = limit and places[limit.name, options.group] >= (limit.concurrency or inf)
+            if job in series or options.line in lines or options.place in full or is_shut:
                 for work in job._works():
                     if work._state is PENDING:
                         self.drop(work)

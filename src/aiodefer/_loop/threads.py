@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context
+from functools import partial
 from threading import Lock, Thread, current_thread
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakSet
@@ -83,6 +84,7 @@ class Threads:
             self.tasks.add(each := _ThreadTask())
             self._on_their_way.add(each)
             each.task = self._host.spawn(self._await_thread, each, Context(), "aiodefer threads")
+            self._host.if_cancelled_early(each.task, partial(self._forget, each))
 
     def collect(self) -> None:
         while self.returned:
@@ -114,6 +116,9 @@ class Threads:
                 self.returned.append((self.waiting.popleft().attempt, None, error))
         except anyio.get_cancelled_exc_class():
             pass
+        self._forget(each)
+
+    def _forget(self, each: _ThreadTask) -> None:
         self._on_their_way.discard(each)
         self.tasks.discard(each)
         self.collect()  # Here too, since a run that called `stop` outlives the dispatcher.

@@ -178,3 +178,10 @@ def check_priority(priority: object) -> int:
             "and the default is 0"
         )
     return int(priority)
+
+
+def rank_of(priority: int, deadline: float) -> float:
+    """Where due work stands in a queue: by priority, and then by deadline. The least is first."""
+    if not priority or deadline == inf:
+        return deadline
+    return round(deadline * 1e9) - priority * 10**30  # An int, which is exact at any size.

@@ -96,6 +96,10 @@ class AsyncioHost(Host):
         if not (self.is_unwinding() and cast("asyncio.Task[None]", task).cancelling()):
             task.cancel()
 
+    def if_cancelled_early(self, task: Task, function: Callable[[], None]) -> None:
+        future = cast("asyncio.Task[None]", task)
+        future.add_done_callback(lambda _: function() if future.cancelled() else None)
+
     def propagate(self, error: BaseException) -> None:
         # Once: a second exception would cut short the loop's own cleanup.
         def reraise() -> None:

@@ -105,6 +105,9 @@ class Host(ABC):
     async def checkpoint(self) -> None:
         """Give other tasks a turn."""
 
+    def if_cancelled_early(self, task: Task, function: Callable[[], None]) -> None:  # noqa: B027
+        """Call `function` if `task` is cancelled before its first step, and so never has one."""
+
     def is_unwinding(self) -> bool:
         """Whether the loop is cancelling all its tasks, ours among them, in order to exit."""
         return False

@@ -11,10 +11,19 @@ from aiodefer._callbacks import discard, fatal_part, is_fatal, name_of
 from aiodefer._checks import show
 from aiodefer._log import logger
 
-from .job import Job
+from .job import Attempt, Job
+from .run import Run, run_of
 
 EventKind: TypeAlias = Literal[
-    "scheduled", "cancelled", "expired", "started", "succeeded", "failed", "retrying", "skipped"
+    "scheduled",
+    "cancelled",
+    "expired",
+    "started",
+    "succeeded",
+    "failed",
+    "retrying",
+    "skipped",
+    "snoozed",
 ]
 
 
@@ -24,27 +33,46 @@ class JobEvent:
 
     Attributes:
         kind: `"scheduled"`, `"cancelled"` or `"expired"` for the job. For each attempt
-            `"started"`, then `"succeeded"`, `"retrying"` or `"failed"` unless it is interrupted.
-            `"skipped"` for a slot that was not run.
+            `"started"`, then `"succeeded"`, `"retrying"`, `"snoozed"` or `"failed"` unless it is
+            interrupted. `"skipped"` for a slot that was not run.
         job: The job, as it is now.
         error: The attempt's error, for `"retrying"` and `"failed"`.
+        run: The attempt, for the events of one.
+        duration: How many seconds it took, for the events that end one.
     """
 
     kind: EventKind
     job: Job[Any]
     error: Exception | None = None
+    run: Run | None = None
+    duration: float | None = None
 
 
 Listener: TypeAlias = Callable[[JobEvent], object]
 
 
-def new_event(kind: EventKind, job: Job[Any], error: Exception | None = None) -> JobEvent:
-    """Goes around the frozen `__init__`, which would double the cost of a listener."""
+# These go around the frozen `__init__`, which would double the cost of a listener. A field that
+# they leave out has its default on the class.
+
+
+def new_event(kind: EventKind, job: Job[Any]) -> JobEvent:
     event = object.__new__(JobEvent)
     fields = event.__dict__
     fields["kind"] = kind
     fields["job"] = job
-    if error is not None:  # Otherwise the class has its default.
+    return event
+
+
+def new_attempt_event(
+    kind: EventKind, attempt: Attempt, ended_at: float | None, error: Exception | None = None
+) -> JobEvent:
+    event = object.__new__(JobEvent)
+    fields = event.__dict__
+    fields["kind"] = kind
+    fields["job"] = attempt.job
+    fields["run"] = attempt.run or run_of(attempt)
+    if ended_at is not None:
+        fields["duration"] = ended_at - attempt.started_at
         fields["error"] = error
     return event
 

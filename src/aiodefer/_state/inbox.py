@@ -1,7 +1,7 @@
 """How any thread, signal handler or finalizer reaches the dispatcher."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager
 from heapq import heappop, heappush
 from math import inf
@@ -28,12 +28,13 @@ class Inbox:
         # Work to be filed again. A heap, so that under a flood the soonest is read first.
         self.arrivals: list[tuple[float, int, Work]] = []
         self.cancellations: deque[Job[Any]] = deque()
+        self.groups: deque[Hashable] = deque()  # The keys of those whose room may have changed.
         self.alarm_at = -inf  # When the dispatcher will wake anyway.
         self.was_rung = False
         self.is_behind = False  # The dispatcher's last turn left due jobs unstarted.
         self._bell: BaseSignal | None = None  # What it sleeps on, while it does.
 
-    # For senders. These two need the lock.
+    # For senders. The first two need the lock.
 
     def post(self, work: Work, needed_by: float = -inf) -> None:
         """Have the dispatcher file `work` again, by this monotonic time."""
@@ -46,6 +47,12 @@ class Inbox:
         if (is_urgent or len(self.cancellations) > _MAX_UNREAD) and self.is_open:
             self.ring()
         self.cancellations.append(job)
+
+    def post_group(self, key: Hashable, *, is_urgent: bool) -> None:
+        with self.lock:
+            if is_urgent or len(self.groups) > _MAX_UNREAD:
+                self.ring()
+            self.groups.append(key)
 
     def ring(self) -> None:
         """Wake the dispatcher, from anywhere."""
@@ -101,4 +108,4 @@ class Inbox:
         return not self.was_rung and self._bell is not None
 
     def has_mail(self) -> bool:
-        return bool(self.was_rung or self.arrivals or self.cancellations)
+        return bool(self.was_rung or self.arrivals or self.cancellations or self.groups)

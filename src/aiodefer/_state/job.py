@@ -20,7 +20,7 @@ from aiodefer._clock import Clock, WallAnchor
 from aiodefer._errors import JobCancelledError, JobExpiredError
 from aiodefer._log import Subject
 from aiodefer._options import Options
-from aiodefer._policy import Debounce
+from aiodefer._policy import Debounce, Recurring
 from aiodefer.timers._timeline import TiedTimer, Timer
 
 from .deadlines import WallDeadline, to_monotonic, to_wall
@@ -38,14 +38,27 @@ _next_id = count(1).__next__
 class Owner(Protocol):
     """What a job asks of its table."""
 
-    clock: Clock
-    anchor: WallAnchor
+    @property
+    def clock(self) -> Clock: ...
+
+    @property
+    def anchor(self) -> WallAnchor: ...
 
     def cancel(self, job: Job[Any], interrupt: bool) -> bool: ...
 
     def reschedule(self, job: Job[Any], moment: float | datetime) -> bool: ...
 
     def reset(self, job: Job[Any]) -> bool: ...
+
+    def pause(self, job: Job[Any]) -> bool: ...
+
+    def resume(self, job: Job[Any]) -> bool: ...
+
+    def run_now(self, job: Job[Any]) -> bool: ...
+
+    def is_paused(self, job: Job[Any]) -> bool: ...
+
+    def note_begin(self, attempt: Attempt) -> None: ...
 
     def wait_for(self, job: Job[Any]) -> Awaitable[None]: ...
 
@@ -55,9 +68,10 @@ class Owner(Protocol):
 class OwnedOptions(Options):
     """Options, and the table of their jobs: a slot for that in each job would cost more."""
 
-    __slots__ = ("owner",)
+    __slots__ = ("line", "owner")
 
     owner: Owner
+    line: Any  # Of its key, once it has joined one. A key's hash may change while its job waits.
 
 
 class Work(Timer):
@@ -131,6 +145,27 @@ class Job(Work, Generic[T_co]):
         return options.key if options.keeper is None else options.keeper.subject.key
 
     @property
+    def tag(self) -> Hashable | None:
+        """The `tag` option."""
+        options = self._options
+        return options.tag if options.keeper is None else options.keeper.describe().tag
+
+    @property
+    def trigger(self) -> Debounce | Recurring | None:
+        """Its `Debounce`, or the trigger of its series. None for a delay or a datetime."""
+        if (keeper := self._options.keeper) is not None:
+            return keeper.describe().trigger
+        timing = self._timing
+        if type(timing) is Series:
+            return timing.trigger
+        return timing if type(timing) is Debounce else None
+
+    @property
+    def paused(self) -> bool:
+        """Whether `pause` holds it. A pause of its whole scheduler does not show here."""
+        return self._options.owner.is_paused(self)
+
+    @property
     def state(self) -> JobState:
         """Where the job is in its life."""
         return self._state
@@ -189,6 +224,24 @@ class Job(Work, Generic[T_co]):
         """
         return self._options.owner.reset(self)
 
+    def pause(self) -> bool:
+        """Start no run of it until `resume`. A run in progress goes on. False if it has ended."""
+        return self._options.owner.pause(self)
+
+    def resume(self) -> bool:
+        """End a pause. False if it has ended.
+
+        A one-shot job that has fallen due runs. A series skips the slots that have passed.
+        """
+        return self._options.owner.resume(self)
+
+    def run_now(self) -> bool:
+        """Make it due now, even if it is paused. False if it has ended, or a run is unfinished.
+
+        A series gets one more run, which moves no slot and does not count toward `times`.
+        """
+        return self._options.owner.run_now(self)
+
     async def result(self) -> T_co:
         """Wait for the job to end, and return what its callback returned.
 
@@ -218,7 +271,8 @@ class Job(Work, Generic[T_co]):
     def __repr__(self) -> str:
         key = "" if self.key is None else f" key={self.key!r}"
         due = f" in {self.remaining:.3f}s" if self._state is PENDING else ""
-        return f"<Job {self._id} {self.name!r}{key} {self._state}{due}>"
+        paused = ", paused" if self.paused else ""
+        return f"<Job {self._id} {self.name!r}{key} {self._state}{due}{paused}>"
 
     @property
     def _error(self) -> Exception | None:
@@ -296,20 +350,30 @@ def new_job(
 class Occurrence(Work, TiedTimer):
     """One slot's run, with its retries. Users see only its job."""
 
-    __slots__ = ("_serial", "job", "series")
+    __slots__ = ("_serial", "job", "series", "slot")
 
-    def __init__(self, job: Job[Any], series: Series[Occurrence], deadline: float) -> None:
+    def __init__(
+        self, job: Job[Any], series: Series[Occurrence], deadline: float, slot: float
+    ) -> None:
         super().__init__()
         self.job = job
         self.series = series
+        self.slot = slot  # Its deadline, but for jitter.
         self._id = job._id
         self._state = PENDING
-        self._callback = job._callback
-        self._args = job._args
-        self._context = job._context
-        self._options = job._options
         self._deadline = deadline
         self._attempt = None
+        self.take_call()
+
+    def take_call(self) -> None:
+        """Follow its job, whose call `on_conflict="update"` can change."""
+        job = self.job
+        self._callback, self._args = job._callback, job._args
+        self._context, self._options = job._context, job._options
+
+
+def job_of(work: Work) -> Job[Any]:
+    return work.job if type(work) is Occurrence else work  # type: ignore[return-value]
 
 
 class Attempt(Timer):
@@ -331,17 +395,25 @@ class Attempt(Timer):
         "is_stopping",
         "is_timed_out",
         "job",
+        "known_slot_at",
+        "next_number",
         "number",
+        "options",
         "pool",
         "run",
+        "started_at",
         "task",
         "work",
     )
 
     job: Job[Any]
     work: Work
+    options: OwnedOptions  # As they were when it was admitted.
     number: int
+    next_number: int  # Set if its work is pending again.
     deadline: float
+    started_at: float
+    known_slot_at: datetime | None
     executor: Executor
     is_over: bool
     is_in_thread: bool  # Its callback is. That can outlast the attempt.
@@ -359,10 +431,23 @@ class Attempt(Timer):
 
     def may_begin(self) -> bool:
         """Asked last thing before the callback. If not, the attempt has been interrupted."""
-        keeper = self.work._options.keeper
-        if keeper is not None and not keeper.may_begin():
-            self.job.cancel(interrupt=True)
+        options = self.options
+        if not options.is_plain:
+            if options.keeper is not None and not options.keeper.may_begin():
+                self.job.cancel(interrupt=True)
+            if options.limit is not None:
+                options.owner.note_begin(self)
         return not self.is_interrupted
+
+    @property
+    def slot_at(self) -> datetime:
+        # Kept and handed on, since the wall clock may step between two attempts.
+        if self.known_slot_at is None:
+            keeper, work = self.options.keeper, self.work
+            slot = work.slot if type(work) is Occurrence else self.deadline
+            kept = None if keeper is None else keeper.describe().slot_at
+            self.known_slot_at = kept or to_wall(slot, self.options.owner.anchor)
+        return self.known_slot_at
 
     @property
     def is_lingering(self) -> bool:
@@ -383,17 +468,30 @@ class Executor(Protocol):
         """Cut it short. From any thread."""
 
 
-def new_attempt(job: Job[Any], work: Work, executor: Executor) -> Attempt:
+def new_attempt(job: Job[Any], work: Work, now: float, executor: Executor) -> Attempt:
     """A function, since an `__init__` costs twice as much."""
     attempt = Attempt()
     attempt.job = job
     attempt.work = work
     attempt.deadline = work._deadline
     attempt.executor = executor
-    attempt.number = 1 if work._attempt is None else work._attempt.number + 1
+    attempt.options = work._options
+    attempt.started_at = now
+    if (previous := work._attempt) is None:
+        attempt.number, attempt.known_slot_at = 1, None
+    else:
+        attempt.number, attempt.known_slot_at = previous.next_number, previous.known_slot_at
     attempt._entry = attempt.task = attempt.pool = attempt.context = attempt.run = None
     attempt.is_over = attempt.is_in_thread = attempt.is_in_task = attempt.is_last = False
     attempt.is_interrupted = attempt.is_stopping = attempt.is_timed_out = False
+    return attempt
+
+
+def stand_in_for(failed: Attempt) -> Attempt:
+    """An attempt that looks like `failed`, but is not over: for the call of its `on_error`."""
+    attempt = new_attempt(failed.job, failed.work, failed.started_at, failed.executor)
+    attempt.number, attempt.deadline = failed.number, failed.deadline
+    attempt.known_slot_at = failed.slot_at
     return attempt
 
 

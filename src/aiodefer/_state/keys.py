@@ -6,19 +6,19 @@ from typing import Any
 from aiodefer._policy import Debounce
 from aiodefer._policy.conflict import Standing
 
+from .compaction import Compaction
 from .job import Attempt, Job
 from .series import Series
 from .states import PENDING
-
-_SMALL = 1024
 
 
 class Line:
     """The live jobs of one key. Only the eldest may run, and only while no attempt holds it."""
 
-    __slots__ = ("first_call", "holder", "jobs")
+    __slots__ = ("first_call", "holder", "jobs", "key")
 
-    def __init__(self) -> None:
+    def __init__(self, key: Hashable) -> None:
+        self.key = key
         self.jobs: list[Job[Any]] = []
         self.holder: Attempt | None = None
         self.first_call = 0.0  # Of the burst that its pending `Debounce` job stands for.
@@ -29,23 +29,23 @@ class Keys:
 
     def __init__(self) -> None:
         self.lines: dict[Hashable, Line] = {}
-        self._peak = 0
+        self._compaction = Compaction()
 
     def join(self, key: Hashable, job: Job[Any], first_call: float | None) -> None:
         """`first_call` is for a `Debounce` job."""
         if (line := self.lines.get(key)) is None:
-            line = self.lines[key] = Line()
+            line = self.lines[key] = Line(key)
         if first_call is not None:
             line.first_call = first_call
+        job._options.line = line
         line.jobs.append(job)
 
-    def close(self, key: Hashable) -> None:
-        lines = self.lines
-        if len(lines) > self._peak:
-            self._peak = len(lines)
-        del lines[key]
-        if self._peak > _SMALL and 8 * len(lines) < self._peak:
-            self.lines, self._peak = dict(lines), 0  # A dict never gives back its table by itself.
+    def close(self, line: Line) -> None:
+        try:
+            if self.lines.get(line.key) is line:
+                self.lines = self._compaction.remove(self.lines, line.key)
+        except TypeError:
+            return  # The user has changed the key, so that nobody can find its line any more.
 
     def jobs_of(self, key: Hashable) -> list[Job[Any]]:
         line = self.lines.get(key)

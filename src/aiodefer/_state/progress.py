@@ -1,22 +1,19 @@
-"""The changes that the loop makes: an attempt starts and ends, a series takes a slot."""
+"""The changes that the loop makes: an attempt ends, a series takes a slot, a stop cancels."""
 
 from collections.abc import Awaitable, Callable, Collection, Iterable
-from enum import Enum
 from typing import Any
 
-from aiodefer.timers._timeline import Entry, disarm
+from aiodefer.timers._timeline import disarm
 
-from .deadlines import WallDeadline
-from .events import new_event
+from .admission import lateness_past_limit
+from .deadlines import to_monotonic
+from .events import EventKind, new_event
 from .job import (
     Attempt,
-    Executor,
     Failure,
     Job,
     Occurrence,
-    OwnedOptions,
     Work,
-    new_attempt,
 )
 from .series import Series
 from .states import (
@@ -34,18 +31,6 @@ from .table import JobTable
 
 # A year's suspend may skip millions of slots. The statistics count them all.
 _MAX_SKIP_EVENTS = 1000
-# Rounding between the two clocks is no lateness.
-_ROUNDING = 1e-6
-
-
-class Obstacle(Enum):
-    """Why work that fell due has not started."""
-
-    GONE = "it is no longer pending, or nothing may start"
-    MOVED = "it has another deadline now, or other options"
-    TURN = "it waits for its key or its series, in no timer; whoever frees that posts it"
-    LATE = "it is past its max_lateness"
-    ROOM = "its pool is full"
 
 
 class Progress:
@@ -55,96 +40,19 @@ class Progress:
         self._table = table
         self._is_closed = False
 
-    # Before an attempt.
-
-    def pin(self, work: Work, awaited: float, monotonic: float) -> bool:
-        """Give a wall deadline its monotonic time. False if `work` no longer has that deadline."""
-        assert type(awaited) is WallDeadline
-        pinned = WallDeadline(awaited.instant, monotonic)
-        with self._table.lock:
-            if work._deadline is not awaited:
-                return False
-            work._deadline = pinned
-            return True
-
-    def start(
-        self, work: Work, deadline: float, options: OwnedOptions, has_room: bool, executor: Executor
-    ) -> Attempt | Obstacle:
-        """Admit an attempt at `work`, which fell due at `deadline`, if nothing is in its way.
-
-        `has_room` is about the pool of `options`, which a debounce may have replaced since.
-        """
-        table = self._table
-        job: Job[Any] = work.job if type(work) is Occurrence else work  # type: ignore[assignment]
-        with table.lock:
-            if work._state is not PENDING or table.phase is CLOSED:
-                return Obstacle.GONE
-            if work._deadline != deadline or work._options is not options:
-                return Obstacle.MOVED
-            line = None
-            if type(work) is Occurrence and (job._has_ended() or not work.series.may_start(work)):
-                return Obstacle.TURN
-            if options.key is not None:
-                line = table.keys.lines[options.key]
-                if line.holder is not None or line.jobs[0] is not job:
-                    return Obstacle.TURN
-            limit = options.max_lateness
-            if limit is not None and table.monotonic() - deadline > limit + _ROUNDING:
-                return Obstacle.LATE
-            if not has_room:
-                return Obstacle.ROOM
-            if not (attempts := self.start_all([(deadline, 0, work)], executor)):
-                return Obstacle.GONE  # A signal handler has just cancelled it.
-            if line is not None:
-                line.holder = attempts[0]
-            return attempts[0]
-
-    def start_all(self, due: Iterable[Entry[Work]], executor: Executor) -> list[Attempt]:
-        """Admit work that nothing can hold back, unless it has been cancelled or moved."""
-        table, attempts = self._table, []
-        counts, counters, events = table.counts, table.counters, table.events
-        with table.lock:
-            if table.phase is CLOSED:
-                return []
-            now, lateness = table.monotonic(), counters.lateness.unsorted
-            for entry in due:
-                job = work = entry[2]
-                if type(work) is Occurrence:
-                    job = work.job
-                attempt = new_attempt(job, work, executor)  # type: ignore[arg-type]
-                # As in `move`, there is no call between the test and the counters.
-                if work._state is not PENDING or attempt.deadline != entry[0]:
-                    continue
-                if job._state is PENDING:
-                    job._state = RUNNING
-                    counts[PENDING] -= 1
-                    counts[RUNNING] += 1
-                elif job._state is not RUNNING:
-                    continue
-                work._attempt = attempt
-                if job is not work:
-                    work._state = RUNNING
-                    work.series.note_start(work)  # type: ignore[attr-defined]
-                attempts.append(attempt)
-                lateness.append(now - entry[0])
-            counters.runs += len(attempts)
-            if events.listeners:
-                events.undelivered += [new_event("started", each.job) for each in attempts]
-        return attempts
+    # Work that will not run.
 
     def expire(self, work: Work) -> float | None:
         """Drop pending work that is past its `max_lateness`. Returns its lateness, if it was."""
         table = self._table
         with table.lock:
-            limit, lateness = work._options.max_lateness, table.monotonic() - work._deadline
-            if limit is None or lateness <= limit + _ROUNDING:
+            if (lateness := lateness_past_limit(work, table.monotonic())) is None:
                 return None
             if isinstance(work, Job):
                 return lateness if table.move(work, PENDING, EXPIRED, "expired") else None
-            assert type(work) is Occurrence
-            _released = self._remove_occurrence(work)
-            self._count_skipped(work.job, 1)
-            return lateness
+        assert type(work) is Occurrence
+        self.skip_occurrence(work)
+        return lateness
 
     def cancel_for_stop(self, job: Job[Any], *, running_too: bool) -> list[Attempt] | None:
         """Returns the attempts that are to be interrupted, or None if the job is spared."""
@@ -182,7 +90,7 @@ class Progress:
             else:
                 self.retire_if_done(job)
 
-    # Its end.
+    # The end of an attempt.
 
     def succeed(self, attempt: Attempt, value: object) -> None:
         table, job = self._table, attempt.job
@@ -191,7 +99,7 @@ class Progress:
             return
         with table.lock:
             _failure, job._outcome = job._outcome, value
-            has_won = table.move(job, RUNNING, SUCCEEDED, "succeeded")
+            has_won = table.move(job, RUNNING, SUCCEEDED, None)
             if job._options.is_plain:
                 attempt.is_over = True  # It holds nothing.
             else:
@@ -200,7 +108,9 @@ class Progress:
                 table.close_attempt(attempt)
             if not has_won:
                 return
-            if not table.events.listeners:
+            if table.events.listeners:
+                table.record_end("succeeded", attempt)
+            else:
                 _released = table.release(job)
                 if not (table.waiters.signals or table.waiters.futures):
                     return
@@ -212,38 +122,63 @@ class Progress:
 
         After a failure, the caller must see to `note_reported`.
         """
-        table = self._table
-        job, work = attempt.job, attempt.work
+        table, job, work = self._table, attempt.job, attempt.work
         with table.lock:
-            _released, job._outcome = job._outcome, Failure(error, error.__traceback__)
-            may_retry = wait is not None and not attempt.is_last
-            if type(work) is Occurrence:
-                table.close_attempt(attempt)
-                may_retry = may_retry and not job._has_ended()
-                _released = _released, self._pause_series(work, FAILED, is_over=not may_retry)
-                if not may_retry:
-                    work.series.reporting += 1
-                    if work.series.has_run_its_course():
-                        # Now, so that `on_error` finds the key free, as for a one-shot job.
-                        table.move(job, PENDING, FAILED, None)
-            elif may_retry and table.move(job, RUNNING, PENDING, None):
-                table.close_attempt(attempt)
-                # Again: a signal handler may have cancelled before the move.
-                if attempt.is_last and table.move(job, PENDING, FAILED, None):
-                    may_retry = False
-            elif table.move(job, RUNNING, FAILED, None):
-                table.close_attempt(attempt)
-                may_retry = False
-            else:
-                table.close_attempt(attempt)
+            _released = job._outcome, work._callback, work._args, work._context
+            job._outcome = Failure(error, error.__traceback__)
+            deadline = None if wait is None else table.monotonic() + wait
+            if (state := self._put_back(attempt, deadline, attempt.number + 1, FAILED)) is None:
                 return None
+            if type(work) is Occurrence:
+                work.series.final_state = FAILED
+                work.series.reporting += state is FAILED
+                if state is FAILED and work.series.has_run_its_course():
+                    # Now, so that `on_error` finds the key free, as for a one-shot job.
+                    table.move(job, PENDING, FAILED, None)
             table.counters.failed_runs += 1
-            table.record("retrying" if may_retry else "failed", job, error)
-            if may_retry and wait is not None:
-                work._deadline = table.monotonic() + wait
-                table.counters.retries += 1
-                table.post(work)
-            return PENDING if may_retry else FAILED
+            table.counters.retries += state is PENDING
+            table.record_end("retrying" if state is PENDING else "failed", attempt, error)
+            return state
+
+    def snooze(self, attempt: Attempt, deadline: float, *, hold_limit: bool) -> None:
+        table, job, work = self._table, attempt.job, attempt.work
+        with table.lock:
+            _released = work._callback, work._args, work._context
+            if hold_limit and attempt.options.limit is not None:
+                table.groups.of(attempt.options).budget.hold(to_monotonic(deadline, table.anchor))
+            table.record_end("snoozed", attempt)
+            attempt.is_last |= self._is_closed  # It called `stop`, and nothing would run it again.
+            has_ended = self._put_back(attempt, deadline, attempt.number, CANCELLED) is CANCELLED
+        table.events.deliver()
+        if has_ended:
+            self.retire_if_done(job)
+
+    def _put_back(
+        self, attempt: Attempt, deadline: float | None, next_number: int, otherwise: JobState
+    ) -> JobState | None:
+        """Close `attempt`, and make its work pending until `deadline` if it may go again.
+
+        Returns the state that this gave the work, or None if a `cancel` had ended it.
+        """
+        table, job, work = self._table, attempt.job, attempt.work
+        kind: EventKind | None = "cancelled" if otherwise is CANCELLED else None
+        goes_again = deadline is not None and not attempt.is_last
+        attempt.next_number, attempt.known_slot_at = next_number, attempt.slot_at
+        if type(work) is Occurrence:
+            goes_again = goes_again and not job._has_ended()
+            self._leave_running(work, is_over=not goes_again)
+        elif goes_again and table.move(job, RUNNING, PENDING, None):
+            # Again: a signal handler may have cancelled before the move.
+            goes_again = not (attempt.is_last and table.move(job, PENDING, otherwise, kind))
+        elif goes_again or not table.move(job, RUNNING, otherwise, kind):
+            table.close_attempt(attempt)
+            return None
+        table.close_attempt(attempt)
+        if not goes_again or deadline is None:
+            return otherwise
+        work._deadline = deadline
+        table.post(work)
+        return PENDING
 
     def abandon(self, attempt: Attempt) -> None:
         """Close an interrupted attempt. Whoever interrupted it has ended its job."""
@@ -295,17 +230,40 @@ class Progress:
 
     # Series.
 
-    def add_occurrence(self, job: Job[Any], deadline: float | None, skipped: int) -> Work | None:
-        """Enter what the series decided on a slot: a run at `deadline`, and slots not run."""
-        assert type(job._timing) is Series
+    def add_occurrence(self, job: Job[Any], deadline: float, slot: float) -> Work | None:
+        """None if the series has ended."""
+        series = job._timing
+        assert type(series) is Series
         with self._table.lock:
             if job._has_ended():
                 return None
-            self._count_skipped(job, skipped)
-            if deadline is None:
-                return None
-            job._timing.add(occurrence := Occurrence(job, job._timing, deadline))
+            series.add(occurrence := Occurrence(job, series, deadline, slot), is_extra=False)
             return occurrence
+
+    def take_requests(self, job: Job[Any]) -> tuple[Work | None, float | None]:
+        """What callers have asked of a series: the run for `run_now`, and when it was resumed."""
+        series, extra = job._timing, None
+        assert type(series) is Series
+        with self._table.lock:
+            if series.is_run_asked and not job._has_ended():
+                now = self._table.monotonic()
+                series.add(extra := Occurrence(job, series, now, now), is_extra=True)
+            resumed_at, series.resumed_at, series.is_run_asked = series.resumed_at, None, False
+        return extra, resumed_at
+
+    def skip_slots(self, job: Job[Any], slots: int) -> None:
+        table = self._table
+        with table.lock:
+            if not job._has_ended():
+                table.counters.skipped += slots
+                if table.events.listeners:
+                    count = min(slots, _MAX_SKIP_EVENTS)
+                    table.events.undelivered += [new_event("skipped", job) for _ in range(count)]
+
+    def skip_occurrence(self, occurrence: Occurrence) -> None:
+        with self._table.lock:
+            _released = self._remove_occurrence(occurrence)
+            self.skip_slots(occurrence.job, 1)
 
     def await_slot(self, job: Job[Any], deadline: float) -> None:
         with self._table.lock:
@@ -327,20 +285,21 @@ class Progress:
         with table.lock:
             _last_outcome, job._outcome = job._outcome, value
             table.close_attempt(attempt)
-            _released = self._pause_series(occurrence, SUCCEEDED, is_over=True)
-            table.record("succeeded", job)
+            occurrence.series.final_state = SUCCEEDED
+            _released = self._leave_running(occurrence, is_over=True)
+            table.record_end("succeeded", attempt)
         table.events.deliver()
         self.retire_if_done(job)
 
-    def _pause_series(self, occurrence: Occurrence, outcome: JobState, *, is_over: bool) -> object:
+    def _leave_running(self, occurrence: Occurrence, *, is_over: bool) -> object:
         series = occurrence.series
-        series.final_state = outcome
         series.running -= 1
         if not series.running:
             self._table.move(occurrence.job, RUNNING, PENDING, None)
         if is_over:
             return self._remove_occurrence(occurrence)
         occurrence._state = PENDING
+        occurrence.take_call()
         return None
 
     def _remove_occurrence(self, occurrence: Occurrence) -> object:
@@ -350,12 +309,6 @@ class Progress:
         self._table.post(occurrence.job)
         # A context that the callback handed on still leads here, by way of its attempt.
         return occurrence._let_go()
-
-    def _count_skipped(self, job: Job[Any], slots: int) -> None:
-        table = self._table
-        table.counters.skipped += slots
-        for _ in range(min(slots, _MAX_SKIP_EVENTS)):
-            table.record("skipped", job)
 
     # The stop.
 
@@ -374,9 +327,15 @@ class Progress:
             _released, table.inbox.arrivals = table.inbox.arrivals, []
             cancelled = table.inbox.take_cancellations(len(table.inbox.cancellations))
         self.follow_up(cancelled)
-        # An exit can be raised in the loop's own bookkeeping, between a job's end and `retire`.
+        # An exit can be raised in the loop's own bookkeeping, anywhere after a job's end.
         for jobs in table.walk_in_steps():
-            self.follow_up(job for job in jobs if job._has_ended() and job not in being_reported)
+            ended = [job for job in jobs if job._has_ended()]
+            with table.lock:
+                for job in ended:
+                    table.leave_indexes(job)
+            self.follow_up(job for job in ended if job not in being_reported)
+        table.waiters.notify_all_ended()
+        table.waiters.notify(table)
 
     def note_task_end(self) -> None:
         """The stop may be waiting for a task that has just ended."""

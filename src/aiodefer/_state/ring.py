@@ -33,7 +33,10 @@ class Ring:
         marker = _marker()
         try:
             self.add(marker)
-            while (job := marker._previous) is not self._head:
+            while True:
+                # Not in the `while`, whose test comes before a jump, where a handler can run.
+                if (job := marker._previous) is self._head:
+                    return
                 before, after = job._previous, marker._next
                 before._next, marker._previous = marker, before
                 marker._next, job._previous = job, marker

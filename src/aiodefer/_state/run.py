@@ -31,6 +31,22 @@ class Run:
         return to_wall(self._attempt.deadline, self.job._options.owner.anchor)
 
     @property
+    def slot_at(self) -> datetime:
+        """Its slot without jitter, or when its first attempt was due. The same on every attempt."""
+        return self._attempt.slot_at
+
+    @property
+    def stored_id(self) -> int | None:
+        """The id of its `StoredJob`, or None in memory. With `slot_at`, an idempotency key."""
+        keeper = self._attempt.options.keeper
+        return None if keeper is None else keeper.subject.id
+
+    @property
+    def _trace(self) -> str | None:
+        keeper = self._attempt.options.keeper
+        return None if keeper is None else keeper.describe().trace
+
+    @property
     def cancel_requested(self) -> bool:
         """Whether it has timed out or been interrupted. A thread should look, and return."""
         return self._attempt.is_interrupted or self._attempt.is_timed_out

@@ -4,8 +4,9 @@ A series job waits only for its next slot. Each slot that is to run becomes an o
 meets limits, keys, timeouts and retries exactly as a one-shot job does.
 """
 
+from collections.abc import Callable
 from datetime import datetime
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from aiodefer._policy import Recurring
 from aiodefer._policy.slots import Slots
@@ -13,6 +14,14 @@ from aiodefer._policy.slots import Slots
 from .states import EXPIRED
 
 T = TypeVar("T")
+
+
+class TakenSlot(NamedTuple):
+    """What became of a slot that was due. Both times are None if it gets no run."""
+
+    due: float | datetime | None
+    slot: float | datetime | None  # That time, but for jitter.
+    skipped: int
 
 
 class Series(Generic[T]):
@@ -26,6 +35,9 @@ class Series(Generic[T]):
         self.trigger = trigger
         self.occurrences: dict[T, None] = {}  # The unfinished ones, eldest first.
         self.unstarted: T | None = None  # The one that has had no attempt yet.
+        self.extra: T | None = None  # Likewise, one that `run_now` asked for.
+        self.is_run_asked = False  # Until the loop has made that one.
+        self.resumed_at: float | None = None  # Until the loop has skipped the slots before it.
         self.running = 0
         self.lingering = 0  # Threads that have outlived their attempt.
         self.reporting = 0  # Calls of `on_error` that have yet to return.
@@ -42,19 +54,19 @@ class Series(Generic[T]):
         """When to call `take_slot`. None if that depends on a run's end, or is never."""
         if self.is_closed or self._is_used_up():
             return None
-        if not self._is_busy():
+        if not self.is_busy():
             self.slots.resume()
         elif self._is_catching_up:
             return None
         return self.slots.due(self._jitter)
 
-    def take_slot(self, past_tick: float) -> tuple[float | datetime | None, int]:
-        """Decide on the slot that is due: its run's time if it gets one, and the slots skipped.
+    def take_slot(self, past_tick: float) -> TakenSlot:
+        """Decide on the slot that is due.
 
         On a wheel, a slot in the `past_tick` seconds since the last tick is not yet due.
         """
         trigger, skipped = self.trigger, 0
-        is_one_waiting = self.unstarted is not None
+        is_one_waiting = self.unstarted is not None or self.extra is not None
         if trigger.missed == "coalesce":
             skipped = self.slots.catch_up(self._jitter + max(0.0, past_tick - 1e-9))
         else:
@@ -62,17 +74,27 @@ class Series(Generic[T]):
             self._is_catching_up = self.slots.is_behind(self._jitter) or (
                 is_one_waiting and trigger.overlap == "allow"
             )
-            if self._is_catching_up and self._is_busy():
-                return None, 0
+            if self._is_catching_up and self.is_busy():
+                return TakenSlot(None, None, 0)
 
-        due = self.slots.due(self._jitter)
+        due, slot = self.slots.due(self._jitter), self.slots.due(0)
         self.slots.step()
         self._jitter = trigger._draw_jitter()
-        if trigger._skips_slot(is_busy=self._is_busy(), is_one_waiting=is_one_waiting):
+        if trigger._skips_slot(is_busy=self.is_busy(), is_one_waiting=is_one_waiting):
             self.displaced += skipped + 1
-            return None, skipped + 1
+            return TakenSlot(None, None, skipped + 1)
         self.displaced = 0
-        return due, skipped
+        return TakenSlot(due, slot, skipped)
+
+    def skip_slots(self, age: float, has_come: Callable[[float | datetime | None], bool]) -> int:
+        """Pass over the slots that were due `age` seconds ago. Returns how many."""
+        lag = self._jitter + age
+        if self.is_closed or self._is_used_up() or not has_come(self.slots.due(lag)):
+            return 0
+        skipped = 1 + self.slots.catch_up(lag)
+        self.slots.step()
+        self._is_catching_up = False
+        return skipped
 
     def close(self) -> int:
         """Allow no more slots. Returns how many missed ones will now never run."""
@@ -81,20 +103,21 @@ class Series(Generic[T]):
             return 0
         return 1 + self.slots.catch_up(self._jitter)
 
-    def add(self, occurrence: T) -> None:
+    def add(self, occurrence: T, *, is_extra: bool) -> None:
         self.occurrences[occurrence] = None
-        self.unstarted = occurrence
+        if is_extra:
+            self.extra = occurrence
+        else:
+            self.unstarted = occurrence
 
     def note_start(self, occurrence: T) -> None:
         self.running += 1
-        if occurrence is self.unstarted:
-            self.unstarted = None
-            self._runs += 1
+        self._runs += occurrence is self.unstarted
+        self._stop_waiting(occurrence)
 
     def remove(self, occurrence: T) -> None:
         self.occurrences.pop(occurrence, None)
-        if occurrence is self.unstarted:
-            self.unstarted = None
+        self._stop_waiting(occurrence)
 
     def next_in_turn(self) -> T | None:
         """The one occurrence that may start, if they take turns."""
@@ -107,12 +130,18 @@ class Series(Generic[T]):
 
     def has_run_its_course(self) -> bool:
         """Whether every run that its trigger asks for is over."""
-        if self.occurrences or self.has_lost_a_run:
+        if self.occurrences or self.is_run_asked or self.has_lost_a_run:
             return False
         return self._is_used_up() or self.slots.is_spent()
+
+    def _stop_waiting(self, occurrence: T) -> None:
+        if occurrence is self.unstarted:
+            self.unstarted = None
+        elif occurrence is self.extra:
+            self.extra = None
 
     def _is_used_up(self) -> bool:
         return self.trigger._is_used_up(self._runs + (self.unstarted is not None))
 
-    def _is_busy(self) -> bool:
+    def is_busy(self) -> bool:
         return bool(self.occurrences or self.lingering)

@@ -6,14 +6,15 @@
       +--> cancelled | expired           (or succeeded | failed, when a series runs out of slots)
 
 A job that has ended is retired once its listeners and `on_error` have heard: it lets go of its
-call, leaves its ring, and wakes its waiters. Callers change jobs through `requests`, and the
-loop through `progress`. The rules for both:
+call, leaves its ring, and wakes its waiters. Callers change jobs through `registration` and
+`requests`, and the loop through `admission` and `progress`. The rules for all four:
 
 1. A state changes only under the lock, with its counters. Whoever's move succeeds has won the race.
 2. A signal handler or a finalizer may register or cancel a keyless job at any call, so the lock is
    re-entrant, and a state that was read earlier proves nothing: only a successful move does.
-3. Any call may also raise Ctrl-C. So a change makes no call between its first write and its last,
-   and what must follow from it can be done twice, and is done again after an exception.
+3. Any call may also raise Ctrl-C. So a state and its counters change with no call between them,
+   and what must follow can be done twice: `Requests.mend` repeats it for a caller, and
+   `Progress.close` for the loop, which such an exception ends.
 4. The user's objects die outside the lock. Whatever drops one keeps it in a `released` variable.
 5. Only the loop touches timers. Everyone else changes the job and posts it to the inbox.
 """
@@ -26,7 +27,8 @@ from typing import Any
 from aiodefer._clock import Clock, WallAnchor
 
 from .deadlines import awaited_instant
-from .events import EventKind, Events, new_event
+from .events import EventKind, Events, new_attempt_event, new_event
+from .groups import Groups
 from .inbox import Inbox
 from .job import (
     Attempt,
@@ -44,6 +46,7 @@ from .states import (
     JobState,
 )
 from .statistics import Counters, Statistics
+from .tags import Tags
 from .waiters import Waiters
 
 # The longest that a wall-clock job goes without a look at the wall clock.
@@ -52,18 +55,28 @@ _JOBS_PER_STEP = 1024
 _MAX_UNSORTED_SAMPLES = 1024
 
 
+# A forked child must not run the finalizers of its parent's arguments, such as temporary files.
+_inherited: list[Job[Any]] = []
+
+
 class JobTable:
     """It lasts as long as its scheduler, through stops and starts."""
 
     def __init__(self, clock: Clock) -> None:
-        self.clock = clock
-        self.monotonic = clock.monotonic
-        self.anchor = WallAnchor(clock)
         self.lingering: set[Attempt] = set()  # Threads that have outlived their attempt.
+        self.is_paused = False
         self.lock = RLock()
         self.events = Events(self.lock)
         self.waiters = Waiters(self.lock)
         self._start_afresh()
+        self.set_clock(clock)
+
+    def set_clock(self, clock: Clock) -> None:
+        """Only while it has no jobs."""
+        self.clock = clock
+        self.monotonic = clock.monotonic
+        self.anchor = WallAnchor(clock)
+        self.groups = Groups(self.inbox)
 
     def _start_afresh(self) -> None:
         self.phase = OPEN
@@ -73,6 +86,8 @@ class JobTable:
         # Each job is in one of these from its acceptance until it is retired.
         self.one_shots, self.series = Ring(), Ring()
         self.keys = Keys()
+        self.tags = Tags()
+        self.paused: dict[Job[Any], bool] = {}  # Whether `run_now` has allowed it one attempt.
         self.unheard: list[Job[Any]] = []  # Cancelled with no loop to tell the listeners on.
 
     # What every transition is made of. These need the lock.
@@ -85,7 +100,7 @@ class JobTable:
             self.events.undelivered.append(event)
 
     def move(self, job: Job[Any], old: JobState, new: JobState, kind: EventKind | None) -> bool:
-        """A job that ends also leaves the line of its key."""
+        """A job that ends also leaves the indexes."""
         event = new_event(kind, job) if self.events.listeners and kind else None
         # Python runs handlers and finalizers only at calls, backward jumps and allocations.
         # There is none between this test and the event.
@@ -97,16 +112,20 @@ class JobTable:
         counts[new] += 1
         if event is not None:
             self.events.undelivered.append(event)
-        if job._options.key is not None and job._has_ended():
-            self.leave_line(job)
+        if (self.paused or not job._options.is_plain) and job._has_ended():
+            self.leave_indexes(job)
         return True
 
-    def leave_line(self, job: Job[Any]) -> None:
-        key = job._options.key
-        if (line := self.keys.lines.get(key)) is not None:
+    def leave_indexes(self, job: Job[Any]) -> None:
+        options = job._options
+        if self.paused:
+            self.paused.pop(job, None)
+        if options.tag is not None:
+            self.tags.remove(options.tag, job)
+        if options.key is not None and (line := options.line) is not None:
             if job in line.jobs:
                 line.jobs.remove(job)
-            self._pass_key_on(key, line)
+            self._pass_key_on(line)
 
     def close_attempt(self, attempt: Attempt) -> None:
         attempt.is_over = True
@@ -119,20 +138,23 @@ class JobTable:
 
     def vacate(self, attempt: Attempt) -> None:
         """Free what `attempt` held besides its place in a pool, now that none of its code runs."""
-        options = attempt.work._options
+        options = attempt.options
+        if options.limit is not None:
+            group = self.groups.of(options)
+            group.budget.running = max(0, group.budget.running - 1)
+            self.inbox.post_group(group.key, is_urgent=group.backlog.size > 0)
         if options.key is not None:
-            line = self.keys.lines.get(options.key)
-            if line is not None and line.holder is attempt:
-                line.holder = None
-                self._pass_key_on(options.key, line)
+            if options.line.holder is attempt:
+                options.line.holder = None
+                self._pass_key_on(options.line)
         elif options.keeper is not None:
             options.keeper.note_vacated()
 
-    def _pass_key_on(self, key: Hashable, line: Line) -> None:
+    def _pass_key_on(self, line: Line) -> None:
         if line.holder is not None:
             return
         if not line.jobs:
-            self.keys.close(key)
+            self.keys.close(line)
         # A pending job that is in no timer has fallen due, and been waiting for this.
         elif (job := line.jobs[0])._entry is None or type(job._timing) is Series:
             self.inbox.post(job)
@@ -147,9 +169,14 @@ class JobTable:
         yield from self.one_shots.walk()
         yield from self.series.walk()
 
-    def record(self, kind: EventKind, job: Job[Any], error: Exception | None = None) -> None:
+    def record_end(self, kind: EventKind, attempt: Attempt, error: Exception | None = None) -> None:
         if self.events.listeners:
-            self.events.undelivered.append(new_event(kind, job, error))
+            event = new_attempt_event(kind, attempt, self.monotonic(), error)
+            self.events.undelivered.append(event)
+
+    def is_held(self, job: Job[Any]) -> bool:
+        """Whether its own pause keeps `job` from starting."""
+        return self.paused.get(job) is False
 
     def post(self, work: Work) -> None:
         is_urgent = self.events.undelivered or (type(work) is Job and type(work._timing) is Series)
@@ -202,11 +229,12 @@ class JobTable:
             line = self.keys.lines.get(key)
             return line.jobs[-1] if line is not None and line.jobs else None
 
-    def live_jobs(self) -> list[Job[Any]]:
+    def live_jobs(self, name: str | None = None, tag: Hashable | None = None) -> list[Job[Any]]:
         """Soonest first."""
         with self.lock:
-            jobs = [job for job in self.walk() if not job._has_ended()]
-        return sorted(jobs, key=Job._sort_key)
+            found = self.walk() if tag is None else self.tags.jobs_of(tag)
+            jobs = [job for job in found if not job._has_ended()]
+        return sorted((job for job in jobs if name is None or job.name == name), key=Job._sort_key)
 
     def walk_in_steps(self) -> Iterator[list[Job[Any]]]:
         """Every job that is not yet retired, a few at a time."""
@@ -245,8 +273,10 @@ class JobTable:
             for job in self.walk():
                 job._state = CANCELLED  # Uncounted: the table starts afresh.
                 unlink(job)
+                _inherited.append(job)
             self.events.undelivered.clear()
             self._start_afresh()
         else:
             for attempt in self.keys.holders():
                 self.vacate(attempt)
+        self.groups = Groups(self.inbox)

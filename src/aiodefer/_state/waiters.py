@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+from aiodefer._callbacks import is_fatal
 from aiodefer._log import logger
 from aiodefer._runtime import BaseSignal, Signal
 
@@ -21,6 +22,7 @@ class Waiters:
     def __init__(self, lock: AbstractContextManager[object]) -> None:
         self._lock = lock
         self._blocked: dict[object, tuple[Attempt, Callable[[], bool]]] = {}
+        self._settling: set[Future[Any]] = set()
         self.signals: dict[object, dict[BaseSignal, None]] = {}  # The inner dict keeps order.
         self.futures: dict[Job[Any], Future[Any]] = {}
 
@@ -62,13 +64,30 @@ class Waiters:
     def notify_ended(self, job: Job[Any]) -> None:
         if job in self.signals:
             self.notify(job)
-        if (future := self.futures.pop(job, None)) is None:
-            return
+        with self._lock:
+            if (
+                (future := self.futures.get(job)) is None
+                or future in self._settling
+                or future.done()
+            ):
+                return
+            self._settling.add(future)
         try:
             _settle(future, job)
-        except BaseException:  # A future contains only the ordinary errors of its callbacks.
+        except BaseException as error:  # A future contains only its callbacks' ordinary errors.
+            if is_fatal(error):
+                raise
             subject = job._subject()
             logger.exception("a callback of the future of %s failed", subject, extra=subject.extra)
+        finally:
+            self._settling.discard(future)
+            if future.done():  # Otherwise an exit came first, and the stop does it again.
+                self.futures.pop(job, None)
+
+    def notify_all_ended(self) -> None:
+        for job in [*self.futures.copy(), *self.signals.copy()]:
+            if isinstance(job, Job) and job._has_ended():
+                self.notify_ended(job)
 
     @contextmanager
     def blocked_until(self, is_done: Callable[[], bool]) -> Iterator[None]:

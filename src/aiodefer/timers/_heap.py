@@ -64,6 +64,13 @@ class HeapTimeline(Timeline[T]):
             return -inf
         return self._entries[0][0] if self._entries else inf
 
+    def first(self) -> Entry[T] | None:
+        """The entry that is next, left in place. As for `pop_due`, None may mean "not yet"."""
+        return self._entries[0] if self._surface() and self._entries else None
+
+    def might_be_first(self, timer: T) -> bool:
+        return (first := self.first()) is None or first[2] is timer
+
     def clear_in_steps(self) -> Iterator[None]:
         while entries := self._entries or self._aside:
             for entry in entries[-_ENTRIES_PER_STEP:]:
