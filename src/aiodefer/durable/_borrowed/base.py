@@ -36,8 +36,10 @@ class CallerTransaction(ABC):
         """If a request is refused, those before it may have been stored."""
 
     @abstractmethod
-    async def copy(self, request: Enqueue, payloads: Sequence[str]) -> object:
-        """Store a job for each of `payloads`, as the keyless `request` asks."""
+    async def copy(
+        self, request: Enqueue, payloads: Sequence[str], groups: Sequence[str | None] = ()
+    ) -> object:
+        """Store a job for each of `payloads`, as the keyless `request` asks, in its own group."""
 
     @asynccontextmanager
     async def all_or_nothing(self) -> AsyncIterator[None]:

@@ -81,12 +81,14 @@ class PostgresTransaction(CallerTransaction):
                 return Answers([await self.copy(request, [request.args])], 0, None)
         return await self._post(requests)
 
-    async def copy(self, request: Enqueue, payloads: Sequence[str]) -> Row:
+    async def copy(
+        self, request: Enqueue, payloads: Sequence[str], groups: Sequence[str | None] = ()
+    ) -> Row:
         original = to_original(request, tick=0)
         [(id,)] = await self._link.execute(
             f"WITH new AS ({postgres_insert(self._prefix, MARK)} RETURNING id)"
             " SELECT min(id)::text FROM new",
-            *postgres_parameters(self._prefix, original, payloads),
+            *postgres_parameters(self._prefix, original, payloads, groups),
         )
         await self._announce(original.due_at)
         return original._replace(id=int(id))

@@ -46,9 +46,13 @@ class SqliteTransaction(CallerTransaction):
         self._note(news)
         return answers[0]
 
-    async def copy(self, request: Enqueue, payloads: Sequence[str]) -> None:
+    async def copy(
+        self, request: Enqueue, payloads: Sequence[str], groups: Sequence[str | None] = ()
+    ) -> None:
         self._note(
-            await self._write(lambda sql: insert_copies(sql, self._clock, request, payloads))
+            await self._write(
+                lambda sql: insert_copies(sql, self._clock, request, payloads, groups)
+            )
         )
 
     async def _write(self, work: Callable[[Statements], T]) -> T:

@@ -98,6 +98,7 @@ def plain_claims(jobs: list[NewJob], now: Micros, lease: Micros, worker: str) ->
         Row._make((
             id, name, key, args, "running", due_at, lease_end, 1, 1, 0, True, None, max_lateness,
             first_call_at, None, None, 0, False, worker, now, False,
+            0, None, None, None, None, False, None, False,
         ))
         for due_at, id, name, key, args, max_lateness, first_call_at in jobs
     ]  # fmt: skip

@@ -44,6 +44,10 @@ class Committed(Change[None]):
     request: Enqueue | Cancel
 
     @property
+    def whole_keys(self) -> tuple[str, ...]:
+        return self.request.whole_keys
+
+    @property
     def new_rows(self) -> int:
         return self.request.new_rows
 
@@ -107,7 +111,7 @@ def foresee(
     """What `change` would answer if it were settled now, and when its work would be claimable.
 
     Args:
-        stored: The unfailed rows with its keys.
+        stored: The unfailed rows with its keys, or the ends of each key.
         entries: Those with its keys that its caller can see: committed ones, and its own.
     """
     rows = RowSet(stored, change.keys, now, 0, count(_UNDRAWN))

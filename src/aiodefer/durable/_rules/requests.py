@@ -35,6 +35,11 @@ class Change(ABC, Generic[T]):
         return () if self.key is None else (self.key,)
 
     @property
+    def whole_keys(self) -> tuple[str, ...]:
+        """Those of its keys of which it needs every row, and not only the ends."""
+        return self.keys
+
+    @property
     def new_rows(self) -> int:
         """The most ids that it can need."""
         return 0
@@ -54,6 +59,14 @@ class Enqueue(Change[Row]):
     on_conflict: OnConflict
     max_lateness: Micros | None
     called_at: Micros | None = None
+    priority: int = 0
+    tag: str | None = None
+    trace: str | None = None
+    limit_group: str | None = None
+
+    @property
+    def whole_keys(self) -> tuple[str, ...]:
+        return self.keys if self.on_conflict in ("replace", "update") else ()
 
     @property
     def new_rows(self) -> int:
@@ -63,9 +76,18 @@ class Enqueue(Change[Row]):
         if self.key is None:
             return rows.put(self.new_row(rows))
         is_debounce = isinstance(self.when, Debounce)
-        burst, kept, withdrawn, _ = resolve_conflict(
-            self.key, self.on_conflict, is_debounce, _holders(rows, self.key), _standing, _mention
+        holders = rows.live(self.key, ends_only=not self.whole_keys)
+        burst, kept, withdrawn, updated = resolve_conflict(
+            self.key,
+            self.on_conflict,
+            is_debounce,
+            holders,
+            _standing,
+            _mention,
+            self._can_continue,
         )
+        if updated is not None:
+            return rows.put(self._with_options(updated)._replace(name=self.name, args=self.args))
         if kept is not None:
             return kept
         if burst is not None:
@@ -73,15 +95,15 @@ class Enqueue(Change[Row]):
         for row in withdrawn:
             rows.withdraw(row)
         if self.series is not None:
-            for row in rows.with_key(self.key):
+            for row in rows.with_key(self.key, ends_only=True):
                 if row.state == "finished":
                     rows.delete(row)
         return rows.put_or_forget(self.new_row(rows))
 
     def new_row(self, rows: RowSet) -> Row:
-        id = self.id
+        id, ends = self.id, rows.with_key(self.key, ends_only=True)
         # A key's jobs are in the order of their ids, so one that was overtaken needs a later id.
-        if id is None or rows.get(id) or any(row.id > id for row in rows.with_key(self.key)):
+        if id is None or rows.get(id) or any(row.id > id for row in ends):
             id = rows.new_id()
         return self._to_row(rows, id)
 
@@ -98,14 +120,30 @@ class Enqueue(Change[Row]):
             max_lateness=self.max_lateness,
             first_call_at=called_at if isinstance(when, Debounce) else None,
             series=self.series,
+            priority=self.priority,
+            tag=self.tag,
+            trace=self.trace,
+            limit_group=self.limit_group,
         )
         return begin_series(row, when, called_at) if isinstance(when, Recurring) else row
+
+    def _with_options(self, row: Row) -> Row:
+        return row._replace(
+            max_lateness=self.max_lateness,
+            priority=self.priority,
+            tag=self.tag,
+            trace=self.trace,
+            limit_group=self.limit_group,
+        )
+
+    def _can_continue(self, row: Row) -> bool:
+        return row.series == self.series and row.state != "cancelled" and not row.is_damaged
 
     def _merge(self, rows: RowSet, burst: Row) -> Row:
         assert isinstance(self.when, Debounce)
         assert burst.first_call_at is not None
         # The token goes on counting, or a worker from an earlier claim could pass for a new one.
-        row = self._to_row(rows, burst.id)._replace(token=burst.token)
+        row = self._to_row(rows, burst.id)._replace(token=burst.token, is_paused=burst.is_paused)
         if burst.attempts:
             return row  # Its burst has had a run, so this call begins another.
         began = (burst.first_call_at - rows.now) / span(1)
@@ -146,8 +184,8 @@ class Declare(Enqueue):
 
         for row in rows.with_key(self.key):
             if row.name == self.name and self._can_continue(row):
-                return rows.put(row._replace(max_lateness=self.max_lateness))
-        for row in _holders(rows, self.key):
+                return rows.put(self._with_options(row))
+        for row in rows.live(self.key):
             if row.series is not None:
                 rows.warn(
                     row,
@@ -158,23 +196,24 @@ class Declare(Enqueue):
         old = next(filter(self._can_continue, former), None)
         return new if old is None else rows.put(self._continue(old, new, rows.now))
 
-    def _can_continue(self, row: Row) -> bool:
-        return row.series == self.series and row.state != "cancelled" and not row.is_damaged
-
     def _continue(self, old: Row, new: Row, now: Micros) -> Row:
-        if old.is_leased:  # That run does this slot.
+        if old.is_leased and old.is_extra_run:
+            old = old._replace(state="pending", due_at=old.slot, attempts=0, run_now_at=None)
+        elif old.is_leased:  # That run does this slot.
             old = advance(old, trigger_of(old), now, ran=True)
-        return old._replace(id=new.id, name=new.name, key=new.key, max_lateness=new.max_lateness)
+        return self._with_options(old)._replace(id=new.id, name=new.name, key=new.key)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cancel(Change[bool]):
+    interrupt: bool = False
+
     def apply(self, rows: RowSet) -> bool:
-        holders = _holders(rows, self.key)
+        holders = rows.live(self.key)
         for row in rows.with_key(self.key):
-            rows.withdraw(row)
+            (rows.interrupt if self.interrupt else rows.withdraw)(row)
         goes_on = any(row.state == "running" and row.series is None for row in holders)
-        return bool(holders) and not goes_on
+        return bool(holders) and (self.interrupt or not goes_on)
 
 
 class Answers(NamedTuple):
@@ -195,6 +234,10 @@ class InTurn(Change[Answers]):
         return tuple(request.key for request in self.requests if request.key is not None)
 
     @property
+    def whole_keys(self) -> tuple[str, ...]:
+        return tuple(key for request in self.requests for key in request.whole_keys)
+
+    @property
     def new_rows(self) -> int:
         return sum(request.new_rows for request in self.requests)
 
@@ -202,7 +245,7 @@ class InTurn(Change[Answers]):
         results: list[Any] = []
         kept = 0
         for request in self.requests:
-            earlier = rows.with_key(request.key)
+            earlier = rows.with_key(request.key, ends_only=True)
             try:
                 results.append(request.apply(rows))
             except KeyConflictError as refusal:
@@ -219,7 +262,7 @@ class Revive(Change[bool]):
         row = rows.get(self.id)
         if row is None or row.state != "failed":
             return False
-        if (rival := newest_rival(_holders(rows, self.key), _standing)) is not None:
+        if (rival := newest_rival(rows.live(self.key), _standing)) is not None:
             raise KeyConflictError(
                 f"job {row.id} cannot be retried, because its key {show(self.key)} now belongs "
                 f"to job {rival.id}; cancel that one first, or delete this one"
@@ -228,6 +271,7 @@ class Revive(Change[bool]):
         due_at = rows.now if row.series is None else row.slot_at or rows.now
         # Whatever damage is left will be found again.
         row = row._replace(last_error=row.last_error and row.last_error.removeprefix(DAMAGED))
+        row = row._replace(run_now_at=None)
         rows.put(row._replace(state="pending", due_at=due_at, attempts=0, lapses=0, may_retry=True))
         return True
 
@@ -261,12 +305,9 @@ class Rebase(Change[Micros]):
 def rebased(row: Row, now: Micros) -> Row:
     """`rebase` for any row. One that is unreadable is left for its claim to report."""
     with suppress(Exception):
-        return row if row.is_damaged else rebase(row, trigger_of(row), now)
+        if not (row.is_damaged or row.is_extra_run):
+            return rebase(row, trigger_of(row), now)
     return row
-
-
-def _holders(rows: RowSet, key: str | None) -> list[Row]:
-    return [row for row in rows.with_key(key) if row.is_live]
 
 
 def _standing(row: Row) -> Standing:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from aiodefer._checks import MAX_SECONDS, show
 from aiodefer._log import Subject
+from aiodefer._policy.limit import MAX_PRIORITY
 from aiodefer._policy.timescales import END_OF_TIME, Micros, span, to_datetime, to_micros
 from aiodefer._state.states import JobState
 
@@ -50,11 +51,36 @@ class Row(NamedTuple):
     worker: str | None = None
     started_at: Micros | None = None
     is_awaited: bool = False
+    priority: int = 0
+    tag: str | None = None
+    trace: str | None = None
+    limit_group: str | None = None
+    budget: str | None = None
+    is_paused: bool = False
+    run_now_at: Micros | None = None
+    must_interrupt: bool = False
 
     @property
     def slot(self) -> Micros:
         """A series' slot, or when a one-shot job was due for its first attempt."""
         return self.due_at if self.slot_at is None else self.slot_at
+
+    @property
+    def is_extra_run(self) -> bool:
+        """Whether it stands for a run that `run_now` has added to its series."""
+        return self.run_now_at is not None and self.series is not None
+
+    @property
+    def slot_of_run(self) -> Micros:
+        return self.run_now_at if self.run_now_at is not None and self.series else self.slot
+
+    @property
+    def awaits_resume(self) -> bool:
+        """Whether a pause keeps it from starting. `run_now` allows one attempt."""
+        if not self.is_paused:
+            return False
+        is_retry = self.series is not None and self.attempts > self.lapses_if_claimed
+        return self.run_now_at != self.due_at or is_retry
 
     @property
     def subject(self) -> Subject:
@@ -96,8 +122,10 @@ _RANGES = {
     **dict.fromkeys(("due_at", "visible_at", "first_call_at", "slot_at", "started_at"), _TIMES),
     **dict.fromkeys(("token", "attempts", "runs", "max_lateness"), _COUNTS),
     "lapses": range(2**30),
+    "priority": range(-MAX_PRIORITY, MAX_PRIORITY + 1),
+    "run_now_at": _TIMES,
 }
-_FLAGS = ("may_retry", "is_behind", "is_awaited")
+_FLAGS = ("may_retry", "is_behind", "is_awaited", "is_paused", "must_interrupt")
 _STATES = get_args(RowState)
 # For each column: its name, its range if it holds a number, and whether it may be null.
 _COLUMNS = [
@@ -173,6 +201,9 @@ class StoredJob:
         due_at: When its current or next attempt is due, in UTC.
         attempts: How many attempts have begun. For a series, those of the current slot.
         last_error: The type and message of the last failure, and of its causes.
+        tag: Its tag, if it has one.
+        priority: From -5 to 5. The higher goes first.
+        paused: Whether `pause` holds it. A paused task does not show here.
     """
 
     id: int
@@ -183,12 +214,18 @@ class StoredJob:
     due_at: datetime
     attempts: int
     last_error: str | None
+    tag: str | None = None
+    priority: int = 0
+    paused: bool = False
 
     @classmethod
     def _from_row(cls, row: Row, args: tuple[Any, ...]) -> "StoredJob":
         state = JobState("expired" if row.state == "finished" else row.state)
         due_at = to_datetime(row.due_at)
-        return cls(row.id, row.name, row.key, args, state, due_at, row.attempts, row.last_error)
+        return cls(
+            *(row.id, row.name, row.key, args, state, due_at, row.attempts, row.last_error),
+            *(row.tag, row.priority, row.is_paused),
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,8 +4,12 @@ Runs that share a key never overlap, because of one invariant: of the rows with 
 has a `visible_at`. That is the leased row if there is one, and else the eldest pending row. The
 others cannot be claimed, so a claim need not look at keys at all. Whatever adds, moves or ends a
 keyed row locks the key, and `close` then restores the invariant.
+
+A key may have thousands of rows queued. Most rules need only its ends: the first few, among which
+are the leased row and the next to run, and the last few, among which is a new job's rival.
 """
 
+from bisect import bisect_left
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
@@ -13,6 +17,12 @@ from aiodefer._policy.timescales import Micros, span
 
 from .row import SAME_ARGS, Row
 from .runs import RunRow
+
+# The ends of a key. Before its next row there can be a finished series and a leased row.
+FIRST_OF_KEY, LAST_OF_KEY = 3, 2
+
+# As news, it has every worker look at the store: also at the jobs that it is running.
+WAKE_ALL: Micros = 0
 
 
 class Writes(NamedTuple):
@@ -26,7 +36,7 @@ class RowSet:
     """A batch of changes is applied here in turn, so that each sees those before it.
 
     Args:
-        rows: The locked rows, which include every unfailed row of each of `keys`.
+        rows: The locked rows, which include the unfailed rows of each of `keys`, or its ends.
         tick: How far `now` may be behind the true time.
     """
 
@@ -48,7 +58,8 @@ class RowSet:
         self._before = {row.id: row for row in rows}
         self._rows: dict[int, Row] = {}
         self._hidden_until: dict[int, Micros] = {}
-        self._ids_by_key: dict[str, set[int]] = {key: set() for key in keys}
+        self._ids_by_key: dict[str, list[int]] = {key: [] for key in keys}  # Unfailed, in order.
+        self._must_wake = False
         for row in self._before.values():
             self.put(row)
 
@@ -62,17 +73,19 @@ class RowSet:
     def get(self, id: int) -> Row | None:
         return self._rows.get(id)
 
-    def with_key(self, key: str | None) -> list[Row]:
+    def with_key(self, key: str | None, *, ends_only: bool = False) -> list[Row]:
         """The unfailed rows with this key, eldest first."""
-        if key is None:
-            return []
-        rows = (self._rows.get(id) for id in sorted(self._ids_by_key[key]))
-        return [row for row in rows if row is not None and row.state != "failed"]
+        ids = [] if key is None else self._ids_by_key[key]
+        if ends_only and len(ids) > FIRST_OF_KEY + LAST_OF_KEY:
+            ids = ids[:FIRST_OF_KEY] + ids[-LAST_OF_KEY:]
+        return [self._rows[id] for id in ids]
+
+    def live(self, key: str | None, *, ends_only: bool = False) -> list[Row]:
+        return [row for row in self.with_key(key, ends_only=ends_only) if row.is_live]
 
     def put(self, row: Row) -> Row:
         self._rows[row.id] = row
-        if row.key is not None and row.key in self._ids_by_key:
-            self._ids_by_key[row.key].add(row.id)
+        self._file(row, is_listed=row.state != "failed")
         return row
 
     def put_or_forget(self, row: Row) -> Row:
@@ -88,6 +101,7 @@ class RowSet:
 
     def delete(self, row: Row) -> Row:
         self._rows.pop(row.id, None)
+        self._file(row, is_listed=False)
         return row
 
     def remove(self, row: Row) -> None:
@@ -104,20 +118,30 @@ class RowSet:
         else:
             self.remove(row)
 
+    def interrupt(self, row: Row) -> None:
+        """As `remove`, and have its worker cut a run short."""
+        self.remove(row._replace(must_interrupt=True))
+        self._must_wake |= row.is_leased
+
     def warn(self, row: Row, text: str) -> None:
         self.warnings.append((row, text))
 
     def close(self) -> Writes:
         """Decide which rows can be claimed, and return what has changed."""
         heads = {self._head_of(key) for key in self._ids_by_key}
-        changed, news = [], []
+        changed, news = [], [WAKE_ALL] * self._must_wake
         for row in self._rows.values():
             before = self._before.get(row.id)
             if not row.is_leased and (row is not before or row.key in self._ids_by_key):
-                claimable = row.state == "pending" and (row.key is None or row.id in heads)
+                # Only a claim changes a row without its key's lock, and it meets only heads.
+                is_head = row.key not in self._ids_by_key or row.id in heads
+                claimable = row.state == "pending" and is_head and not row.awaits_resume
                 visible_at = self._hidden_until.get(row.id, row.due_at)
                 row = row._replace(
-                    visible_at=visible_at if claimable else None, worker=None, started_at=None
+                    visible_at=visible_at if claimable else None,
+                    worker=None,
+                    started_at=None,
+                    budget=None,  # If it was parked, the next claim judges it afresh.
                 )
                 if claimable and row != before:
                     news.append(visible_at)
@@ -127,6 +151,13 @@ class RowSet:
                 changed.append(row._replace(args=SAME_ARGS))
         deleted = [id for id in self._before if id not in self._rows]
         return Writes(changed, deleted, min(news, default=None))
+
+    def _file(self, row: Row, *, is_listed: bool) -> None:
+        if row.key is None or (ids := self._ids_by_key.get(row.key)) is None:
+            return
+        index = bisect_left(ids, row.id)
+        was_listed = index < len(ids) and ids[index] == row.id
+        ids[index : index + was_listed] = [row.id] * is_listed
 
     def _head_of(self, key: str) -> int | None:
         """The id of the pending row that may be claimed next, if any may."""

@@ -40,7 +40,7 @@ class RunRow(NamedTuple):
     def of(cls, claim: Row, outcome: RunOutcome, ended_at: Micros) -> "RunRow":
         return cls(
             *(ended_at, claim.id, claim.token, claim.name, claim.key, claim.attempts, outcome),
-            *(claim.slot, claim.started_at, claim.worker),
+            *(claim.slot_of_run, claim.started_at, claim.worker),
         )
 
     @property

@@ -1,4 +1,4 @@
-"""Storing many jobs that differ only in their arguments, with one INSERT.
+"""Storing many jobs that differ only in their arguments and groups, with one INSERT.
 
 Jobs without a key touch no other row, so the rules are asked once, and the database makes copies.
 """
@@ -15,9 +15,13 @@ from aiodefer.durable._rules.rowset import RowSet
 from .sqlite_statements import SqliteStatements
 from .statements import Statements, to_json
 
-_SHARED = [column for column in Row._fields if column not in ("id", "args")]
-_INSERT = f"aiodefer_jobs (id, args, {', '.join(_SHARED)})"
-_SQLITE = f"INSERT INTO {_INSERT} SELECT ? + key, value{', ?' * len(_SHARED)} FROM json_each(?)"
+_SHARED = [column for column in Row._fields if column not in ("id", "args", "limit_group")]
+_INSERT = f"aiodefer_jobs (id, args, limit_group, {', '.join(_SHARED)})"
+_SQLITE = f"""INSERT INTO {_INSERT}
+    SELECT ? + key, json_extract(value, '$[0]'), json_extract(value, '$[1]'){", ?" * len(_SHARED)}
+    FROM json_each(?)"""
+_SQLITE_OF_ONE_GROUP = f"""INSERT INTO {_INSERT}
+    SELECT ? + key, value, ?{", ?" * len(_SHARED)} FROM json_each(?)"""
 
 
 def to_original(request: Enqueue, tick: Micros) -> Row:
@@ -30,16 +34,26 @@ def to_original(request: Enqueue, tick: Micros) -> Row:
 
 
 def insert_copies(
-    statements: Statements, clock: Clock | None, request: Enqueue, payloads: Sequence[str]
+    statements: Statements,
+    clock: Clock | None,
+    request: Enqueue,
+    payloads: Sequence[str],
+    groups: Sequence[str | None] = (),
 ) -> Micros:
-    """Returns when they can be claimed."""
+    """Returns when they can be claimed. Without `groups`, all are in the request's."""
     original = to_original(request, statements.clock_tick if clock is None else 0)
     if isinstance(statements, SqliteStatements):
         first_id = statements.reserve_ids(len(payloads))[0]
         shared = [getattr(original, column) for column in _SHARED]
-        statements._execute(_SQLITE, first_id, *shared, to_json(payloads))
+        if groups:
+            pairs = to_json(list(zip(payloads, groups, strict=True)))
+            statements._execute(_SQLITE, first_id, *shared, pairs)
+        else:
+            shared.insert(0, original.limit_group)
+            statements._execute(_SQLITE_OF_ONE_GROUP, first_id, *shared, to_json(payloads))
     else:
-        statements._execute(postgres_insert("", "%s"), *postgres_parameters("", original, payloads))
+        parameters = postgres_parameters("", original, payloads, groups)
+        statements._execute(postgres_insert("", "%s"), *parameters)
     statements.announce(original.due_at)
     return original.due_at
 
@@ -47,11 +61,16 @@ def insert_copies(
 def postgres_insert(prefix: str, mark: str) -> str:
     """`prefix` is a schema and a dot, or nothing, and `mark` stands for each parameter."""
     return f"""INSERT INTO {prefix}{_INSERT}
-        SELECT nextval((SELECT {mark}::text::regclass)), payload, {", ".join(_SHARED)}
-        FROM json_populate_record(NULL::{prefix}aiodefer_jobs, {mark}::text::json),
-            json_array_elements_text({mark}::text::json) AS payload"""
+        SELECT nextval((SELECT {mark}::text::regclass)), payload,
+            coalesce(own_group, limit_group), {", ".join(_SHARED)}
+        FROM json_populate_record(NULL::{prefix}aiodefer_jobs, {mark}::text::json), ROWS FROM (
+            json_array_elements_text({mark}::text::json),
+            json_array_elements_text({mark}::text::json)
+        ) AS copies (payload, own_group)"""
 
 
-def postgres_parameters(prefix: str, original: Row, payloads: Sequence[str]) -> list[str]:
+def postgres_parameters(
+    prefix: str, original: Row, payloads: Sequence[str], groups: Sequence[str | None]
+) -> list[str]:
     shared = json.dumps(original._replace(args="")._asdict(), ensure_ascii=False)
-    return [f"{prefix}aiodefer_job_ids", shared, to_json(payloads)]
+    return [f"{prefix}aiodefer_job_ids", shared, to_json(payloads), to_json(groups)]

@@ -1,5 +1,6 @@
 """Counting, logging and calling `on_error`, once the store has taken a claim's result."""
 
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from logging import ERROR, INFO, WARNING
@@ -9,6 +10,7 @@ from aiodefer._log import logger
 from aiodefer._loop.attempts import AttemptRunner
 from aiodefer._policy.slots import warn_of_displaced
 from aiodefer._policy.timescales import Micros, span
+from aiodefer._state.events import Events
 from aiodefer.durable._rules.claims import UNFINISHED, ClaimResult, Outcome
 from aiodefer.durable._rules.row import Row, StoredJob
 from aiodefer.durable._rules.series import count_displaced, trigger_of
@@ -26,6 +28,7 @@ class ResultReporter:
         self.succeeded = 0
         self.expired = 0
         self.waiters = ResultWaiters()
+        self.events = Events(threading.Lock())
         self._on_error = on_error
         self._tasks = tasks
 

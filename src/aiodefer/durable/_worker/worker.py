@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from logging import DEBUG, ERROR, WARNING
 from math import inf
+from typing import Any
 
 from aiodefer._checks import MAX_SECONDS
 from aiodefer._clock import Clock, VirtualClock, to_clock
@@ -46,6 +47,8 @@ class WorkerSettings:
     poll_interval: float
     clock: Clock | None
     history: float | None
+    queues: frozenset[str] | None = None
+    middleware: tuple[Any, ...] = ()
 
 
 class Worker:

@@ -1,0 +1,174 @@
+"""Limits across workers: which group a job is in, and when that group has room. Free of I/O.
+
+A leased row that holds a place has its group's digest as `budget`. Places in use are counted from
+those rows, so a dead worker's come back with no counter to mend.
+
+A due row that finds its group full is parked: it loses its `visible_at`, so that no claim meets it
+again, and its `budget` names a waitlist. There is one for each task in the group, since a worker
+may serve only some of them. The waitlist says when its rows are worth another look. That is only a
+hint, and may come too soon: so a parked row can be changed or deleted without a thought for it.
+"""
+
+import hashlib
+import json
+from collections.abc import Collection
+from copy import deepcopy
+from functools import lru_cache
+from math import inf
+from typing import Any, NamedTuple, TypeAlias
+
+from aiodefer._checks import show
+from aiodefer._policy.limit import Budget, Limit
+from aiodefer._policy.timescales import Micros, span
+
+_SECOND = span(1)
+_MAX_GROUP_LENGTH = 1000
+# A deploy may change a limit's numbers under the rows that wait for it.
+_LONGEST_WAIT = span(600)
+# For how long a place is left to a job that goes first, but that only other workers can run.
+_COURTESY = span(2)
+
+# The lower goes first: the priority, negated, then a time and an id.
+Rank: TypeAlias = tuple[int, Micros, int]
+
+
+def dump_group(limit: Limit | None, args: tuple[Any, ...]) -> str | None:
+    """A row's `limit_group`. Runs the user's `by`, whose error refuses the job."""
+    if limit is None or limit.by is None:
+        return None
+    group = limit._group_of(args)
+    if not isinstance(group, str | int):
+        raise TypeError(
+            f"`by` of Limit({limit.name!r}) gave {show(group)}, which cannot name a stored job's "
+            "group; return a str or an int"
+        )
+    if isinstance(group, str) and len(group) > _MAX_GROUP_LENGTH:
+        raise ValueError(
+            f"`by` of Limit({limit.name!r}) gave {show(group)}, but a stored job's group can have "
+            f"at most {_MAX_GROUP_LENGTH:,} characters; shorten it, or use a hash of it"
+        )
+    return json.dumps(group if isinstance(group, str) else int(group))
+
+
+@lru_cache(maxsize=4096)
+def task_digest(name: str) -> str:
+    """Stands for a name in an index, whose entries are too short for some."""
+    return hashlib.sha256(name.encode()).hexdigest()
+
+
+def budget_digest(limit: Limit, limit_group: str | None) -> str:
+    return _digest(limit.name, None if limit.by is None else limit_group)
+
+
+def waitlist_digest(budget: str, name: str) -> str:
+    return _digest("waitlist", budget, name)
+
+
+@lru_cache(maxsize=4096)
+def _digest(*parts: str | None) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+class BudgetRow(NamedTuple):
+    """One row of `aiodefer_budgets`. docs/schema.md describes the columns."""
+
+    digest: str
+    starts: str = "[]"
+    per: Micros = 0
+    held_until: Micros | None = None
+    idle_at: Micros = 0
+
+
+class Waitlist(NamedTuple):
+    """One row of `aiodefer_waitlists`. docs/schema.md describes the columns."""
+
+    digest: str
+    budget: str
+    task: str
+    limit_group: str | None
+    visible_at: Micros
+    priority: int = 0
+    due_at: Micros = 0
+    job_id: int = 0
+
+    @property
+    def rank(self) -> Rank:
+        """That of its first row."""
+        return -self.priority, self.due_at, self.job_id
+
+
+class SharedBudget:
+    """A group's `Budget`, as one transaction has locked it.
+
+    Args:
+        running: How many of its leases have not lapsed.
+        first_lapse: When the first of those will, unless it is renewed.
+    """
+
+    def __init__(
+        self, row: BudgetRow, running: int, first_lapse: Micros | None, now: Micros
+    ) -> None:
+        # The waitlists of tasks that only other workers serve.
+        self.rivals: Collection[Waitlist] = ()
+        self.has_started = False
+        self._digest = row.digest
+        self._now = now
+        self._first_lapse = now + _LONGEST_WAIT if first_lapse is None else first_lapse
+        try:
+            starts = [[time / _SECOND, int(count)] for time, count in json.loads(row.starts)]
+            held_until = -inf if row.held_until is None else row.held_until / _SECOND
+            self._budget = Budget(running, starts, row.per / _SECOND, held_until)
+        except (TypeError, ValueError):  # Damage costs it its past, and stops no worker.
+            self._budget = Budget(running)
+
+    def opens_at(self, limit: Limit, rank: Rank) -> Micros:
+        """When a job is worth judging again. If that is now, it may start."""
+        now = self._now
+        if (time := self._opening(self._budget, limit)) > now:
+            return min(time, now + _LONGEST_WAIT)
+        if not self.rivals:
+            return now
+        ahead = [
+            each.visible_at + _COURTESY
+            for each in self.rivals
+            if each.rank < rank and each.visible_at <= now < each.visible_at + _COURTESY
+        ]
+        return now if self.room(limit, len(ahead) + 1) > len(ahead) else min(ahead)
+
+    def room(self, limit: Limit, at_most: int) -> int:
+        """How many jobs could start now."""
+        trial = deepcopy(self._budget)
+        for count in range(at_most):
+            if self._opening(trial, limit) > self._now:
+                return count
+            trial.take(limit, self._now / _SECOND)
+        return at_most
+
+    def take(self, limit: Limit, lease: Micros) -> None:
+        self._budget.take(limit, self._now / _SECOND)
+        self._first_lapse = min(self._first_lapse, self._now + lease)
+        self.has_started = True
+
+    def hold(self, until: Micros) -> None:
+        self._budget.hold(until / _SECOND)
+
+    def to_row(self) -> BudgetRow:
+        budget = self._budget
+        idle_at = Budget(0, budget.starts, budget.window, budget.held_until).idle_at()
+        return BudgetRow(
+            self._digest,
+            json.dumps([[_to_micros(time), count] for time, count in budget.starts]),
+            _to_micros(budget.window),
+            None if budget.held_until == -inf else _to_micros(budget.held_until),
+            _to_micros(max(idle_at, 0)),
+        )
+
+    def _opening(self, budget: Budget, limit: Limit) -> Micros:
+        time = budget.opens_at(limit)
+        if time == inf:
+            return self._first_lapse
+        return self._now if time == -inf else _to_micros(time)
+
+
+def _to_micros(seconds: float) -> Micros:
+    return round(seconds * _SECOND)

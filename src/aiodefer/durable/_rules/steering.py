@@ -1,0 +1,96 @@
+"""Pausing a key's jobs, resuming them, and running one now. Free of I/O.
+
+A run that `run_now` adds to a series borrows the row: `due_at` and `attempts` are that run's, and
+`slot_at` stays where the series is. `run_now_at` marks it until the run and its retries are over.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from aiodefer._policy import Recurring
+from aiodefer._policy.timescales import Micros, span
+
+from .requests import Change
+from .row import Row
+from .rowset import RowSet
+from .series import _cursor, _wait_for, trigger_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pause(Change[bool]):
+    def apply(self, rows: RowSet) -> bool:
+        live = rows.live(self.key)
+        for row in live:
+            rows.put(row._replace(is_paused=True))
+        return bool(live)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resume(Change[bool]):
+    def apply(self, rows: RowSet) -> bool:
+        live = rows.live(self.key)
+        for row in live:
+            if row.is_paused:
+                row = _after_pause(row, rows.now)._replace(is_paused=False)
+                rows.put_or_forget(row if row.series else row._replace(run_now_at=None))
+        return bool(live)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunNow(Change[bool]):
+    """For the first of the key's pending jobs."""
+
+    def apply(self, rows: RowSet) -> bool:
+        row = next((row for row in rows.live(self.key) if row.state == "pending"), None)
+        if row is None or (row.series is not None and _has_unfinished_run(row)):
+            return False
+        if row.series is None and not row.is_paused:
+            rows.put(row._replace(due_at=min(row.due_at, rows.now)))
+            return True
+        if row.is_paused and (row := _after_pause(row, rows.now)).state == "finished":
+            rows.put_or_forget(row)
+            return False
+        rows.put(row._replace(due_at=rows.now, run_now_at=rows.now))
+        return True
+
+
+def is_snoozed(row: Row, trigger: Recurring) -> bool:
+    """Whether a series' first attempt at its slot was put off. No jitter is as long as that."""
+    return not row.attempts and row.due_at - row.slot > span(trigger.jitter)
+
+
+def end_extra_run(row: Row, trigger: Recurring, now: Micros) -> Row:
+    """`row`, waiting for its slot again. A slot that came meanwhile has met an unfinished run."""
+    assert row.run_now_at is not None
+    is_displaced = row.slot > row.run_now_at and trigger._skips_slot(
+        is_busy=True, is_one_waiting=False
+    )
+    row = row._replace(attempts=0, lapses=0, run_now_at=None)
+    row = _wait_for(row, trigger, row.slot, trigger._draw_jitter())
+    return _skip_passed(row, trigger, now) if is_displaced else row
+
+
+def _has_unfinished_run(row: Row) -> bool:
+    if row.is_leased or row.attempts or row.run_now_at is not None:
+        return True
+    try:
+        return is_snoozed(row, trigger_of(row))
+    except Exception:  # Its claim will say why it is unreadable.
+        return False
+
+
+def _after_pause(row: Row, now: Micros) -> Row:
+    if row.series is not None and not _has_unfinished_run(row):
+        with suppress(Exception):  # Its claim will say why it is unreadable.
+            return _skip_passed(row, trigger_of(row), now)
+    return row
+
+
+def _skip_passed(row: Row, trigger: Recurring, now: Micros) -> Row:
+    if row.state != "pending" or row.due_at >= now:
+        return row
+    slots, lag = _cursor(row, trigger, now), trigger._draw_jitter()
+    slots.catch_up(1e-6)  # A slot that is due this very microsecond has not passed.
+    slots.step()
+    slots.resume()
+    return _wait_for(row._replace(is_behind=False), trigger, slots.slot, lag)
