@@ -55,6 +55,16 @@ class Memory(Backend):
     async def get(self, key):
         return self.scheduler.get(key)
 
+    async def steer(self, verb, key):
+        job = self.scheduler.get(key)
+        return job is not None and getattr(job, verb)()
+
+    async def pause_all(self):
+        self.scheduler.pause()
+
+    async def resume_all(self):
+        self.scheduler.resume()
+
     async def live(self, **filters):
         return self.scheduler.jobs(**filters)
 
@@ -99,6 +109,17 @@ class Stored(Backend):
 
     async def get(self, key):
         return await self.scheduler.get(key)
+
+    async def steer(self, verb, key):
+        return await getattr(self.scheduler, verb)(key)
+
+    async def pause_all(self):
+        for name in self._names:
+            await self.scheduler.pause_task(name)
+
+    async def resume_all(self):
+        for name in self._names:
+            await self.scheduler.resume_task(name)
 
     async def live(self, **filters):
         listed = await self.scheduler.jobs(**filters)

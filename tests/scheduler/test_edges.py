@@ -5,7 +5,7 @@ import gc
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 
 import anyio
@@ -15,7 +15,7 @@ import pytest
 from aiodefer import Debounce, Every, Retry, Scheduler
 from aiodefer.testing import ManualClock
 
-from .support import noop, turns
+from .support import noop, turns, until
 from .test_processes import python
 
 pytestmark = pytest.mark.anyio
@@ -228,3 +228,62 @@ async def test_a_signal_inside_a_wake_does_not_deadlock_with_a_threads_wake():
         await scheduler.schedule(datetime.now(UTC), noop)
         rival.join()
     assert scheduler.statistics().succeeded == 3
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_datetime_job_wakes_the_dispatcher_though_dead_ones_hide_it(scheduler, clock):
+    near = [await scheduler.schedule(clock.now() + timedelta(seconds=1), noop) for _ in range(2500)]
+    far = [await scheduler.schedule(clock.now() + timedelta(days=1), noop) for _ in range(2400)]
+    assert all(job.cancel() for job in far)
+    await clock.advance(1)
+    assert near[-1].state == "succeeded"
+    job = await scheduler.schedule(clock.now(), noop)
+    await until(lambda: job.state == "succeeded")
+
+
+def test_a_restart_does_not_ring_the_bell_of_a_closed_loop():
+    assert python("""
+        import asyncio, aiodefer
+
+        async def main():
+            async with scheduler:
+                await scheduler.schedule(0, print, "ran")
+
+        scheduler, loop = aiodefer.Scheduler(), asyncio.new_event_loop()
+        loop.run_until_complete(scheduler.start())
+        loop.run_until_complete(asyncio.sleep(0.01))
+        loop.close()
+        asyncio.run(main())
+    """) == ["ran"]
+
+
+@pytest.mark.parametrize("pk", [2, []])
+async def test_a_key_whose_hash_changes_harms_nobody(scheduler, clock, log, pk):
+    class Model:
+        def __hash__(self):
+            return hash(self.pk)
+
+    model = Model()
+    model.pk = 1
+    await scheduler.schedule(1, log.note, "keyed", key=model)
+    await scheduler.schedule(2, log.note, "other")
+    model.pk = pk
+    await clock.advance(2)
+    assert log.values == ["keyed", "other"]
+
+
+def test_a_fork_does_not_finalize_the_arguments_of_its_parents_jobs():
+    assert python("""
+        import gc, os, tempfile, warnings, aiodefer
+
+        warnings.simplefilter("ignore")
+        with aiodefer.Scheduler(stop_timeout=0) as scheduler:
+            scheduler.schedule_threadsafe(900, print, file := tempfile.NamedTemporaryFile())
+            path = file.name
+            del file
+            if not (pid := os.fork()):
+                gc.collect()
+                os._exit(0)
+            os.waitpid(pid, 0)
+            print(os.path.exists(path))
+    """) == ["True"]

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from aiodefer._callbacks import Discardable, discard, name_of
 from aiodefer._checks import show
 from aiodefer._log import logger
+from aiodefer._runtime import adopt_context
 from aiodefer._state.job import Attempt
 from aiodefer._state.run import Run, run_of
 
@@ -72,6 +73,7 @@ class _Remainder(Discardable):
         return self._finish().__await__()
 
     async def _finish(self) -> object:
+        await adopt_context(self._context)  # They may reset a variable that they have set in it.
         with self._stack:
             return await self._awaitable
         return None

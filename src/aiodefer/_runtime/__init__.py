@@ -2,11 +2,21 @@
 
 import asyncio
 import sys
+from contextvars import Context
 
 from ._asyncio import AsyncioHost, AsyncioSignal
 from ._base import BaseSignal, Host, Task
 
-__all__ = ["BaseSignal", "Host", "Signal", "Task", "is_loop_running", "new_host", "trio_task"]
+__all__ = [
+    "BaseSignal",
+    "Host",
+    "Signal",
+    "Task",
+    "adopt_context",
+    "is_loop_running",
+    "new_host",
+    "trio_task",
+]
 
 
 def trio_task() -> object | None:
@@ -44,3 +54,12 @@ def new_host() -> Host:
     from ._trio import TrioHost
 
     return TrioHost()
+
+
+async def adopt_context(context: Context) -> None:
+    """Go on in the very context that the calling task was spawned with. trio gave it a copy."""
+    if trio_task() is not None:
+        import trio
+
+        trio.lowlevel.current_task().context = context
+        await trio.lowlevel.cancel_shielded_checkpoint()
