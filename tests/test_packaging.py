@@ -30,13 +30,14 @@ PUBLIC_NAMES = {
     """,
     "aiodefer.integrations.aiohttp": "get_scheduler setup",
     "aiodefer.integrations.fastapi": "SchedulerDep get_scheduler lifespan",
+    "aiodefer.integrations.opentelemetry": "tracing",
     "aiodefer.integrations.prometheus": "SchedulerCollector",
-    "aiodefer.testing": "ManualClock",
+    "aiodefer.testing": "ManualClock override",
     "aiodefer.timers": """
         ConcurrentTimerWheel DeadlineQueue HierarchicalTimerWheel TimerHeap TimerMetrics TimerWheel
     """,
 }
-EXTRAS = "aiohttp fastapi prometheus_client psycopg pydantic starlette trio uvloop"
+EXTRAS = "aiohttp fastapi opentelemetry prometheus_client psycopg pydantic starlette trio uvloop"
 
 USER_CODE = """
 from functools import partial
@@ -145,7 +146,9 @@ def test_the_integrations_do_not_import_the_durable_layer(tmp_path):
 
 def test_every_extra_is_declared():
     declared = distribution("aiodefer").metadata.get_all("Provides-Extra")
-    assert " ".join(sorted(declared)) == "aiohttp durable fastapi postgres prometheus trio uvloop"
+    assert " ".join(sorted(declared)) == (
+        "aiohttp durable fastapi opentelemetry postgres prometheus rrule trio uvloop"
+    )
 
 
 def test_no_other_module_is_public():

@@ -7,10 +7,18 @@ import sys
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ._errors import AiodeferError
 from ._policy import Cron
+
+# The commands that take one job, or else an option for many.
+_EITHER_OR = {
+    "pause": ("key", "task"),
+    "resume": ("key", "task"),
+    "retry": ("id", "all"),
+    "delete": ("id", "all"),
+}
 
 
 class _DiscreetParser(argparse.ArgumentParser):
@@ -61,13 +69,30 @@ def _build_parser() -> argparse.ArgumentParser:
         )
         return command
 
+    def add_filters(command: argparse.ArgumentParser) -> None:
+        command.add_argument("--name", help="only of this task")
+        command.add_argument("--tag", help="only with this tag")
+
+    def add_bulk(name: str, summary: str) -> argparse.ArgumentParser:
+        command = add(name, summary)
+        # With nargs="?", argparse would miss an ID that comes after an option.
+        command.add_argument("id", metavar="ID", type=int, help="unless --all").required = False
+        command.add_argument("--all", action="store_true", help="every job that matches, not one")
+        add_filters(command)
+        return command
+
     worker = add("worker", "run stored jobs until SIGTERM or SIGINT, then drain", url=False)
     worker.add_argument("target", metavar="MODULE:ATTRIBUTE", help="a DurableScheduler")
+    worker.add_argument(
+        "--queue", dest="queues", metavar="QUEUE", action="append", help="only this one; repeatable"
+    )
+    worker.add_argument("--concurrency", metavar="N", type=_count, help="how many jobs at once")
 
     jobs = add_listing("jobs", "list stored jobs, soonest first")
     jobs.add_argument(
         "--state", choices=["pending", "running", "failed", "cancelled"], help="only these"
     )
+    add_filters(jobs)
 
     history = add_listing("history", "list ended attempts, newest first")
     history.add_argument("--name", help="only of this task")
@@ -78,9 +103,22 @@ def _build_parser() -> argparse.ArgumentParser:
         help="only these",
     )
 
-    add("retry", "run a failed job again").add_argument("id", metavar="ID", type=int)
-    add("cancel", "cancel the jobs with a key").add_argument("key", metavar="KEY")
-    add("delete", "remove a job, whatever its state").add_argument("id", metavar="ID", type=int)
+    for name, summary in (("pause", "hold back"), ("resume", "end the pause of")):
+        command = add(name, f"{summary} the job with a key, or all jobs of a task")
+        command.add_argument("key", metavar="KEY", help="unless --task").required = False
+        command.add_argument("--task", metavar="NAME", help="this task, on every worker")
+    add("run-now", "run the job with a key now").add_argument("key", metavar="KEY")
+
+    cancel = add("cancel", "cancel the jobs with a key")
+    cancel.add_argument("key", metavar="KEY")
+    cancel.add_argument("--interrupt", action="store_true", help="also cut a run short")
+
+    add_bulk("retry", "run a failed job again, or many").add_argument(
+        "--spread", metavar="SECONDS", type=float, help="let them fall due over so long"
+    )
+    add_bulk("delete", "remove a job, whatever its state, or many").add_argument(
+        "--state", choices=["pending", "running", "failed"], help="required with --all"
+    )
 
     add("migrate", "create the store, or upgrade it while it is in use").add_argument(
         "--sql", action="store_true", help="change nothing; print the SQL, and the role's grants"
@@ -93,6 +131,24 @@ def _build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(arguments: Sequence[str] | None) -> dict[str, Any]:
+    parser = _build_parser()
+    options = vars(parser.parse_args(arguments))
+    name = options["command"]
+    if name in _EITHER_OR:
+        target, other = _EITHER_OR[name]
+        if (options[target] is None) == (options[other] in (None, False)):
+            parser.error(f"{name} takes either {target.upper()} or --{other}")
+    if options.pop("all", False):
+        if name == "delete" and options["state"] is None:
+            parser.error("delete --all needs --state, such as --state failed")
+    elif name in ("retry", "delete"):
+        for each in ("name", "tag", "state", "spread"):
+            if options.get(each) is not None:
+                parser.error(f"--{each} goes with --all, and not with an ID")
+    return options
+
+
 def _cron(expression: str, tz: str, count: int) -> None:
     cron, moment = Cron(expression, tz=tz), datetime.now(UTC)
     for _ in range(count):
@@ -102,8 +158,8 @@ def _cron(expression: str, tz: str, count: int) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
-    options = vars(_build_parser().parse_args(arguments))
-    name = options.pop("command")
+    options = _parse(arguments)
+    name = options.pop("command").replace("-", "_")
     try:
         command = _cron if name == "cron" else getattr(import_module("aiodefer.durable._cli"), name)
         command(**options)

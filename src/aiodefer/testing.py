@@ -1,24 +1,27 @@
-"""A clock for tests, which need never sleep."""
+"""A clock for tests, which need never sleep, and a way to give it to a module's scheduler."""
 
 import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import UTC, datetime, timedelta
 from itertools import count
+from typing import Protocol, runtime_checkable
 
 import anyio
 import anyio.lowlevel
 
-from ._checks import Duration, to_seconds, to_utc
-from ._clock import Activity, Follower, VirtualClock
+from ._checks import Duration, show, to_seconds, to_utc
+from ._clock import Activity, Clock, Follower, VirtualClock, to_clock
 from ._runtime import Signal
+from ._scheduler import Scheduler
 from ._state.job import CURRENT_ATTEMPT
 from .timers._heap import HeapTimeline
 from .timers._timeline import Timer, disarm
 
-__all__ = ["ManualClock"]
+__all__ = ["ManualClock", "override"]
 
 # Time is added up in whole picoseconds, so that ten steps of 0.1 make exactly 1.
 _TICKS_PER_SECOND = 10**12
@@ -241,6 +244,42 @@ class ManualClock(VirtualClock):
             elif now - since > patience:
                 stuck.add(run)
         return stuck
+
+
+@runtime_checkable
+class _HasStore(Protocol):
+    """A `DurableScheduler`, which needs an extra and so cannot be imported here."""
+
+    def _using(self, clock: Clock | None, url: object) -> AbstractContextManager[None]: ...
+
+
+@contextmanager
+def override(
+    scheduler: Scheduler | _HasStore, /, *, clock: Clock | None = None, url: object = None
+) -> Iterator[None]:
+    """Give a `Scheduler` or `DurableScheduler` another clock or store for the block.
+
+    It keeps its tasks, declared series, listeners and settings. Start and stop it inside the block.
+
+    Args:
+        url: A `DurableScheduler`'s store, which is created even if it has `migrate=False`.
+
+    Raises:
+        RuntimeError: It is running at either end of the block.
+    """
+    if isinstance(scheduler, Scheduler):
+        if url is not None:
+            raise TypeError("a Scheduler has no store, so it takes no url; pass only clock=")
+        block = nullcontext() if clock is None else scheduler._using_clock(to_clock(clock))
+    elif isinstance(scheduler, _HasStore) and not isinstance(scheduler, type):
+        block = scheduler._using(clock, url)
+    else:
+        raise TypeError(
+            f"override takes a Scheduler or a DurableScheduler, not {show(scheduler)}; pass the "
+            "object that your module has built"
+        )
+    with block:
+        yield
 
 
 def _to_ticks(seconds: float) -> int:

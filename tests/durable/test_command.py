@@ -54,6 +54,9 @@ def test_jobs_prints_a_table_with_control_characters_escaped(db, run):
             "due_at": "2030-01-01T00:01:00+00:00",
             "attempts": 0,
             "last_error": None,
+            "tag": None,
+            "priority": 0,
+            "paused": False,
         }
     ]
 

@@ -35,6 +35,7 @@ def run_without(libraries, program):
     [
         ("fastapi", ["fastapi", "starlette"]),
         ("aiohttp", ["aiohttp"]),
+        ("opentelemetry", ["opentelemetry"]),
         ("prometheus", ["prometheus_client"]),
     ],
 )

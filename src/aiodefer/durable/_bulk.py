@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn, Protocol, Self
+from typing import Any, NamedTuple, NoReturn, Protocol, Self
 
 import anyio.lowlevel
 
@@ -12,13 +12,13 @@ from aiodefer._clock import Clock
 from aiodefer._errors import KeyConflictError
 from aiodefer._policy.timescales import Micros
 
-from ._codec import Codec
+from ._rules.limits import dump_group
 from ._rules.requests import Answers, Enqueue, InTurn
 from ._store.base import Store, StoreError
 from ._store.copies import insert_copies
 from ._store.thread import StoreThread
 from ._store.transactions import commit_changes, read_now
-from ._tasks import check_text
+from ._tasks import RegisteredTask, check_text
 
 _MAX_COPIES = 5000
 _MAX_KEYS = 500  # Each takes a lock.
@@ -32,7 +32,9 @@ class Destination(Protocol):
 
     async def apply(self, change: InTurn) -> Answers: ...
 
-    async def copy(self, request: Enqueue, payloads: Sequence[str]) -> object: ...
+    async def copy(
+        self, request: Enqueue, payloads: Sequence[str], groups: Sequence[str | None] = ()
+    ) -> object: ...
 
 
 class OwnCommits:
@@ -70,26 +72,36 @@ class OwnCommits:
 
         return await self._thread.call(commit)
 
-    async def copy(self, request: Enqueue, payloads: Sequence[str]) -> None:
+    async def copy(
+        self, request: Enqueue, payloads: Sequence[str], groups: Sequence[str | None] = ()
+    ) -> None:
         def commit(store: Store) -> None:
             with store.transaction() as statements:
-                news = insert_copies(statements, self._clock, request, payloads)
+                news = insert_copies(statements, self._clock, request, payloads, groups)
             self._on_news(news)
 
         await self._thread.call(commit)
+
+
+class _Chunk(NamedTuple):
+    """A member is empty if it is the same for all rows."""
+
+    payloads: list[str]
+    keys: list[str]
+    groups: list[str | None]
 
 
 class Bulk:
     """One call of `schedule_many`.
 
     Args:
-        pattern: The request of every row, but for its arguments and what `key_of` gives.
+        pattern: The request of every row, but for its arguments, its group and what `key_of` gives.
     """
 
     def __init__(
         self,
         pattern: Enqueue,
-        codec: Codec,
+        task: RegisteredTask,
         rows: Iterable[Sequence[Any]],
         key_of: Callable[..., str] | None,
     ) -> None:
@@ -104,7 +116,7 @@ class Bulk:
                 "a generator, and an async one's rows a batch at a time"
             )
         self._pattern = pattern
-        self._codec = codec
+        self._task = task
         self._rows: Iterator[Sequence[Any]] = iter(rows)
         self._key_of = key_of
         self._passed = 0  # Rows that were stored, or that kept their key's job.
@@ -114,10 +126,11 @@ class Bulk:
         """Returns how many jobs it stored. Unless it `is_atomic`, all before a bad row are."""
         pattern = replace(self._pattern, called_at=destination.now)
         while True:
-            payloads, keys, error = await self._read_chunk()
+            chunk, error = await self._read_chunk()
+            payloads = chunk.payloads
             if payloads and not (error and is_atomic):
                 try:
-                    error = await self._write_chunk(destination, pattern, payloads, keys) or error
+                    error = await self._write_chunk(destination, pattern, chunk) or error
                 except StoreError as failure:
                     self._fail(failure, self._passed, len(payloads), is_atomic)
             elif error:
@@ -127,18 +140,20 @@ class Bulk:
             if not payloads:
                 return self._stored
 
-    async def _read_chunk(self) -> tuple[list[str], list[str], Exception | None]:
-        """The arguments and keys of the next rows, and the error of the one after, if any."""
-        payloads: list[str] = []
-        keys: list[str] = []
+    async def _read_chunk(self) -> tuple[_Chunk, Exception | None]:
+        """The next rows, and the error of the one after, if any."""
+        payloads, keys, groups = chunk = _Chunk([], [], [])
         limit = _MAX_COPIES if self._pattern.key is None else _MAX_KEYS
         characters, pause_at = 0, time.monotonic() + _SLICE
         try:
             for row in self._rows:
                 args = row if type(row) is tuple else _to_arguments(row)
-                payload = self._codec.encode(args)
+                payload = self._task.codec.encode(args)
                 if self._key_of is not None:
                     check_text(key := self._key_of(*args), "the key")
+                if self._task.limit is not None:
+                    groups.append(dump_group(self._task.limit, args))
+                if self._key_of is not None:  # Only now, when nothing can refuse the row.
                     keys.append(key)
                 payloads.append(payload)
                 characters += len(payload)
@@ -148,18 +163,24 @@ class Bulk:
                     await anyio.lowlevel.checkpoint()
                     pause_at = time.monotonic() + _SLICE
         except Exception as error:
-            return payloads, keys, error
-        return payloads, keys, None
+            return chunk, error
+        return chunk, None
 
     async def _write_chunk(
-        self, destination: Destination, pattern: Enqueue, payloads: list[str], keys: list[str]
+        self, destination: Destination, pattern: Enqueue, chunk: _Chunk
     ) -> KeyConflictError | None:
+        payloads, keys, groups = chunk
         if pattern.key is None:
-            await destination.copy(pattern, payloads)
+            await destination.copy(pattern, payloads, groups)
             passed, kept, refusal = len(payloads), 0, None
         else:
-            pairs = zip(payloads, keys or [pattern.key] * len(payloads), strict=True)
-            requests = [replace(pattern, args=args, key=key) for args, key in pairs]
+            count = len(payloads)
+            rows = zip(
+                payloads, keys or [pattern.key] * count, groups or [None] * count, strict=True
+            )
+            requests = [
+                replace(pattern, args=args, key=key, limit_group=group) for args, key, group in rows
+            ]
             results, kept, refusal = await destination.apply(InTurn(requests=requests))
             passed = len(results)
         self._passed += passed

@@ -7,10 +7,12 @@ from typing import Literal
 
 import anyio
 
+from aiodefer._log import logger
 from aiodefer._policy.timescales import Micros
 from aiodefer._runtime import trio_task
 
 from ._borrowed.borrower import Borrower
+from ._history import History
 from ._rules.row import Row
 from ._store.base import StoreError
 from ._store.thread import StoreThread
@@ -39,7 +41,11 @@ class Lifetime:
         self.writer = StoreThread(new_store(), settings.clock, self.hear)
         self.reader = StoreThread(new_store(), settings.clock, self.hear)
         self.borrower = Borrower(self.writer, settings.clock, self.hear)
-        self._settings = settings
+        self.history = History(
+            settings, tasks, reporter.waiters, self.reader.call, self.writer.call
+        )
+        self.new_store = new_store
+        self.settings = settings
         self._tasks = tasks
         self._reporter = reporter
         self._started_in: int | None = None  # A process id: a forked child has not started.
@@ -52,6 +58,14 @@ class Lifetime:
         driver = self._own_driver()
         return self._started_in == os.getpid() and (driver is None or driver.is_on_loop())
 
+    def check_at_rest(self) -> None:
+        driver = self._own_driver()
+        if self.is_started() or (driver is not None and driver.is_on_loop()):
+            raise RuntimeError(
+                "override() cannot change a DurableScheduler that is running; start it inside the "
+                "block, and stop it before the block ends"
+            )
+
     def running(self) -> list[Row]:
         """The claims whose tasks have not returned in this process, even after a stop."""
         driver = self._own_driver()
@@ -61,13 +75,13 @@ class Lifetime:
         """A job becomes claimable at this time. For any thread."""
         if (driver := self._own_driver()) is not None and driver.is_on_loop():
             driver.worker.hear(visible_at)
-        tell_peers(self._settings.clock, visible_at)
+        tell_peers(self.settings.clock, visible_at)
 
     async def start(self, *, is_worker: bool) -> WorkerDriver | None:
         """Returns the driver, if this call began one."""
         if self.is_started():
             return None
-        stops, writer, clock = self._stops, self.writer, self._settings.clock
+        stops, writer, clock = self._stops, self.writer, self.settings.clock
         if (draining := self._own_driver()) is not None:
             await draining.stopped()
         await writer.call(lambda store: store.check())
@@ -84,7 +98,13 @@ class Lifetime:
         self.reader.hold(self)
         if not is_worker:
             return None
-        worker = Worker(self._settings, self._tasks, writer, self._reporter, replacements)
+        if unknown := (self.settings.queues or frozenset()) - self._tasks.queues():
+            logger.warning(
+                "This worker serves %s, but has no task there; check `queues` against its tasks' "
+                "queues, which are %s",
+                *(sorted(unknown), sorted(self._tasks.queues())),
+            )
+        worker = Worker(self.settings, self._tasks, writer, self._reporter, replacements)
         self._driver = driver = WorkerDriver(worker, writer, clock)
         await driver.open()
         return driver

@@ -1,35 +1,38 @@
 """What users may ask of a store."""
 
-import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from datetime import datetime, timedelta
 from types import EllipsisType, TracebackType
-from typing import Any, Literal, Self, TypeVar, TypeVarTuple
+from typing import Any, Literal, Self, TypeAlias, TypeVar, TypeVarTuple
 
-from aiodefer._callbacks import name_of, place_of
-from aiodefer._checks import Duration, check_choice, check_count, show, to_seconds
+from aiodefer._callbacks import name_of
+from aiodefer._checks import Duration, check_choice, show
 from aiodefer._clock import Clock, to_clock
-from aiodefer._policy import Debounce, Recurring, Retry
+from aiodefer._loop.middleware import Middleware
+from aiodefer._policy import Debounce, Limit, Recurring, Retry
 from aiodefer._policy.conflict import OnConflict
 from aiodefer._runtime import trio_task
+from aiodefer._state.events import Listener
 from aiodefer._state.states import JobState
 
-from ._bulk import Bulk, OwnCommits
-from ._history import History, check_id
+from ._inventory import Inventory, to_filter, to_states
 from ._lifetime import Lifetime
-from ._rules.requests import Cancel, Change, Delete, Enqueue, Revive
-from ._rules.row import Row, RowState, StoredJob, StoreStatistics
+from ._producer import Producer, to_cancel
+from ._rules.requests import Delete, Revive
+from ._rules.row import StoredJob, StoreStatistics
 from ._rules.runs import RunOutcome, StoredRun
-from ._store.queries import count_rows, find_row, list_rows, newest_live_row
+from ._rules.steering import Pause, Resume, RunNow
+from ._settings import check_on_error, to_settings, to_test_store, to_timeout
+from ._store.queries import count_rows
 from ._store.url import StoreUrl, to_store_factory
-from ._tasks import TaskRegistry, check_text
+from ._tasks import CallOptions, TaskOptions, TaskRegistry, check_flag, names_of_caller
 from ._worker.reports import OnStoredError, ResultReporter
-from ._worker.worker import WorkerSettings
 
 F = TypeVar("F", bound=Callable[..., Any])
 Ts = TypeVarTuple("Ts")
-
-_LISTED_STATES: tuple[RowState, ...] = ("pending", "running", "failed")
+When: TypeAlias = Duration | datetime | Debounce | Recurring
 
 
 class DurableScheduler:
@@ -56,6 +59,8 @@ class DurableScheduler:
             the `search_path` decides.
         migrate: Whether to create the store, or upgrade an old one. With False nothing runs DDL;
             use `aiodefer migrate`.
+        queues: This worker claims only the tasks of these queues. By default it claims all.
+        middleware: Functions from a `Run` to a context manager, entered around each attempt.
     """
 
     def __init__(
@@ -72,36 +77,23 @@ class DurableScheduler:
         history: Duration | None = timedelta(days=7),
         schema: str | None = None,
         migrate: bool = True,
+        queues: Iterable[str] | None = None,
+        middleware: Iterable[Middleware] = (),
     ) -> None:
-        if not isinstance(worker, bool):
-            raise TypeError(f"worker is a flag, not {show(worker)}; pass True or False")
-        if on_error is not None and not callable(on_error):
-            raise TypeError(
-                f"on_error must be callable, not {show(on_error)}; pass a function of (job, error)"
-            )
-        if on_error is not None:
-            place_of(on_error, None)  # Refuses what could never run.
-        self._settings = settings = WorkerSettings(
-            lease=to_seconds(lease, "lease", positive=True),
-            max_concurrency=check_count(max_concurrency, "max_concurrency"),
-            poll_interval=to_seconds(poll_interval, "poll_interval", positive=True),
-            clock=None if clock is None else to_clock(clock),
-            history=None if history is None else to_seconds(history, "history", positive=True),
+        settings = to_settings(
+            lease, max_concurrency, poll_interval, clock, history, queues, middleware
         )
-        self._stop_timeout = _to_timeout(stop_timeout, "stop_timeout")
-        self._is_worker = worker
+        self._stop_timeout = to_timeout(stop_timeout, "stop_timeout")
+        self._is_worker = check_flag(worker, "worker")
+        self._schema = schema
         self._tasks = TaskRegistry()
-        self._reporter = ResultReporter(self._tasks, on_error)
+        self._reporter = ResultReporter(self._tasks, check_on_error(on_error))
         new_store = to_store_factory(url, schema=schema, migrate=migrate)
-        self._lifetime = Lifetime(new_store, settings, self._tasks, self._reporter)
-        self._writer, self._reader = self._lifetime.writer, self._lifetime.reader
-        self._borrower = self._lifetime.borrower
-        self._history = History(
-            settings, self._tasks, self._reporter.waiters, self._reader.call, self._writer.call
-        )
+        self._use(Lifetime(new_store, settings, self._tasks, self._reporter))
 
     def __repr__(self) -> str:
-        return f"<DurableScheduler {self._writer.store.label}, {len(self._tasks.by_name)} task(s)>"
+        label = self._lifetime.writer.store.label
+        return f"<DurableScheduler {label}, {len(self._tasks.by_name)} task(s)>"
 
     def task(
         self,
@@ -110,6 +102,9 @@ class DurableScheduler:
         retry: Retry | None = None,
         timeout: Duration | None = None,
         keep_result: bool = False,
+        limit: Limit | None = None,
+        priority: int = 0,
+        queue: str = "default",
     ) -> Callable[[F], F]:
         """Register the decorated function, sync or async, and return it unchanged.
 
@@ -118,16 +113,20 @@ class DurableScheduler:
             retry: How to try a failed run again. By default there is one attempt.
             timeout: The limit for each attempt.
             keep_result: Store what it returns, by its return annotation, for `result`.
+            limit: A budget that holds over all workers. Its `by` must give a str or an int.
+            priority: From -5 to 5. Among due jobs, the higher goes first.
+            queue: Only workers that serve this queue claim its jobs.
         """
         if callable(name):
             raise TypeError(
                 f"a task needs a name for its stored jobs to find it by, but got {show(name)}; "
                 "write @jobs.task('some-name')"
             )
-        scope = _names_of_caller()
+        scope = names_of_caller()
+        options = TaskOptions(retry, timeout, limit, priority, queue, keep_result)
 
         def register(function: F) -> F:
-            self._tasks.add(name, function, retry, timeout, scope, keep_result)
+            self._tasks.add(name, function, options, scope)
             return function
 
         return register
@@ -140,6 +139,9 @@ class DurableScheduler:
         retry: Retry | None = None,
         timeout: Duration | None = None,
         max_lateness: Duration | None = None,
+        limit: Limit | None = None,
+        priority: int = 0,
+        queue: str = "default",
     ) -> Callable[[F], F]:
         """Run the decorated function once per slot, over all workers, and return it unchanged.
 
@@ -156,27 +158,30 @@ class DurableScheduler:
                 "@jobs.scheduled(Every(60), name='sweep')"
             )
         names_before = len(self._tasks.by_name)
+        options = TaskOptions(retry, timeout, limit, priority, queue)
 
         def register(function: F) -> F:
             known_as = name_of(function) if name is None else name
             declaration = self._tasks.declare(
-                trigger, known_as, function, retry, timeout, max_lateness, names_before
+                trigger, known_as, function, options, max_lateness, names_before
             )
             if self._lifetime.is_started() and self._is_worker:
-                self._writer.call_later(declaration)
+                self._lifetime.writer.call_later(declaration)
             return function
 
         return register
 
     async def schedule(
         self,
-        when: Duration | datetime | Debounce | Recurring,
+        when: When,
         task: Callable[[*Ts], object],
         /,
         *args: *Ts,
         key: str | None = None,
         on_conflict: OnConflict = "error",
         max_lateness: Duration | None = None,
+        priority: int | None = None,
+        tag: str | None = None,
         connection: object = None,
     ) -> StoredJob:
         """Store a job. It is committed when this returns, and even if the caller is cancelled.
@@ -185,9 +190,11 @@ class DurableScheduler:
             when: As for `Scheduler.schedule`, by the database's clock.
             task: A function that was registered with `task` or `scheduled`.
             key: Runs that share one never overlap. A series' key defaults to its task's name.
-            on_conflict: If the key has a pending or recurring job: `"error"`, `"replace"` it, or
-                `"keep"` and return it.
+            on_conflict: If the key has a pending or recurring job: `"error"`, `"replace"` it,
+                `"keep"` and return it, `"queue"` behind it, or `"update"` an equal series.
             max_lateness: Drop a run that would start later than this.
+            priority: In place of its task's.
+            tag: A label that many jobs share, for `jobs`, `retry_all` and `delete_all`.
             connection: An async connection or session to the store's database. The job is then
                 stored if and only if its transaction commits, which is left to the caller.
 
@@ -196,32 +203,38 @@ class DurableScheduler:
             KeyConflictError: The key is taken.
             StoreError: The database could not be used. The job may have been stored.
         """
-        enqueue = self._tasks.to_enqueue(when, task, args, key, on_conflict, max_lateness)
-        return self._tasks.snapshot(await self._request(enqueue, connection))
+        options = CallOptions(key, on_conflict, max_lateness, priority, tag)
+        enqueue = self._producer.to_enqueue(when, task, args, options)
+        return self._tasks.snapshot(await self._producer.send(enqueue, connection))
 
     def schedule_blocking(
         self,
-        when: Duration | datetime | Debounce | Recurring,
+        when: When,
         task: Callable[[*Ts], object],
         /,
         *args: *Ts,
         key: str | None = None,
         on_conflict: OnConflict = "error",
         max_lateness: Duration | None = None,
+        priority: int | None = None,
+        tag: str | None = None,
         connection: object = None,
     ) -> StoredJob:
         """`schedule` for sync code, in any thread, and for a sync `connection`."""
-        enqueue = self._tasks.to_enqueue(when, task, args, key, on_conflict, max_lateness)
-        return self._tasks.snapshot(self._request_blocking(enqueue, connection))
+        options = CallOptions(key, on_conflict, max_lateness, priority, tag)
+        enqueue = self._producer.to_enqueue(when, task, args, options)
+        return self._tasks.snapshot(self._producer.send_blocking(enqueue, connection))
 
     async def schedule_many(
         self,
-        when: Duration | datetime | Debounce | Recurring,
+        when: When,
         task: Callable[[*Ts], object],
         rows: Iterable[tuple[*Ts]],
         *,
         key: Callable[[*Ts], str] | None = None,
         on_conflict: OnConflict = "error",
+        priority: int | None = None,
+        tag: str | None = None,
         connection: object = None,
     ) -> int:
         """Store a job for each row of arguments, a chunk at a time, and return how many.
@@ -233,49 +246,69 @@ class DurableScheduler:
             rows: Any iterable. It is read on the loop, so it should not block.
             key: Gives a row's key, from its arguments.
         """
-        any_key = None if key is None else ""
-        pattern = self._tasks.to_enqueue(when, task, None, any_key, on_conflict, None)
-        bulk = Bulk(pattern, self._tasks.by_name[pattern.name].codec, rows, key)
-        if connection is None:
-            own = await OwnCommits.begin(self._writer, self._settings.clock, self._lifetime.hear)
-            return await bulk.store(own, is_atomic=False)
-        async with self._borrower.join(connection) as transaction, transaction.all_or_nothing():
-            return await bulk.store(transaction, is_atomic=True)
+        options = CallOptions(None if key is None else "", on_conflict, None, priority, tag)
+        pattern = self._producer.to_enqueue(when, task, None, options)
+        return await self._producer.send_many(pattern, rows, key, connection)
 
-    async def cancel(self, key: str, *, connection: object = None) -> bool:
+    async def cancel(self, key: str, *, interrupt: bool = False, connection: object = None) -> bool:
         """Cancel every live job with this key.
 
         Returns False if there is none, or if a one-shot job is running: that run goes on, without
         further retries. A series ends, until it is next declared.
 
         Args:
+            interrupt: Also cut a run short. Its worker hears within `poll_interval`.
             connection: As for `schedule`. The answer is as of the call, not of the commit.
         """
-        check_text(key, "key")
-        return bool(await self._request(Cancel(key=key), connection))
+        return bool(await self._producer.send(to_cancel(key, interrupt), connection))
 
-    def cancel_blocking(self, key: str, *, connection: object = None) -> bool:
+    def cancel_blocking(
+        self, key: str, *, interrupt: bool = False, connection: object = None
+    ) -> bool:
         """`cancel` for sync code, in any thread, and for a sync `connection`."""
-        check_text(key, "key")
-        return bool(self._request_blocking(Cancel(key=key), connection))
+        return bool(self._producer.send_blocking(to_cancel(key, interrupt), connection))
+
+    async def pause(self, key: str) -> bool:
+        """Let this key's job start no run until `resume`. False if the key has no live job."""
+        return await self._inventory.change_key(Pause, key)
+
+    async def resume(self, key: str) -> bool:
+        """End a `pause`. A series skips the slots that have passed."""
+        return await self._inventory.change_key(Resume, key)
+
+    async def run_now(self, key: str) -> bool:
+        """Make a one-shot job due now, or add a run to a series. False if a run is unfinished."""
+        return await self._inventory.change_key(RunNow, key)
+
+    async def pause_task(self, name: str) -> None:
+        """Let no worker start a job of this task until `resume_task`. Jobs can still be stored."""
+        await self._inventory.set_paused(name, is_paused=True)
+
+    async def resume_task(self, name: str) -> None:
+        """End a `pause_task`. Series treat the slots that have passed as `missed`."""
+        await self._inventory.set_paused(name, is_paused=False)
 
     async def get(self, key: str) -> StoredJob | None:
         """The newest pending or running job with this key."""
-        check_text(key, "key")
-        row = await self._reader.call(lambda store: newest_live_row(store, key))
-        return None if row is None else self._tasks.snapshot(row)
+        return await self._inventory.get(key)
 
-    async def jobs(self, state: JobState | str | None = None, limit: int = 100) -> list[StoredJob]:
+    async def jobs(
+        self,
+        state: JobState | str | None = None,
+        limit: int = 100,
+        *,
+        name: str | None = None,
+        tag: str | None = None,
+        after: StoredJob | None = None,
+    ) -> list[StoredJob]:
         """The `pending`, `running` or `failed` jobs, or all three, soonest first.
 
         `cancelled` lists the jobs that were removed in mid-run, and still hold their key.
+
+        Args:
+            after: The last job of the page before.
         """
-        if state is not None:
-            check_choice(state, "state", [each.value for each in JobState])
-        check_count(limit, "limit")
-        if state == "cancelled":
-            return await self._list(["cancelled"], limit)
-        return await self._list([each for each in _LISTED_STATES if state in (None, each)], limit)
+        return await self._inventory.page(to_filter(to_states(state), name, tag), limit, after)
 
     async def history(
         self,
@@ -293,7 +326,7 @@ class DurableScheduler:
             id: A job's id.
             after: The last run of the page before.
         """
-        return await self._history.runs(name, key, id, outcome, limit, after)
+        return await self._lifetime.history.runs(name, key, id, outcome, limit, after)
 
     async def result(self, id: int, *, timeout: Duration | None = None) -> Any:
         """Wait for a job's end, in any process. Gives its value if its task has `keep_result`.
@@ -305,7 +338,7 @@ class DurableScheduler:
             TimeoutError: It has not ended in time. The job goes on.
             LookupError: The store has neither the job nor a run of it.
         """
-        return await self._history.result(id, timeout)
+        return await self._lifetime.history.result(id, timeout)
 
     async def retry(self, id: int) -> bool:
         """Make a failed job due now, with all its attempts. False if there is no such job.
@@ -313,18 +346,39 @@ class DurableScheduler:
         Raises:
             KeyConflictError: Another job has taken its key since.
         """
-        row = await self._find(id)
-        return row is not None and await self._writer.call(Revive(id=id, key=row.key))
+        return await self._inventory.change_id(Revive, id)
+
+    async def retry_all(
+        self, *, name: str | None = None, tag: str | None = None, spread: Duration = 0
+    ) -> int:
+        """`retry` the failed jobs that match, a chunk at a time, and return how many.
+
+        A job whose key has been taken stays failed, and a warning counts those.
+
+        Args:
+            spread: They fall due evenly over this time, in the order in which they were due.
+        """
+        return await self._inventory.retry_all(name, tag, spread)
 
     async def delete(self, id: int) -> bool:
         """Remove a job in any state. A run in progress goes on. False if there is no such job."""
-        row = await self._find(id)
-        return row is not None and await self._writer.call(Delete(id=id, key=row.key))
+        return await self._inventory.change_id(Delete, id)
+
+    async def delete_all(
+        self, *, state: JobState | str, name: str | None = None, tag: str | None = None
+    ) -> int:
+        """`delete` the `pending`, `running` or `failed` jobs that match, and return how many."""
+        return await self._inventory.delete_all(state, name, tag)
 
     async def statistics(self) -> StoreStatistics:
         """Count the store's `pending`, `running`, `failed` and `due` jobs. It reads every row."""
-        counts = await self._reader.call(lambda store: count_rows(store, self._settings.clock))
+        clock = self._lifetime.settings.clock
+        counts = await self._lifetime.reader.call(lambda store: count_rows(store, clock))
         return StoreStatistics(*counts, self._reporter.succeeded, self._reporter.expired)
+
+    def add_listener(self, listener: Listener) -> Callable[[], None]:
+        """Have a sync function hear this process's attempts, on the loop. Returns its remover."""
+        return self._reporter.events.add_listener(listener)
 
     async def start(self) -> None:
         """Open the store, creating it if need be, declare the series, and begin to run jobs.
@@ -352,7 +406,7 @@ class DurableScheduler:
             timeout: How long they may go on. By default `stop_timeout`; None is for ever.
         """
         check_choice(mode, "mode", ("drain", "cancel"))
-        seconds = self._stop_timeout if timeout is ... else _to_timeout(timeout, "timeout")
+        seconds = self._stop_timeout if timeout is ... else to_timeout(timeout, "timeout")
         await self._lifetime.stop(mode, seconds)
 
     async def __aenter__(self) -> Self:
@@ -367,35 +421,21 @@ class DurableScheduler:
     ) -> None:
         await self._lifetime.leave_block(self.stop, has_failed=error is not None)
 
-    async def _request(self, request: Enqueue | Cancel, connection: object) -> Any:
-        if connection is None:
-            return await self._writer.call(request)
-        return await self._borrower.call(request, connection)
+    def _use(self, lifetime: Lifetime) -> None:
+        self._lifetime = lifetime
+        self._producer = Producer(lifetime, self._tasks)
+        self._inventory = Inventory(lifetime, self._tasks)
 
-    def _request_blocking(self, request: Enqueue | Cancel, connection: object) -> Any:
-        if connection is None:
-            change: Change[Any] = request
-            return self._writer.call_blocking(change)
-        return self._borrower.call_blocking(request, connection)
-
-    def _running(self) -> list[Row]:
-        return self._lifetime.running()
-
-    async def _list(self, states: Collection[RowState], limit: int) -> list[StoredJob]:
-        rows = await self._reader.call(lambda store: list_rows(store, states, limit))
-        return list(map(self._tasks.snapshot, rows))
-
-    async def _find(self, id: int) -> Row | None:
-        check_id(id)
-        return await self._reader.call(lambda store: find_row(store, id))
-
-
-def _to_timeout(value: object, name: str) -> float | None:
-    return None if value is None else to_seconds(value, name)
-
-
-def _names_of_caller() -> Mapping[str, Any]:
-    """The local names of whoever called this function's caller. Globals are looked up later."""
-    frame = inspect.currentframe()
-    caller = frame and frame.f_back and frame.f_back.f_back
-    return {} if caller is None or caller.f_locals is caller.f_globals else caller.f_locals
+    @contextmanager
+    def _using(self, clock: Clock | None, url: object) -> Iterator[None]:
+        """For `testing.override`."""
+        own = self._lifetime
+        own.check_at_rest()
+        settings = own.settings if clock is None else replace(own.settings, clock=to_clock(clock))
+        new_store = own.new_store if url is None else to_test_store(url, self._schema)
+        self._use(Lifetime(new_store, settings, self._tasks, self._reporter))
+        try:
+            yield
+        finally:
+            self._lifetime.check_at_rest()  # Or `stop` could never reach that worker.
+            self._use(own)

@@ -2,24 +2,47 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiodefer._callbacks import discard, is_fatal, name_of
 from aiodefer._checks import Duration, check_choice, show, to_moment, to_seconds
 from aiodefer._options import Options
 from aiodefer._policy import Debounce, Limit, Recurring, Retry
 from aiodefer._policy.conflict import ON_CONFLICT, OnConflict
+from aiodefer._policy.limit import check_priority
 from aiodefer._policy.timescales import Micros, span
 
 from ._codec import Codec, plain_values
+from ._rules.limits import dump_group
 from ._rules.requests import Declare, Enqueue
 from ._rules.row import Row, StoredJob
 from ._rules.series import dump_trigger
 
 MAX_TEXT_LENGTH = 1000
+
+
+class TaskOptions(NamedTuple):
+    """What a decorator was given, not yet checked."""
+
+    retry: Retry | None
+    timeout: Duration | None
+    limit: Limit | None
+    priority: int
+    queue: str
+    keep_result: bool = False
+
+
+class CallOptions(NamedTuple):
+    """What a call of `schedule` was given, not yet checked."""
+
+    key: str | None
+    on_conflict: OnConflict
+    max_lateness: Duration | None
+    priority: int | None
+    tag: str | None
 
 
 @dataclass(frozen=True)
@@ -41,33 +64,31 @@ class TaskRegistry:
     def __init__(self) -> None:
         self.by_name: dict[str, RegisteredTask] = {}
         self.declarations: list[Declare] = []
+        self.triggers: dict[str, Recurring] = {}  # Of the declared series, by name.
 
     def add(
         self,
         name: str,
         function: Callable[..., Any],
-        retry: Retry | None,
-        timeout: Duration | None,
+        options: TaskOptions,
         scope: Mapping[str, Any],
-        keep_result: bool,
     ) -> None:
-        if not isinstance(keep_result, bool):
-            raise TypeError(f"keep_result is a flag, not {show(keep_result)}; pass True or False")
-        task = self._build(name, function, retry, timeout, scope)
-        self.by_name[name] = replace(task, keep_result=keep_result)
+        self.by_name[name] = self._build(name, function, options, scope)
+
+    def queues(self) -> set[str]:
+        return {task.queue for task in list(self.by_name.values())}
 
     def declare(
         self,
         trigger: Recurring,
         name: str,
         function: Callable[..., Any],
-        retry: Retry | None,
-        timeout: Duration | None,
+        options: TaskOptions,
         max_lateness: Duration | None,
         names_before: int,
     ) -> Declare:
         """`names_before` counts the tasks from before the decorators below this one ran."""
-        task = self._build(name, function, retry, timeout, {})
+        task = self._build(name, function, options, {})
         series = dump_trigger(trigger)
         former_names = self._former_names(function, series, names_before)
         declaration = Declare(
@@ -79,7 +100,10 @@ class TaskRegistry:
             former_names=former_names,
             on_conflict="replace",
             max_lateness=_to_lateness(max_lateness),
+            priority=task.priority,
+            limit_group=dump_group(task.limit, ()),
         )
+        self.triggers[name] = trigger
         self.by_name[name] = task
         others = [each for each in self.declarations if each.name not in former_names]
         self.declarations = [*others, declaration]
@@ -104,14 +128,16 @@ class TaskRegistry:
         when: object,
         function: Callable[..., Any],
         args: tuple[Any, ...] | None,
-        key: str | None,
-        on_conflict: OnConflict,
-        max_lateness: Duration | None,
+        options: CallOptions,
+        trace: str | None,
     ) -> Enqueue:
         """With None as `args`, it is a pattern for many requests, which each bring their own."""
+        key, on_conflict, max_lateness, priority, tag = options
         checked = _check_when(when)
         task = self._task_of(function)
         check_choice(on_conflict, "on_conflict", ON_CONFLICT)
+        if tag is not None:
+            check_text(tag, "tag")
         series = dump_trigger(checked) if isinstance(checked, Recurring) else None
         if key is not None:
             check_text(key, "key")
@@ -130,6 +156,10 @@ class TaskRegistry:
             series=series,
             on_conflict=on_conflict,
             max_lateness=_to_lateness(max_lateness),
+            priority=task.priority if priority is None else check_priority(priority),
+            tag=tag,
+            trace=trace,
+            limit_group=None if args is None else dump_group(task.limit, args),
         )
 
     def snapshot(self, row: Row) -> StoredJob:
@@ -145,8 +175,7 @@ class TaskRegistry:
         self,
         name: str,
         function: Callable[..., Any],
-        retry: Retry | None,
-        timeout: Duration | None,
+        options: TaskOptions,
         scope: Mapping[str, Any],
     ) -> RegisteredTask:
         check_text(name, "a task's name")
@@ -157,9 +186,14 @@ class TaskRegistry:
                 f"the name {name!r} already belongs to {name_of(self.by_name[name].function)}, "
                 "and a stored job finds its task by name alone; choose another name"
             )
-        options = Options(function, {"retry": retry, "timeout": timeout})
+        retry, timeout, limit, priority, queue, keep_result = options
+        checked = Options(function, {"retry": retry, "timeout": timeout, "limit": limit})
         return RegisteredTask(
-            name, function, options.retry, options.timeout, Codec(name, function, scope)
+            *(name, function, checked.retry, checked.timeout, Codec(name, function, scope)),
+            keep_result=check_flag(keep_result, "keep_result"),
+            limit=checked.limit,
+            priority=check_priority(priority),
+            queue=check_queue(queue),
         )
 
     def _task_of(self, function: object) -> RegisteredTask:
@@ -181,6 +215,13 @@ class TaskRegistry:
         )
 
 
+def names_of_caller() -> Mapping[str, Any]:
+    """The local names of whoever called this function's caller. Globals are looked up later."""
+    frame = inspect.currentframe()
+    caller = frame and frame.f_back and frame.f_back.f_back
+    return {} if caller is None or caller.f_locals is caller.f_globals else caller.f_locals
+
+
 def check_text(value: object, what: str) -> None:
     """Refuse a key or a name that a database could not hold."""
     if not isinstance(value, str):
@@ -195,6 +236,19 @@ def check_text(value: object, what: str) -> None:
             f"{what} cannot contain a NUL or a lone surrogate, but is {show(value)}; "
             "remove it, or encode the text first"
         )
+
+
+def check_flag(value: object, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is a flag, not {show(value)}; pass True or False")
+    return value
+
+
+def check_queue(queue: str) -> str:
+    check_text(queue, "a queue's name")
+    if not queue:
+        raise ValueError("a queue's name cannot be empty; choose one such as 'mail'")
+    return queue
 
 
 def _check_when(when: object) -> float | datetime | Debounce | Recurring:

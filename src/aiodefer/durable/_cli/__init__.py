@@ -1,7 +1,18 @@
 """The subcommands of `aiodefer` that use a store. Each takes its parsed arguments by name."""
 
-from .commands import cancel, delete, history, jobs, retry
+from .commands import cancel, delete, history, jobs, pause, resume, retry, run_now
 from .migrate import migrate
 from .run_worker import worker
 
-__all__ = ["cancel", "delete", "history", "jobs", "migrate", "retry", "worker"]
+__all__ = [
+    "cancel",
+    "delete",
+    "history",
+    "jobs",
+    "migrate",
+    "pause",
+    "resume",
+    "retry",
+    "run_now",
+    "worker",
+]

@@ -1,12 +1,13 @@
-"""The subcommands that look at a store or change one job. None creates or upgrades a store."""
+"""The subcommands that look at a store or change its jobs. None creates or upgrades a store."""
 
 import asyncio
 import sys
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from aiodefer.durable._inventory import to_filter
 from aiodefer.durable._rules.row import RowState
-from aiodefer.durable._rules.runs import RunOutcome, StoredRun
+from aiodefer.durable._rules.runs import RunOutcome
 from aiodefer.durable._scheduler import DurableScheduler
 
 from .errors import CommandError
@@ -17,9 +18,17 @@ T = TypeVar("T")
 _ALL_STATES: tuple[RowState, ...] = ("pending", "running", "failed", "cancelled")
 
 
-def jobs(url: str, schema: str | None, state: RowState | None, limit: int, as_json: bool) -> None:
-    states = _ALL_STATES if state is None else (state,)
-    found = _ask(url, schema, lambda store: store._list(states, limit + 1))
+def jobs(
+    url: str,
+    schema: str | None,
+    state: RowState | None,
+    name: str | None,
+    tag: str | None,
+    limit: int,
+    as_json: bool,
+) -> None:
+    wanted = to_filter(_ALL_STATES if state is None else (state,), name, tag)
+    found = _ask(url, schema, lambda store: store._inventory.page(wanted, limit + 1, None))
     _show(found, limit, print_json if as_json else print_jobs)
 
 
@@ -32,28 +41,76 @@ def history(
     limit: int,
     as_json: bool,
 ) -> None:
-    async def list_runs(store: DurableScheduler) -> list[StoredRun]:
-        if store._writer.store.is_old:
-            raise CommandError(
-                "only aiodefer 0.1 has used this store, and it keeps no history; run "
-                "`aiodefer migrate`, and upgrade the workers"
-            )
-        return await store.history(name=name, key=key, outcome=outcome, limit=limit + 1)
-
-    _show(_ask(url, schema, list_runs), limit, print_json if as_json else print_runs)
+    found = _ask(
+        *(url, schema),
+        lambda store: store.history(name=name, key=key, outcome=outcome, limit=limit + 1),
+        old_store_lacks="keeps no history",
+    )
+    _show(found, limit, print_json if as_json else print_runs)
 
 
-def retry(url: str, schema: str | None, id: int) -> None:
-    if not _ask(url, schema, lambda store: store.retry(id)):
+def pause(url: str, schema: str | None, key: str | None, task: str | None) -> None:
+    async def hold(store: DurableScheduler) -> None:
+        if task is not None:
+            await store.pause_task(task)
+            if not (
+                await store.jobs(name=task, limit=1) or await store.history(name=task, limit=1)
+            ):
+                print(f"The store has no job or run of {task!r}; check the name.", file=sys.stderr)
+        elif key is not None and not await store.pause(key):
+            raise _no_such_key(key)
+
+    _ask(url, schema, hold, old_store_lacks="knows no pauses")
+    print(f"Paused {key!r}." if task is None else f"Paused the task {task!r}.")
+
+
+def resume(url: str, schema: str | None, key: str | None, task: str | None) -> None:
+    async def release(store: DurableScheduler) -> None:
+        if task is not None:
+            await store.resume_task(task)
+        elif key is not None and not await store.resume(key):
+            raise _no_such_key(key)
+
+    _ask(url, schema, release, old_store_lacks="knows no pauses")
+    print(f"Resumed {key!r}." if task is None else f"Resumed the task {task!r}.")
+
+
+def run_now(url: str, schema: str | None, key: str) -> None:
+    async def run_or_explain(store: DurableScheduler) -> None:
+        if await store.run_now(key):
+            return
+        if (job := await store.get(key)) is not None:
+            raise CommandError(f"job {job.id} has a run that is unfinished; wait for its end")
+        raise _no_such_key(key)
+
+    _ask(url, schema, run_or_explain, old_store_lacks="cannot be asked for a run")
+    print(f"{key!r} is due now.")
+
+
+def retry(
+    url: str,
+    schema: str | None,
+    id: int | None,
+    name: str | None,
+    tag: str | None,
+    spread: float | None,
+) -> None:
+    if id is None:
+        count = _ask(
+            url, schema, lambda store: store.retry_all(name=name, tag=tag, spread=spread or 0)
+        )
+        print(f"{count} job(s) are pending again.")
+    elif _ask(url, schema, lambda store: store.retry(id)):
+        print(f"Job {id} is pending again.")
+    else:
         raise CommandError(
             f"there is no failed job with id {id}; list them with jobs --state failed"
         )
-    print(f"Job {id} is pending again.")
 
 
-def cancel(url: str, schema: str | None, key: str) -> None:
+def cancel(url: str, schema: str | None, key: str, interrupt: bool) -> None:
     async def cancel_or_explain(store: DurableScheduler) -> None:
-        if await store.cancel(key):
+        if await store.cancel(key, interrupt=interrupt):
             return
         if (job := await store.get(key)) is not None:
             raise CommandError(f"job {job.id} is already running; it goes on, without retries")
@@ -61,16 +118,34 @@ def cancel(url: str, schema: str | None, key: str) -> None:
             f"no pending job has the key {key!r}; cancel takes a key, and delete an id"
         )
 
-    _ask(url, schema, cancel_or_explain)
+    lack = "cannot interrupt a run" if interrupt else None
+    _ask(url, schema, cancel_or_explain, old_store_lacks=lack)
     print(f"Cancelled {key!r}.")
 
 
-def delete(url: str, schema: str | None, id: int) -> None:
-    if not _ask(url, schema, lambda store: store.delete(id)):
+def delete(
+    url: str,
+    schema: str | None,
+    id: int | None,
+    state: str | None,
+    name: str | None,
+    tag: str | None,
+) -> None:
+    if id is None:
+        count = _ask(
+            url, schema, lambda store: store.delete_all(state=state or "", name=name, tag=tag)
+        )
+        print(f"Deleted {count} job(s).")
+    elif _ask(url, schema, lambda store: store.delete(id)):
+        print(f"Deleted job {id}.")
+    else:
         raise CommandError(
             f"there is no pending, running or failed job with id {id}; list the ids with jobs"
         )
-    print(f"Deleted job {id}.")
+
+
+def _no_such_key(key: str) -> CommandError:
+    return CommandError(f"no pending or running job has the key {key!r}; list the keys with jobs")
 
 
 def _show(found: list[T], limit: int, show: Callable[[list[T]], None]) -> None:
@@ -79,12 +154,23 @@ def _show(found: list[T], limit: int, show: Callable[[list[T]], None]) -> None:
         print(f"Only the first {limit} are shown; --limit shows more.", file=sys.stderr)
 
 
-def _ask(url: str, schema: str | None, question: Callable[[DurableScheduler], Awaitable[T]]) -> T:
+def _ask(
+    url: str,
+    schema: str | None,
+    question: Callable[[DurableScheduler], Awaitable[T]],
+    *,
+    old_store_lacks: str | None = None,
+) -> T:
     async def ask() -> T:
         store = DurableScheduler(url, worker=False, schema=schema, migrate=False)
-        for thread in (store._writer, store._reader):
-            thread.store.is_for_command = True
+        writer, reader = store._lifetime.writer.store, store._lifetime.reader.store
+        writer.is_for_command = reader.is_for_command = True
         async with store:
+            if writer.is_old and old_store_lacks is not None:
+                raise CommandError(
+                    f"only aiodefer 0.1 has used this store, and it {old_store_lacks}; run "
+                    "`aiodefer migrate`, and upgrade the workers"
+                )
             return await question(store)
 
     return asyncio.run(ask())

@@ -21,12 +21,17 @@ def print_json(items: Sequence[StoredJob | StoredRun]) -> None:
 
 
 def print_jobs(jobs: list[StoredJob]) -> None:
-    def cells(job: StoredJob) -> Iterable[object]:
-        due_at, args = _to_time(job.due_at), json.dumps(job.args, ensure_ascii=False)
-        return job.id, job.state, due_at, job.attempts, job.name, job.key, args, job.last_error
+    # Columns that most stores have no use for.
+    extras = [each for each in ("priority", "tag") if any(getattr(job, each) for job in jobs)]
 
-    headings = ["ID", "STATE", "DUE", "ATTEMPTS", "NAME", "KEY", "ARGS", "LAST ERROR"]
-    _print_table(headings, map(cells, jobs))
+    def cells(job: StoredJob) -> Iterable[object]:
+        state = "paused" if job.paused and job.state == "pending" else job.state
+        yield from (job.id, state, _to_time(job.due_at), job.attempts, job.name, job.key)
+        yield from (getattr(job, each) for each in extras)
+        yield from (json.dumps(job.args, ensure_ascii=False), job.last_error)
+
+    headings = ["ID", "STATE", "DUE", "ATTEMPTS", "NAME", "KEY", *map(str.upper, extras)]
+    _print_table([*headings, "ARGS", "LAST ERROR"], map(cells, jobs))
 
 
 def print_runs(runs: list[StoredRun]) -> None:

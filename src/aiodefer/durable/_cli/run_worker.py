@@ -8,6 +8,7 @@ import re
 import signal
 import sys
 import traceback
+from dataclasses import replace
 
 from aiodefer._log import logger
 from aiodefer.durable._rules.row import Row
@@ -19,13 +20,26 @@ _MAX_NAMED = 10
 _POLL_INTERVAL = 0.05
 
 
-def worker(target: str) -> None:
+def worker(target: str, queues: list[str] | None, concurrency: int | None) -> None:
     jobs = _import_scheduler(target)
     # After the import, so that it does nothing if the application sets up its own logging.
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     # The web processes that share this object may well be built with `worker=False`.
     jobs._is_worker = True
+    _narrow(jobs, queues, concurrency)
     asyncio.run(_work_until_signalled(jobs))
+
+
+def _narrow(jobs: DurableScheduler, queues: list[str] | None, concurrency: int | None) -> None:
+    lifetime, known = jobs._lifetime, jobs._tasks.queues()
+    if queues is not None:
+        if unknown := sorted(set(queues) - known):
+            raise CommandError(
+                f"no task is in the queue {unknown[0]!r}; the tasks' queues are {sorted(known)}"
+            )
+        lifetime.settings = replace(lifetime.settings, queues=frozenset(queues))
+    if concurrency is not None:
+        lifetime.settings = replace(lifetime.settings, max_concurrency=concurrency)
 
 
 async def _work_until_signalled(jobs: DurableScheduler) -> None:
@@ -33,15 +47,15 @@ async def _work_until_signalled(jobs: DurableScheduler) -> None:
     async with jobs:
         logger.info("Started %r", jobs)
         await signalled.wait()
-        running = jobs._running()
+        running = jobs._lifetime.running()
         logger.info("Draining%s", f": waiting for {_name(running)}" if running else "")
-    if running := jobs._running():
+    if running := jobs._lifetime.running():
         logger.warning(
             "Still waiting for %s, which did not end when interrupted; "
             "a second signal ends the process at once",
             _name(running),
         )
-        while jobs._running():
+        while jobs._lifetime.running():
             await asyncio.sleep(_POLL_INTERVAL)
     logger.info("Stopped")
 

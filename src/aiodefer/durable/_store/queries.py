@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from aiodefer._clock import Clock
 from aiodefer._policy.timescales import span
-from aiodefer.durable._rules.row import Row, RowState
+from aiodefer.durable._rules.row import Row
 
 from .base import Store
 from .statements import MAX_INTEGER
@@ -23,9 +23,11 @@ def newest_live_row(store: Store, key: str) -> Row | None:
         return next((row for row in reversed(statements.find(key=key)) if row.is_live), None)
 
 
-def list_rows(store: Store, states: Collection[RowState], limit: int) -> list[Row]:
+def find_keys(store: Store, ids: Collection[int]) -> dict[int, str | None]:
+    """The key of each of these jobs that is still there."""
     with store.transaction(write=False) as statements:
-        return statements.soonest(states, min(limit, MAX_INTEGER))
+        rows = statements._select(f"id IN ({', '.join(f'{id:d}' for id in ids)})", args=False)
+    return {row.id: row.key for row in rows}
 
 
 def count_rows(store: Store, clock: Clock | None) -> tuple[int, int, int, int, float]:

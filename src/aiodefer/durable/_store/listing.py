@@ -1,0 +1,166 @@
+"""Pages of jobs in the order of (due time, id), which cost only their matches.
+
+No index orders all jobs, since each would slow every claim. A page is merged from ranges of three:
+a tag's rows, the leased rows, and each task's rows in each state. It is one statement, so that a
+job which changes its state meanwhile is met exactly once.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+from aiodefer._policy.timescales import END_OF_TIME, Micros
+from aiodefer.durable._rules.row import Row, RowState, row_from_columns
+
+from .base import Store
+from .history import Condition
+from .sqlite_statements import SqliteStatements
+from .statements import IS_LEASED, MAX_INTEGER, STATE, Statements
+
+JobPosition: TypeAlias = tuple[Micros, int]
+
+_IS_UNLEASED = "state NOT IN ('running', 'cancelled')"
+_SOONEST = "ORDER BY due_at, id LIMIT {:d}"
+# Around the two states that are listed by task. A damaged state there reads as pending.
+_GAPS = (
+    "{0} < 'failed'",
+    "{0} > 'failed' AND {0} < 'pending' AND state <> 'finished'",
+    "{0} > 'pending'",
+)
+
+
+class JobFilter(NamedTuple):
+    states: Collection[RowState]
+    name: str | None = None
+    tag: str | None = None
+
+    def accepts(self, row: Row) -> bool:
+        return (
+            row.state in self.states
+            and self.name in (None, row.name)
+            and self.tag in (None, row.tag)
+        )
+
+
+def list_rows(store: Store, wanted: JobFilter, after: JobPosition | None, limit: int) -> list[Row]:
+    """The soonest rows that match."""
+    with store.transaction(write=False) as statements:
+        page = _PageQuery(statements, wanted, after, limit, is_indexed=not store.is_old)
+        if after is not None:
+            # A damaged time reads as a stand-in, from which the pages would begin again.
+            page.where = page.where.also(f"due_at <= {END_OF_TIME:d}")
+        rows = map(row_from_columns, page.read(", ".join(statements.fields)))
+    return sorted(rows, key=lambda row: (row.due_at, row.id))
+
+
+def list_positions(
+    store: Store, wanted: JobFilter, after: JobPosition | None, limit: int
+) -> list[JobPosition]:
+    """As `list_rows`, but only where they stand, and with any damage as it is stored."""
+    with store.transaction(write=False) as statements:
+        page = _PageQuery(statements, wanted, after, limit, is_indexed=not store.is_old)
+        return page.read("due_at, id")
+
+
+class _PageQuery:
+    """The statement for one page.
+
+    Args:
+        is_indexed: False for a store that only 0.1 has used, which has no tags either.
+    """
+
+    def __init__(
+        self,
+        statements: Statements,
+        wanted: JobFilter,
+        after: JobPosition | None,
+        limit: int,
+        *,
+        is_indexed: bool,
+    ) -> None:
+        self._statements = statements
+        self._wanted = wanted
+        self._is_indexed = is_indexed
+        self._is_sqlite = isinstance(statements, SqliteStatements)
+        self._soonest = _SOONEST.format(min(limit, MAX_INTEGER))
+        # As the index on PostgreSQL has them.
+        collation = "" if self._is_sqlite else ' COLLATE "C"'
+        self._name, self._state = statements.indexed("name") + collation, "state" + collation
+        # Two ranges, since SQLite would walk all the rows that are due at the same time.
+        self._rests = [Condition("true")]
+        if after is not None:
+            self._rests = [
+                Condition("due_at = ? AND id > ?", after),
+                Condition("due_at > ?", after[:1]),
+            ]
+        self.where = Condition("true")
+        if wanted.name is not None:
+            self.where = Condition("name || '' = ?", (wanted.name,))  # No index may take this one.
+
+    def read(self, columns: str) -> list[Any]:
+        if not self._wanted.states or not (self._is_indexed or self._wanted.tag is None):
+            return []
+        if not self._is_sqlite:
+            # The planner has no statistics on these indexes. The last sort is of a page or so,
+            # but would now seem costly enough to compile.
+            self._statements.query(
+                "SELECT set_config(name, 'off', true)"
+                " FROM unnest(ARRAY['enable_sort', 'enable_seqscan', 'jit']) AS name"
+            )
+        names, ranges = self._names(), list(self._ranges())
+        merged = " UNION ALL ".join(each.sql for each in ranges)
+        ids = f"{names.sql} SELECT id FROM ({merged}) AS merged {self._soonest}"
+        is_in_page = f"id IN ({ids})" if self._is_sqlite else f"id = ANY(ARRAY({ids}))"
+        return self._statements.query(
+            f"SELECT {columns} FROM aiodefer_jobs WHERE {is_in_page} {self._soonest}",
+            *(value for each in (names, *ranges) for value in each.parameters),
+        )
+
+    def _names(self) -> Condition:
+        """Defines `names`: the tasks to look at, as indexed, at one probe each."""
+        if self._wanted.name is not None:
+            only = self._statements.indexed("CAST(? AS text)")
+            return Condition(f"WITH names (found) AS (SELECT {only})", (self._wanted.name,))
+        first = f"SELECT {self._name} FROM aiodefer_jobs WHERE {_IS_UNLEASED}"
+        return Condition(
+            f"WITH RECURSIVE names (found) AS (SELECT ({first} ORDER BY 1 LIMIT 1) UNION ALL"
+            f" SELECT ({first} AND {self._name} > found ORDER BY 1 LIMIT 1)"
+            " FROM names WHERE found IS NOT NULL)"
+        )
+
+    def _ranges(self) -> Iterator[Condition]:
+        """Queries for `due_at, id`, which together hold the page."""
+        states, tag, indexed = self._wanted.states, self._wanted.tag, self._statements.indexed
+        has_state = f"{STATE} IN ({', '.join(map(repr, states))})"
+        for rest in self._rests:
+            where = self.where.also(rest.sql, *rest.parameters)
+            if not self._is_indexed:
+                yield self._first(where.also(has_state))
+            elif tag is not None:
+                of_tag = where.also(f"{indexed('tag')} = {indexed('?')} AND tag = ?", tag, tag)
+                yield self._first(of_tag.also(has_state))
+            else:
+                if "running" in states or "cancelled" in states:
+                    yield self._first(where.also(f"{self._is_leased()} AND {has_state}"))
+                if "failed" in states:
+                    yield self._first_of_each_task(where, f"{self._state} = 'failed'")
+                if "pending" in states:
+                    for state in ("{0} = 'pending'", *_GAPS):
+                        yield self._first_of_each_task(where, state.format(self._state))
+
+    def _is_leased(self) -> str:
+        if self._is_sqlite:
+            return IS_LEASED
+        return f"CASE WHEN {IS_LEASED} THEN visible_at END IS NOT NULL"
+
+    def _first(self, where: Condition) -> Condition:
+        first = f"SELECT due_at, id FROM aiodefer_jobs WHERE {where.sql} {self._soonest}"
+        return Condition(f"SELECT due_at, id FROM ({first}) AS part", where.parameters)
+
+    def _first_of_each_task(self, where: Condition, has_state: str) -> Condition:
+        where = where.also(f"{self._name} = found AND {has_state} AND {_IS_UNLEASED}")
+        rows = f"FROM aiodefer_jobs WHERE {where.sql} {self._soonest}"
+        if self._is_sqlite:
+            joined = f"CROSS JOIN aiodefer_jobs AS job WHERE job.id IN (SELECT id {rows})"
+        else:
+            joined = f"CROSS JOIN LATERAL (SELECT due_at, id {rows}) AS job"
+        return Condition(f"SELECT job.due_at, job.id FROM names {joined}", where.parameters)
