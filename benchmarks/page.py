@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from .harness.cases import Case, Figure, Readings, Row
 from .harness.tables import to_cell, to_markdown
-from .suites import core, durable, scale, triggers
+from .suites import core, durable, limits, scale, triggers
 from .suites.rows import CPU, CPU_PER_CALL, LATENESS, LOOPS, MEDIAN_LATENESS, MEMORY
 
 
@@ -94,6 +94,15 @@ _FEATURES = (
     Line("From 4 threads", core.threads, CPU, _on_loops()),
     Line("Idle listener", core.listener, CPU, _on_loops("listening/{}", "aiodefer")),
 )
+_LIMITS = (
+    Line("CPU per job", limits.groups, CPU, ("aiodefer : aiolimiter", "aiolimiter")),
+    Line(
+        "Memory per waiting job",
+        limits.groups_memory,
+        MEMORY,
+        ("aiodefer : aiolimiter", "aiolimiter"),
+    ),
+)
 _ALTERNATIVES = (
     Line("Batches of 100", core.other_batches, CPU, _LIBRARIES),
     Line("Memory per pending job", core.other_memory, MEMORY, _LIBRARIES),
@@ -156,6 +165,7 @@ TABLES = (
     Table("A plain job", (*LOOPS, "trio"), _COSTS),
     Table("Eager tasks", LOOPS, tuple(_eager_lines())),
     Table("Features", LOOPS, _FEATURES),
+    Table("Limits", ("aiodefer", "By hand"), _LIMITS),
     Table("Alternatives", ("A sleeping task", "aiojobs", "APScheduler"), _ALTERNATIVES),
     Table("Lateness", ("asyncio", "Its baseline", "uvloop", "Its baseline"), _LATENESS),
     Table("Stalls", ("aiodefer", "Baseline"), _STALLS),

@@ -18,7 +18,14 @@ from benchmarks.harness.running import PROJECT, Outcome, run_here
 from benchmarks.harness.tables import to_table
 from benchmarks.suites import CASES
 
-NOT_IN_THE_TEST_GROUP = {"aiojobs", "APScheduler", "PgQueuer", "Procrastinate", "aiodefer-postgres"}
+NOT_IN_THE_TEST_GROUP = {
+    "aiojobs",
+    "aiolimiter",
+    "APScheduler",
+    "PgQueuer",
+    "Procrastinate",
+    "aiodefer-postgres",
+}
 
 TIME = Figure("Time", "ms")
 OURS, THEIRS = Entrant("ours", 10), Entrant("theirs", 10)

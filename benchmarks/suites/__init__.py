@@ -1,9 +1,10 @@
 """Every case, by suite and by name."""
 
-from . import core, durable, scale, structures, triggers
+from . import core, durable, limits, scale, structures, triggers
 
 SUITES = {
     "core": core.CASES,
+    "limits": limits.CASES,
     "triggers": triggers.CASES,
     "scale": scale.CASES + structures.CASES,
     "durable": durable.CASES,

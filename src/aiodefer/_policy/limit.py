@@ -1,9 +1,11 @@
 """How many runs of a group may go at once, and how often one may start."""
 
 import inspect
+from bisect import bisect_left
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from math import inf
+from operator import itemgetter
 from typing import Any
 
 from aiodefer._callbacks import discard
@@ -92,7 +94,7 @@ class Limit:
                 f"It is called with the job's arguments, {show(args)}."
             )
             raise
-        if type(group) is not str and not _can_name_a_group(group):
+        if type(group) not in (str, int) and not _can_name_a_group(group):
             discard(group)
             raise TypeError(
                 f"`by` of Limit({self.name!r}) gave {show(group)}, which cannot name a group; "
@@ -142,12 +144,13 @@ class Budget:
 
     def postpone(self, limit: Limit, admitted_at: float, now: float) -> None:
         """A start that was counted at `admitted_at` has only happened `now`."""
-        if self.window:
-            for bucket in self.starts:
-                if bucket[0] >= admitted_at and bucket[1]:
-                    bucket[1] -= 1
-                    break
-            self._record(limit, now)
+        if not self.window:
+            return
+        starts = self.starts
+        index = bisect_left(starts, admitted_at, key=itemgetter(0))
+        if index < len(starts) and starts[index][1]:
+            starts[index][1] -= 1
+        self._record(limit, now)
 
     def hold(self, until: float) -> None:
         self.held_until = max(self.held_until, until)
@@ -161,8 +164,10 @@ class Budget:
     def _record(self, limit: Limit, now: float) -> None:
         starts = self.starts
         width = (self.window if limit.rate is None else limit.per) / _BUCKETS
-        if starts and now // width <= starts[-1][0] // width:
-            starts[-1] = [max(now, starts[-1][0]), starts[-1][1] + 1]
+        if starts and now // width <= (last := starts[-1])[0] // width:
+            last[1] += 1
+            if now > last[0]:
+                last[0] = now
             return
         while starts and starts[0][0] + self.window <= now:
             del starts[0]
