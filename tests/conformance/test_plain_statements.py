@@ -4,11 +4,12 @@ import itertools
 
 import pytest
 
+from aiodefer import Limit
 from aiodefer._policy.timescales import span, to_micros
 from aiodefer.durable._rules.claims import ClaimResult, Outcome
 from aiodefer.durable._rules.row import Row
 from aiodefer.durable._store import statements
-from aiodefer.durable._store.transactions import Turn, take_turn
+from aiodefer.durable._store.turns import Turn, take_turn
 from aiodefer.durable._store.url import to_store_factory
 
 from ..durable.support import START
@@ -36,6 +37,14 @@ TRAITS = [
     {"slot_at": NOW - 900},
     {"series": "{}"},
     {"due_at": NOW - 900},
+    {"priority": 2, "tag": "t", "trace": "{}"},
+    {"priority": -1},
+    {"name": "b", "limit_group": "1"},
+    {"name": "b", "limit_group": "2", "max_lateness": 0},
+    {"budget": "stale"},
+    {"is_paused": True},
+    {"run_now_at": NOW},
+    {"must_interrupt": True},
     {"state": "running", "token": 1},
     {"state": "cancelled", "token": 1},
 ]
@@ -51,7 +60,7 @@ MISHAPS = [
 
 def new_turn(keeps_history, **changes):
     idle = Turn(0, (), (), (), span(30), ["a", "b"], 0, {}, True, True, span(1), "w", keeps_history)
-    return idle._replace(**changes)
+    return idle._replace(limits={"b": Limit("b", concurrency=50, by=str)}, **changes)
 
 
 def play(db, clock, keeps_history, with_suspect):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from aiodefer.durable._store.transactions import take_turn
+from aiodefer.durable._store.turns import take_turn
 
 from .support import ONE_LOOP, at, recorder
 

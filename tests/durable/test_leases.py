@@ -7,7 +7,7 @@ import pytest
 
 from aiodefer import Every, Retry, current_run
 from aiodefer.durable import DurableScheduler, StoreError
-from aiodefer.durable._store.transactions import take_turn
+from aiodefer.durable._store.turns import take_turn
 
 from .support import ONE_LOOP, elapsed, eventually, recorder
 

@@ -17,6 +17,7 @@ from ._rules.row import Row
 from ._store.base import StoreError
 from ._store.thread import StoreThread
 from ._store.transactions import rebase_series
+from ._store.turns import prepare_waitlists
 from ._store.url import StoreFactory
 from ._tasks import TaskRegistry
 from ._worker.driver import WorkerDriver
@@ -91,6 +92,8 @@ class Lifetime:
             for declaration in self._tasks.declarations:
                 await writer.call(declaration)
             await writer.call(lambda store: rebase_series(store, clock))
+            names = list(self._tasks.by_name)
+            await writer.call(lambda store: prepare_waitlists(store, clock, names))
         if self.is_started() or self._stops != stops:
             return None  # Another task has started it, or stopped it, in the meantime.
         self._started_in = os.getpid()

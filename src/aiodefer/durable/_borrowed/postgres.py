@@ -17,7 +17,7 @@ from aiodefer.durable._rules.requests import Answers, Cancel, Enqueue, InTurn
 from aiodefer.durable._rules.row import Row, row_from_columns
 from aiodefer.durable._store.base import Store
 from aiodefer.durable._store.copies import postgres_insert, postgres_parameters, to_original
-from aiodefer.durable._store.postgres_statements import CHANNEL
+from aiodefer.durable._store.postgres_statements import CHANNEL, ends_of_keys
 from aiodefer.durable._store.statements import to_json
 
 from .base import CallerTransaction, another_database
@@ -111,13 +111,14 @@ class PostgresTransaction(CallerTransaction):
 
     async def _look_up(self, keys: list[str]) -> tuple[list[int], list[Row], list[Entry]]:
         """A new id for each key, and their rows and entries: at one instant, as entries move."""
-        has_key = "left(key, 500) IN (SELECT left(key, 500) FROM wanted)"
+        has_key = "left(key, 500) IN (SELECT left(wanted, 500) FROM keys)"
+        ends = ends_of_keys(f"{self._prefix}aiodefer_jobs", "(SELECT DISTINCT * FROM keys) AS keys")
         [(text,)] = await self._link.execute(
-            f"""WITH wanted (key) AS (SELECT json_array_elements_text({MARK}::text::json))
+            f"""WITH keys (wanted) AS (SELECT json_array_elements_text({MARK}::text::json))
             SELECT json_build_array(
-                ARRAY(SELECT nextval((SELECT {MARK}::text::regclass)) FROM wanted),
+                ARRAY(SELECT nextval((SELECT {MARK}::text::regclass)) FROM keys),
                 ARRAY(SELECT json_build_array({_COLUMNS}) FROM {self._prefix}aiodefer_jobs
-                    WHERE {has_key} AND key IS NOT NULL AND state <> 'failed'),
+                    WHERE id = ANY({ends})),
                 ARRAY(SELECT json_build_array(id, key, request) FROM {self._prefix}aiodefer_outbox
                     WHERE {has_key})
             )::text""",

@@ -4,7 +4,7 @@
        ^                | ^ |  --> failed       no attempt is left, three leases have lapsed,
        +----------------+ +-+                   or the row is damaged or stays unreadable
     a retry, a release,    a renewal; or a lapse,
-    or the next slot       and another claim
+    a snooze, a new slot   and another claim
 
 Each claim raises the row's token. A worker writes only through `_held_row`, which finds nothing
 once the token has moved on: that is the fence.
@@ -15,25 +15,31 @@ see `plain_claims` and `ClaimResult.is_plain`.
 
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import datetime
 from enum import Enum
 from typing import NamedTuple
 
-from aiodefer._policy.timescales import Micros, span
+from aiodefer._policy.snooze import Snooze
+from aiodefer._policy.timescales import Micros, span, to_micros
 
 from .notes import Notes, describe, format_traceback
 from .row import MAX_LAPSES, Row
 from .rowset import RowSet
 from .runs import RunOutcome, RunRow
 from .series import advance, catch_up, release, trigger_of
+from .steering import end_extra_run, is_snoozed
 
 # A row that a worker cannot read may be a newer deploy's, so it is offered again for this long.
 _UNREADABLE_FOR = span(3600)
 _SHORTEST_OFFER, _LONGEST_OFFER = span(1), span(60)
 
+_CUT_SHORT = "it was cancelled in mid-run, and that run was cut short; retry it, or delete it"
+
 
 class Outcome(Enum):
     SUCCEEDED = "it ran to its end"
     FAILED = "it raised or timed out, or its leases keep lapsing"
+    SNOOZED = "it asked to be called again later"
     DAMAGED = "its row holds what no version of aiodefer writes"
     UNREADABLE = "its arguments or its trigger mean nothing to this worker"
     EXPIRED = "it was later than its max_lateness"
@@ -47,6 +53,7 @@ UNFINISHED = (Outcome.RELEASED, Outcome.INTERRUPTED, Outcome.LAPSED)
 _IN_HISTORY: dict[Outcome, RunOutcome] = {
     Outcome.SUCCEEDED: "succeeded",
     Outcome.FAILED: "failed",
+    Outcome.SNOOZED: "snoozed",
     Outcome.DAMAGED: "failed",
     Outcome.UNREADABLE: "failed",
     Outcome.EXPIRED: "expired",
@@ -66,6 +73,7 @@ class ClaimResult(NamedTuple):
     last_error: str | None = None
     traceback: str | None = None
     retry_in: float | None = None
+    snooze: Snooze | None = None
 
     @classmethod
     def of_error(cls, claim: Row, outcome: Outcome, error: Exception) -> "ClaimResult":
@@ -78,6 +86,12 @@ class ClaimResult(NamedTuple):
         is_alone = claim.key is None and claim.series is None
         return self.outcome is Outcome.SUCCEEDED and self.value is None and is_alone
 
+    def is_retried(self, after: Row | None) -> bool:
+        """For a failure, given the row as `settle` has left it."""
+        if after is None or after.state != "pending":
+            return False
+        return after.attempts == self.claim.attempts
+
 
 class NewJob(NamedTuple):
     """A visible one-shot job that has never been claimed: its other columns have their defaults."""
@@ -89,24 +103,40 @@ class NewJob(NamedTuple):
     args: str
     max_lateness: Micros | None
     first_call_at: Micros | None
+    priority: int
+    tag: str | None
+    trace: str | None
+    limit_group: str | None
 
 
-def plain_claims(jobs: list[NewJob], now: Micros, lease: Micros, worker: str) -> list[Row]:
-    """What `claim_rows` would make of them, but for `is_awaited`, which only `settle` reads."""
-    lease_end = now + lease
+def plain_claims(
+    jobs: list[NewJob], now: Micros, lease: Micros, worker: str, budgets: Mapping[int, str | None]
+) -> list[Row]:
+    """What `claim_row` would make of them, but for `is_awaited`, which only `settle` reads."""
+    lease_end, budget_of = now + lease, budgets.get
     return [
         Row._make((
             id, name, key, args, "running", due_at, lease_end, 1, 1, 0, True, None, max_lateness,
             first_call_at, None, None, 0, False, worker, now, False,
-            0, None, None, None, None, False, None, False,
+            priority, tag, trace, group, budget_of(id), False, None, False,
         ))
-        for due_at, id, name, key, args, max_lateness, first_call_at in jobs
+        for due_at, id, name, key, args, max_lateness, first_call_at, priority, tag, trace, group
+        in jobs
     ]  # fmt: skip
 
 
-def first_suspect(visible: list[Row]) -> Row | None:
-    """The first of these rows that a claim would put on its last lease."""
-    return next((row for row in visible if row.lapses_if_claimed == MAX_LAPSES - 1), None)
+def will_be_suspect(row: Row) -> bool:
+    """Whether a claim would put it on its last lease."""
+    return row.lapses_if_claimed == MAX_LAPSES - 1
+
+
+def will_run(row: NewJob | Row, now: Micros) -> bool:
+    """False if its claim will only end it, and so needs no room in its group."""
+    if isinstance(row, NewJob):
+        return row.max_lateness is None or now - row.visible_at <= row.max_lateness
+    if row.is_withdrawn or row.is_damaged or row.lapses_if_claimed >= MAX_LAPSES:
+        return False
+    return row.max_lateness is None or not is_too_late(_about_to_run(row, now), now)
 
 
 def keep_own(rows: RowSet, visible: list[Row], held: Mapping[int, int], lease: Micros) -> list[Row]:
@@ -123,29 +153,48 @@ def keep_own(rows: RowSet, visible: list[Row], held: Mapping[int, int], lease: M
     return others
 
 
-def claim_rows(rows: RowSet, visible: list[Row], lease: Micros, worker: str) -> list[Row]:
-    """Take a lease on each of these rows."""
-    claims: list[Row] = []
-    for row in visible:
-        lapses = row.lapses_if_claimed
-        if row.is_leased:
-            rows.runs.append((RunRow.of(row, "lapsed", rows.now), False))
-        if row.state == "running":
-            row = _note_interruption(row)
-        if row.series is not None:
-            with suppress(Exception):  # The worker will find it unreadable, and say why.
-                row = catch_up(row, trigger_of(row), rows.now)
-        row = row._replace(
-            state="cancelled" if row.state == "cancelled" else "running",
-            visible_at=rows.now + lease,
-            token=row.token + 1,
-            attempts=row.attempts + (lapses < MAX_LAPSES),
-            lapses=lapses,
-            worker=worker,
-            started_at=rows.now,
-        )
-        claims.append(rows.put(row))
-    return claims
+def claim_row(rows: RowSet, row: Row, lease: Micros, worker: str, budget: str | None) -> Row:
+    """Take a lease on it."""
+    lapses = row.lapses_if_claimed
+    if row.is_leased:
+        rows.runs.append((RunRow.of(row, "lapsed", rows.now), False))
+    row = _about_to_run(row, rows.now)
+    claim = row._replace(
+        state="cancelled" if row.state == "cancelled" else "running",
+        visible_at=rows.now + lease,
+        token=row.token + 1,
+        attempts=row.attempts + (lapses < MAX_LAPSES),
+        lapses=lapses,
+        worker=worker,
+        started_at=rows.now,
+        budget=budget,
+    )
+    return rows.put(claim)
+
+
+def set_aside(rows: RowSet, row: Row) -> None:
+    """For a visible row that may not start. If its lease has lapsed, it is pending again."""
+    if row.is_leased:
+        settle(rows, ClaimResult(row, Outcome.LAPSED))
+    else:
+        rows.put(row._replace(visible_at=None))
+
+
+def _about_to_run(row: Row, now: Micros) -> Row:
+    if row.state == "running":
+        row = _note_interruption(row)
+    if row.series is not None and not row.is_extra_run:
+        with suppress(Exception):  # The worker will find it unreadable, and say why.
+            trigger = trigger_of(row)
+            # Like a retry, a snoozed attempt keeps its slot.
+            begun = row._replace(attempts=1) if is_snoozed(row, trigger) else row
+            row = catch_up(begun, trigger, now)._replace(attempts=row.attempts)
+    return row
+
+
+def end_of_snooze(rows: RowSet, snooze: Snooze) -> Micros:
+    delay = snooze.delay
+    return max(rows.now, to_micros(delay)) if isinstance(delay, datetime) else rows.after(delay)
 
 
 def is_too_late(claim: Row, now: Micros) -> bool:
@@ -192,6 +241,10 @@ def _apply(rows: RowSet, row: Row, result: ClaimResult) -> Row:
     outcome = result.outcome
     if outcome in UNFINISHED or outcome is Outcome.UNREADABLE:
         return _put_back(rows, row, result)
+    if row.series is None:
+        row = row._replace(run_now_at=None)  # It has had its attempt.
+    if result.snooze is not None:
+        return _snooze(rows, row, result.snooze)
 
     if not row.is_damaged:  # Its stand-ins must not pass for its own values at the next claim.
         earlier = Notes.of(row).error or None if outcome is Outcome.EXPIRED else None
@@ -208,6 +261,14 @@ def _apply(rows: RowSet, row: Row, result: ClaimResult) -> Row:
     return rows.delete(row)
 
 
+def _snooze(rows: RowSet, row: Row, snooze: Snooze) -> Row:
+    if row.is_withdrawn:
+        return rows.delete(row._replace(state="cancelled"))
+    row = Notes(False, None, Notes.of(row).error).onto(row)
+    row = row._replace(state="pending", slot_at=row.slot, attempts=row.attempts - 1)
+    return rows.put(row._replace(due_at=end_of_snooze(rows, snooze)))
+
+
 def _held_row(rows: RowSet, claim: Row) -> Row | None:
     """The row of `claim` as it is now, unless the claim has been settled or taken over."""
     row = rows.get(claim.id)
@@ -217,8 +278,12 @@ def _held_row(rows: RowSet, claim: Row) -> Row | None:
 def _put_back(rows: RowSet, row: Row, result: ClaimResult) -> Row:
     """For a claim that did not run to an end of its own."""
     if row.is_withdrawn:
-        return rows.delete(row._replace(state="cancelled"))
-    row = release(row)
+        if row.state == "cancelled" or any(each.id > row.id for each in rows.live(row.key)):
+            return rows.delete(row._replace(state="cancelled"))
+        # `cancel` has answered that this run goes on, so the job must not just vanish.
+        return rows.put(row._replace(state="failed", last_error=_CUT_SHORT))
+    if not row.is_extra_run:
+        row = release(row)
     if result.outcome is Outcome.LAPSED:
         return rows.put(_note_interruption(row)._replace(state="pending", lapses=row.lapses + 1))
     row = row._replace(state="pending", attempts=row.attempts - (row.lapses < MAX_LAPSES))
@@ -245,6 +310,8 @@ def _offer_again(rows: RowSet, row: Row, error: str) -> Row:
 
 def _end_slot(rows: RowSet, row: Row, *, ran: bool) -> Row:
     try:
+        if row.is_extra_run:
+            return rows.put_or_forget(end_extra_run(row, trigger_of(row), rows.now))
         return rows.put_or_forget(advance(row, trigger_of(row), rows.now, ran=ran))
     except Exception as error:  # It would fail the whole turn, and every turn after it.
         rows.warn(row, f"has failed, because its next slot cannot be found: {describe(error)}")

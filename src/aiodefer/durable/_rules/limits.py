@@ -11,7 +11,6 @@ hint, and may come too soon: so a parked row can be changed or deleted without a
 
 import hashlib
 import json
-from collections.abc import Collection
 from copy import deepcopy
 from functools import lru_cache
 from math import inf
@@ -109,7 +108,7 @@ class SharedBudget:
         self, row: BudgetRow, running: int, first_lapse: Micros | None, now: Micros
     ) -> None:
         # The waitlists of tasks that only other workers serve.
-        self.rivals: Collection[Waitlist] = ()
+        self.rivals: list[Waitlist] = []
         self.has_started = False
         self._digest = row.digest
         self._now = now

@@ -218,6 +218,9 @@ class StoredJob:
     priority: int = 0
     paused: bool = False
 
+    def _subject(self) -> Subject:
+        return Subject(self.name, self.key, self.id, self.attempts or None)
+
     @classmethod
     def _from_row(cls, row: Row, args: tuple[Any, ...]) -> "StoredJob":
         state = JobState("expired" if row.state == "finished" else row.state)

@@ -14,6 +14,7 @@ from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.runs import RunPosition, RunRow
 
 from .base import Store
+from .budgets import forget_idle_budgets
 from .statements import MAX_INTEGER, RUN_COLUMNS, Statements
 
 MAX_RUNS_OF_A_TASK = 100_000
@@ -104,7 +105,7 @@ def live_ids(store: Store, ids: Collection[int]) -> set[int]:
 
 
 class Pruning:
-    """One pass over the history, in transactions so short that no turn waits long behind one.
+    """One pass over idle budgets and the history, in transactions that no turn waits long for.
 
     Workers need not agree on who prunes: they delete in one order, so one waits for the other.
 
@@ -118,6 +119,7 @@ class Pruning:
     ) -> None:
         self._old = None if history is None else (now - history, -MAX_INTEGER, 0)
         self._names = names
+        self._idle_before = now if names is None else None
         # Each is some runs, and the last position to delete: None for whichever caps their number.
         self._ranges: deque[tuple[Condition, RunPosition | None]] = deque()
         self._ranges.append((_UNLISTED, (now - UNLISTED_FOR, -MAX_INTEGER, 0)))
@@ -126,6 +128,11 @@ class Pruning:
 
     def step(self, store: Store) -> bool:
         """Whether there is more to do. If it raises, this pass cannot go on."""
+        if self._idle_before is not None:
+            with store.transaction() as statements:
+                if not forget_idle_budgets(statements, self._idle_before, _PRUNING_BATCH):
+                    self._idle_before = None
+            return True
         with store.transaction() as statements:
             pause_at = time.monotonic() + _PRUNING_STEP
             if (old := self._old) is not None:

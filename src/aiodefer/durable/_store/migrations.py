@@ -9,6 +9,7 @@ from .layout import Column, Index, Layout, Table
 # Queries repeat these exactly. They keep PostgreSQL's planner off `aiodefer_jobs_visible`.
 _WAITING = "(CASE WHEN state NOT IN ('running', 'cancelled') THEN visible_at END)"
 _LEASED = "(CASE WHEN state IN ('running', 'cancelled') THEN visible_at END)"
+_PRIORITY = "nullif(priority, 0)"
 
 SQLITE = Layout(
     first_release=[
@@ -74,11 +75,23 @@ SQLITE = Layout(
             "aiodefer_budgets",
             """(
     digest TEXT PRIMARY KEY,
-    limit_name TEXT NOT NULL,
-    limit_group TEXT,
     starts TEXT NOT NULL,
+    per INTEGER NOT NULL,
     held_until INTEGER,
     idle_at INTEGER NOT NULL
+)""",
+        ),
+        Table(
+            "aiodefer_waitlists",
+            """(
+    digest TEXT PRIMARY KEY,
+    budget TEXT NOT NULL,
+    task TEXT NOT NULL,
+    limit_group TEXT,
+    visible_at INTEGER NOT NULL,
+    priority INTEGER NOT NULL,
+    due_at INTEGER NOT NULL,
+    job_id INTEGER NOT NULL
 )""",
         ),
         Table(
@@ -117,8 +130,12 @@ SQLITE = Layout(
             " WHERE visible_at IS NOT NULL AND state NOT IN ('running', 'cancelled')",
         ),
         Index("aiodefer_jobs_leased", "(visible_at) WHERE state IN ('running', 'cancelled')"),
-        Index("aiodefer_jobs_listed", "(name, state, due_at) WHERE state IN ('pending', 'failed')"),
+        Index(
+            "aiodefer_jobs_listed",
+            "(name, state, due_at) WHERE state NOT IN ('running', 'cancelled')",
+        ),
         Index("aiodefer_jobs_tag", "(tag, due_at) WHERE tag IS NOT NULL"),
+        Index("aiodefer_jobs_priority", f"({_PRIORITY}) WHERE {_PRIORITY} IS NOT NULL"),
         Index("aiodefer_jobs_series", "(slot_at) WHERE series IS NOT NULL"),
         Index(
             "aiodefer_jobs_budget",
@@ -132,6 +149,8 @@ SQLITE = Layout(
         ),
         Index("aiodefer_runs_unlisted", "(ended_at) WHERE NOT is_listed"),
         Index("aiodefer_budgets_idle", "(idle_at)"),
+        Index("aiodefer_waitlists_budget", "(budget)"),
+        Index("aiodefer_waitlists_task", "(task, visible_at)"),
     ],
 )
 
@@ -213,11 +232,23 @@ WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000)"""
             "aiodefer_budgets",
             """(
     digest text COLLATE "C" PRIMARY KEY,
-    limit_name text NOT NULL,
-    limit_group text,
     starts text NOT NULL,
+    per bigint NOT NULL,
     held_until bigint,
     idle_at bigint NOT NULL
+)""",
+        ),
+        Table(
+            "aiodefer_waitlists",
+            """(
+    digest text COLLATE "C" PRIMARY KEY,
+    budget text COLLATE "C" NOT NULL,
+    task text COLLATE "C" NOT NULL,
+    limit_group text,
+    visible_at bigint NOT NULL,
+    priority smallint NOT NULL,
+    due_at bigint NOT NULL,
+    job_id bigint NOT NULL
 )""",
         ),
         Table(
@@ -259,13 +290,14 @@ WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000)"""
         Index(
             "aiodefer_jobs_listed",
             '((left(name, 500) COLLATE "C"), (state COLLATE "C"), due_at, id)'
-            " WHERE state IN ('pending', 'failed')",
+            " WHERE state NOT IN ('running', 'cancelled')",
         ),
         Index("aiodefer_jobs_tag", "(left(tag, 500), due_at, id) WHERE tag IS NOT NULL"),
         Index(
             "aiodefer_jobs_key_order",
             "(left(key, 500), id) WHERE key IS NOT NULL AND state <> 'failed'",
         ),
+        Index("aiodefer_jobs_priority", f"({_PRIORITY}) WHERE {_PRIORITY} IS NOT NULL"),
         Index("aiodefer_jobs_series", "(slot_at) WHERE series IS NOT NULL"),
         Index(
             "aiodefer_jobs_budget",
@@ -283,5 +315,7 @@ WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000)"""
         ),
         Index("aiodefer_runs_unlisted", "(ended_at) WHERE NOT is_listed"),
         Index("aiodefer_budgets_idle", "(idle_at)"),
+        Index("aiodefer_waitlists_budget", "(budget)"),
+        Index("aiodefer_waitlists_task", "(task, visible_at)"),
     ],
 )

@@ -1,12 +1,15 @@
 """PostgreSQL's SQL."""
 
+import json
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from aiodefer._policy.timescales import Micros
 from aiodefer.durable._rules.claims import ClaimResult
+from aiodefer.durable._rules.limits import BudgetRow
 from aiodefer.durable._rules.row import Row, RowState, row_from_columns
+from aiodefer.durable._rules.rowset import FIRST_OF_KEY, LAST_OF_KEY
 from aiodefer.durable._rules.runs import RunRow
 
 from .statements import (
@@ -18,6 +21,7 @@ from .statements import (
     RUN_COLUMNS,
     STATE,
     Statements,
+    on_conflict_replace,
     on_conflict_update,
     to_json,
 )
@@ -40,12 +44,37 @@ _IDS_OF_KEYS = """ARRAY(
         OFFSET 0
     ) AS found)"""
 _BY_IDS_AND_KEYS = f"id = ANY({_NUMBERS} || {_IDS_OF_KEYS}) ORDER BY id"
+_ENDS = FIRST_OF_KEY + LAST_OF_KEY
+_INDEXED_BYTES = 500
+
+
+def ends_of_keys(table: str, keys: str) -> str:
+    """SQL for an array of the ids at the ends of each key. `keys` gives them, as `wanted`.
+
+    A bound on one side only leaves the planner no index but the one that has a key's rows in order.
+    That index cannot tell long keys apart, so they are read whole.
+    """
+    unfailed = f"SELECT id FROM {table} WHERE key IS NOT NULL AND state <> 'failed' AND"
+    of_key = f"{unfailed} left(key, 500) = left(wanted, 500) AND key = wanted"
+    return f"""ARRAY(SELECT unnest(CASE
+            WHEN cardinality(few) <= {_ENDS} THEN few
+            WHEN octet_length(wanted) >= {_INDEXED_BYTES} THEN ARRAY({of_key})
+            ELSE ARRAY({unfailed} left(key, 500) >= wanted
+                    ORDER BY left(key, 500), id LIMIT {FIRST_OF_KEY})
+                || ARRAY({unfailed} left(key, 500) <= wanted
+                    ORDER BY left(key, 500) DESC, id DESC LIMIT {LAST_OF_KEY})
+        END) FROM {keys},
+        LATERAL (SELECT ARRAY({of_key} LIMIT {_ENDS + 1}) AS few OFFSET 0) AS probe)"""
+
+
+_ENDS_OF_KEYS = ends_of_keys("aiodefer_jobs", "json_array_elements_text(%s::json) AS wanted")
 
 # The expressions of two indexes. No other index can serve them, whatever the statistics say.
 _WAITS_UNTIL = "CASE WHEN state NOT IN ('running', 'cancelled') THEN visible_at END"
 _LEASED_UNTIL = f"CASE WHEN {IS_LEASED} THEN visible_at END"
-_DUE = f"""priority = 0 AND {_WAITS_UNTIL} <= %s::bigint AND (%s OR NOT {IS_SUSPECT})
+_BY_THEN = f"""{_WAITS_UNTIL} <= %s::bigint AND (%s OR NOT {IS_SUSPECT})
     ORDER BY {_WAITS_UNTIL}, id"""
+_DUE = f"priority = %s::smallint AND {_BY_THEN}"
 _OF_TASK = 'FROM aiodefer_jobs WHERE left(name, 500) COLLATE "C" = left({0}, 500) AND name = {0}'
 _WAITING = f"{_OF_TASK.format('task')} AND {_DUE}"
 _LAPSED = f"""{_LEASED_UNTIL} <= %s::bigint AND (%s OR NOT {IS_SUSPECT})
@@ -63,8 +92,16 @@ _LOCK_OF_TASKS = f"""SELECT due.* FROM (
     ) AS shares,
     LATERAL (SELECT {IS_NEW}, {NEW_COLUMNS} {_WAITING} LIMIT share FOR UPDATE SKIP LOCKED) AS due"""
 _NEXT_VISIBLE = f"""SELECT least(
-    (SELECT min(visible_at) FROM {_TASKS}, LATERAL (SELECT visible_at {_WAITING} LIMIT 1) AS due),
+    (SELECT min(visible_at) FROM {_TASKS}, unnest(%s::smallint[]) AS level, LATERAL (
+        SELECT visible_at {_OF_TASK.format("task")} AND priority = level AND {_BY_THEN} LIMIT 1
+    ) AS due),
     (SELECT visible_at FROM aiodefer_jobs WHERE {_LAPSED} LIMIT 1))"""
+_PARKED_ORDER = 'state COLLATE "C", priority DESC, due_at, id'
+_FIRST_PARKED = f"""SELECT parked.* FROM json_array_elements_text(%s::json) AS waitlist, LATERAL (
+        SELECT priority, due_at, id, budget FROM aiodefer_jobs
+        WHERE budget = waitlist AND state || '' = 'pending' AND visible_at IS NULL
+        AND (%s OR NOT {IS_SUSPECT}) ORDER BY {_PARKED_ORDER} LIMIT %s::bigint
+    ) AS parked ORDER BY 1 DESC, 2, 3 LIMIT %s::bigint"""
 # With no join, the primary key gives the rows in order of id, which is the order of all locks.
 _END_PLAIN = f"""WITH ended AS (
         DELETE FROM aiodefer_jobs WHERE id = ANY(%s::bigint[]) AND {IS_LEASED}
@@ -82,6 +119,11 @@ def _to_array(numbers: Collection[int]) -> str:
 
 
 class PostgresStatements(Statements):
+    now_sql = "(extract(epoch FROM clock_timestamp()) * 1e6)::bigint"
+    in_texts = f"= ANY({_TEXTS})".replace("%s", "?")
+    in_numbers = f"= ANY({_NUMBERS})".replace("%s", "?")
+    parked_order = _PARKED_ORDER
+
     def query(self, sql: str, *parameters: object) -> list[Any]:
         return self._execute(sql.replace("?", "%s"), *parameters)
 
@@ -92,9 +134,8 @@ class PostgresStatements(Statements):
         # The planner has no statistics on those prefixes, and would sort a whole task for a page.
         self._execute("SET LOCAL enable_sort = off")
 
-    def now(self) -> Micros:
-        [(now,)] = self._execute("SELECT (extract(epoch FROM clock_timestamp()) * 1e6)::bigint")
-        return int(now)
+    def in_unlocked(self, select: str) -> str:
+        return f" = ANY(ARRAY({select} FOR UPDATE SKIP LOCKED))"
 
     def reserve_ids(self, count: int) -> Sequence[int]:
         ids = self._execute(
@@ -102,7 +143,14 @@ class PostgresStatements(Statements):
         )
         return sorted(id for (id,) in ids)
 
-    def lock(self, ids: Collection[int], keys: Collection[str], *, args: bool = True) -> list[Row]:
+    def lock(
+        self,
+        ids: Collection[int],
+        keys: Collection[str],
+        *,
+        whole_keys: Collection[str] | None = None,
+        args: bool = True,
+    ) -> list[Row]:
         if keys:
             # A statement of its own, so that the next one sees what the last holder committed.
             self._execute(
@@ -113,8 +161,15 @@ class PostgresStatements(Statements):
             )
         elif not ids:
             return []
+        whole = keys if whole_keys is None else whole_keys
+        wanted: dict[str, Collection[object]] = {
+            _NUMBERS: ids,
+            _IDS_OF_KEYS: whole,
+            _ENDS_OF_KEYS: [key for key in keys if key not in whole],
+        }
+        arrays = {sql: to_json(values) for sql, values in wanted.items() if values}
         return self._select(
-            f"{_BY_IDS_AND_KEYS} FOR UPDATE", to_json(ids), to_json(keys), args=args
+            f"id = ANY({' || '.join(arrays)}) ORDER BY id FOR UPDATE", *arrays.values(), args=args
         )
 
     def end_plain(self, results: Sequence[ClaimResult], now: Micros, *, listed: bool) -> set[int]:
@@ -125,9 +180,9 @@ class PostgresStatements(Statements):
         return set(held)
 
     def _lock_waiting(
-        self, names: Collection[str], now: Micros, limit: int, *, suspects: bool
+        self, names: Collection[str], priority: int, now: Micros, limit: int, *, suspects: bool
     ) -> list[Any]:
-        due = now, suspects
+        due = priority, now, suspects
         if len(names) == 1:
             return self._execute(_LOCK_OF_ONE_TASK, *names, *names, *due, limit)
         return self._execute(_LOCK_OF_TASKS, to_json(names), *due, limit, limit, *due)
@@ -140,19 +195,67 @@ class PostgresStatements(Statements):
             *(now, suspects, to_json(names), limit),
         )
 
-    def claim_plain(self, ids: Collection[int], now: Micros, lease: Micros, worker: str) -> None:
+    def claim_plain(
+        self,
+        ids: Collection[int],
+        now: Micros,
+        lease: Micros,
+        worker: str,
+        budgets: Mapping[int, str | None],
+    ) -> None:
         self._execute(
-            "UPDATE aiodefer_jobs SET state = 'running', token = 1, attempts = 1,"
-            " visible_at = %s, started_at = %s, worker = %s WHERE id = ANY(%s::bigint[])",
-            *(now + lease, now, worker, _to_array(ids)),
+            "UPDATE aiodefer_jobs SET state = 'running', token = 1, attempts = 1, visible_at = %s,"
+            " started_at = %s, worker = %s, budget = %s::jsonb ->> id::text"
+            " WHERE id = ANY(%s::bigint[])",
+            *(now + lease, now, worker, json.dumps(budgets) if budgets else None, _to_array(ids)),
         )
 
     def next_visible(
-        self, names: Collection[str], horizon: Micros, *, suspects: bool
+        self, names: Collection[str], priorities: Sequence[int], horizon: Micros, *, suspects: bool
     ) -> Micros | None:
-        tasks = to_json(names)
-        found = self._execute(_NEXT_VISIBLE, tasks, horizon, suspects, horizon, suspects, tasks)
+        tasks, due = to_json(names), (horizon, suspects)
+        found = self._execute(_NEXT_VISIBLE, tasks, _to_array(priorities), *due, *due, tasks)
         return found[0][0] if found else None
+
+    def lock_budgets(self, digests: Sequence[str]) -> list[BudgetRow]:
+        found = self._execute(
+            "INSERT INTO aiodefer_budgets (digest, starts, per, idle_at)"
+            " SELECT json_array_elements_text(%s::json), '[]', 0, 0 ON CONFLICT (digest)"
+            f" DO UPDATE SET per = aiodefer_budgets.per RETURNING {', '.join(BudgetRow._fields)}",
+            to_json(digests),
+        )
+        return list(map(BudgetRow._make, found))
+
+    def peek_waiting(
+        self, name: str, priority: int, now: Micros, limit: int
+    ) -> list[tuple[int, str | None]]:
+        return self._execute(
+            f"SELECT id, limit_group {_OF_TASK.format('%s::text')} AND {_DUE} LIMIT %s::bigint",
+            *(name, name, priority, now, True, limit),
+        )
+
+    def park(self, waitlists: Mapping[int, str], now: Micros) -> None:
+        still_due = """SELECT id FROM aiodefer_jobs
+            WHERE id = ANY(%s::bigint[]) AND state || '' = 'pending' AND visible_at + 0 <= %s"""
+        self._execute(
+            "UPDATE aiodefer_jobs SET visible_at = NULL, budget = %s::jsonb ->> id::text"
+            f" WHERE id {self.in_unlocked(still_due)}",
+            *(json.dumps(waitlists), _to_array(waitlists), now),
+        )
+
+    def first_parked(
+        self, waitlists: Collection[str], each: int, limit: int, *, suspects: bool
+    ) -> list[Any]:
+        return self._execute(_FIRST_PARKED, to_json(waitlists), suspects, each, limit)
+
+    def upsert(self, table: str, columns: Sequence[str], rows: Collection[Sequence[Any]]) -> None:
+        listed = ", ".join(columns)
+        self._execute(
+            f"INSERT INTO {table} ({listed}) SELECT {listed}"
+            f" FROM json_populate_recordset(NULL::{table}, %s::json)"
+            f" {on_conflict_replace(columns)}",
+            to_json([dict(zip(columns, row, strict=True)) for row in rows]),
+        )
 
     def write(self, rows: Collection[Row], deleted: Collection[int]) -> None:
         if deleted:

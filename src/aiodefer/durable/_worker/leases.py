@@ -8,14 +8,15 @@ lease, starts apart from all others. Claims pause before it and after it until t
 each run has ended, or has lasted a whole lease. That bound keeps a long run from idling the worker.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from math import inf
 
+from aiodefer._policy.limit import Limit
 from aiodefer._policy.timescales import Micros, span
 from aiodefer.durable._rules.claims import ClaimResult
 from aiodefer.durable._rules.requests import Declare
 from aiodefer.durable._rules.row import Row
-from aiodefer.durable._store.transactions import Turn, TurnReply
+from aiodefer.durable._rules.turn import Turn, TurnReply
 
 # Shares of a lease. Between them is the time for renewals to fail and be tried again, and after
 # them the time for an interrupted run to clean up.
@@ -40,6 +41,9 @@ class Lease:
         self.is_lost = False  # Another worker has the job.
         self.is_void = False  # Its store has been replaced, so its result must reach no row.
         self.was_neglected = False  # The worker stalled, and never asked to renew it.
+        # Its run is timed only for a listener.
+        self.began_at: float | None = None
+        self.duration = 0.0
 
 
 class LeaseTable:
@@ -62,6 +66,7 @@ class LeaseTable:
         self._worker = worker
         self._keeps_history = keeps_history
         self._must_declare = False
+        self._must_watch = False
         self._look_at = -inf  # When there may be something to claim.
         self._anchor: tuple[Micros, float] | None = None  # One moment, on both clocks.
         self._renewing: list[Lease] = []
@@ -72,6 +77,10 @@ class LeaseTable:
 
     def look_now(self) -> None:
         self._look_at = -inf
+
+    def watch_now(self) -> None:
+        """Ask whether any of its runs has been cancelled with `interrupt`."""
+        self._must_watch = bool(self.leases)
 
     def expect(self, visible_at: Micros) -> None:
         """A job becomes claimable at this time of the database's."""
@@ -94,7 +103,7 @@ class LeaseTable:
         return unrecorded
 
     def next_turn_at(self) -> float:
-        if self.results or (self._must_declare and self.is_claiming):
+        if self.results or self._must_watch or (self._must_declare and self.is_claiming):
             return -inf
         look_at = max(self._look_at, self._resume_at()) if self._room() else inf
         return min(self._next_renewal_at(), look_at)
@@ -118,12 +127,20 @@ class LeaseTable:
             lease.is_given_up = True
         return ending
 
-    def begin_turn(self, now: float, names: Collection[str], series: Sequence[Declare]) -> Turn:
+    def begin_turn(
+        self,
+        now: float,
+        names: Collection[str],
+        limits: Mapping[str, Limit],
+        series: Sequence[Declare],
+    ) -> Turn:
         # All are renewed together, so that a worker needs three renewals a lease, not three a job.
         is_renewal_due = self._next_renewal_at() <= now
         self._renewing = [lease for lease in self.leases if is_renewal_due and not lease.is_lost]
         if room := (self._room() if self._resume_at() <= now else 0):
             self._look_at = inf  # The reply will say, and so will any news from here on.
+        held = {lease.claim.id: lease.claim.token for lease in self.leases if not lease.is_lost}
+        must_watch, self._must_watch = self._must_watch, False
         return Turn(
             replacements=self._replacements,
             declarations=tuple(series) if self._must_declare else (),
@@ -132,7 +149,7 @@ class LeaseTable:
             lease=span(self._lease),
             names=names,
             room=room,
-            held={lease.claim.id: lease.claim.token for lease in self.leases if not lease.is_lost},
+            held=held,
             suspects=not (
                 self._took_suspect_last or any(lease.claim.is_suspect for lease in self.leases)
             ),
@@ -141,6 +158,8 @@ class LeaseTable:
             worker=self._worker,
             keeps_history=self._keeps_history,
             seeks_lapses=self._seek_lapses_at <= now,
+            limits=limits,
+            watched=held if must_watch else (),
         )
 
     def end_turn(self, turn: Turn, reply: TurnReply) -> tuple[list[Lease], list[Lease]]:
@@ -157,7 +176,8 @@ class LeaseTable:
                 lease.is_lost = lease.is_given_up = True
                 lost.append(lease)
 
-        if len(reply.claims) == turn.room or reply.has_met_suspect or self._took_suspect_last:
+        has_more = len(reply.claims) == turn.room or reply.has_moved_on
+        if has_more or reply.has_met_suspect or self._took_suspect_last:
             self.look_now()
         elif reply.next_visible is not None:
             is_passed_over = reply.next_visible <= reply.now

@@ -7,8 +7,10 @@ from typing import Any
 from aiodefer._callbacks import contain, is_fatal
 from aiodefer._errors import JobCancelledError
 from aiodefer._loop.attempts import AttemptResult, Ending
+from aiodefer._options import KeptDetails
 from aiodefer._policy.retry import wait_before_retry
-from aiodefer._policy.timescales import Micros
+from aiodefer._policy.snooze import Snooze
+from aiodefer._policy.timescales import Micros, to_datetime
 from aiodefer.durable._rules.claims import ClaimResult, Outcome, is_too_late
 from aiodefer.durable._rules.notes import describe
 from aiodefer.durable._rules.row import DAMAGED, MAX_LAPSES, Row
@@ -48,6 +50,12 @@ def admit(
     return ClaimResult(claim, Outcome.EXPIRED) if is_too_late(claim, now) else (task, args)
 
 
+def details_of(claim: Row) -> KeptDetails:
+    """For a claim that was admitted."""
+    trigger = None if claim.series is None else trigger_of(claim)
+    return KeptDetails(to_datetime(claim.slot_of_run), trigger, claim.tag, claim.trace)
+
+
 def judge(
     lease: Lease, task: RegisteredTask, result: AttemptResult, ended_at: Micros | None
 ) -> ClaimResult:
@@ -72,6 +80,8 @@ def _judge_trouble(lease: Lease, task: RegisteredTask, result: AttemptResult) ->
     claim, (ending, _, error) = lease.claim, result
     if ending is Ending.NEVER_BEGAN:
         return ClaimResult(claim, Outcome.RELEASED)
+    if isinstance(error, Snooze) and ending is Ending.SNOOZED:
+        return ClaimResult(claim, Outcome.SNOOZED, snooze=error)
     if ending is Ending.EXITED:
         return ClaimResult(claim, Outcome.LAPSED)  # Ctrl-C lands in whichever task is running.
     if ending is Ending.INTERRUPTED:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from logging import ERROR, INFO, WARNING
+from logging import DEBUG, ERROR, INFO, WARNING
 from typing import TypeAlias
 
 from aiodefer._log import logger
@@ -19,6 +19,8 @@ from aiodefer.durable._tasks import TaskRegistry
 from .waiters import ResultWaiters
 
 OnStoredError: TypeAlias = Callable[[StoredJob, Exception], object]
+
+_UNRUN = (*UNFINISHED, Outcome.UNREADABLE)
 
 
 class ResultReporter:
@@ -50,12 +52,16 @@ class ResultReporter:
             log(WARNING, claim, text)
         elif row.state == "cancelled" and (error is None or outcome is Outcome.UNREADABLE):
             log(INFO, claim, "was withdrawn before its run could end, and will not run again")
+        elif row.state == "failed" and row.is_withdrawn and outcome in _UNRUN:
+            log(WARNING, claim, f"is kept as failed: {row.last_error}")
+        elif outcome is Outcome.SNOOZED:
+            log(DEBUG, claim, "has snoozed")
         elif error is None:
             log(INFO, claim, "was released, and will run again")
         elif outcome is Outcome.UNREADABLE and row.state == "pending":
             text = "cannot be read by this worker, and is left to a newer one for up to an hour"
             log(WARNING, claim, f"{text}: {result.last_error!r}")
-        elif row.state == "pending" and row.attempts == claim.attempts:
+        elif result.is_retried(row):
             log(INFO, claim, f"will be retried after {result.last_error!r}")
         else:
             self._report_failure(result, row, error, runner)

@@ -14,22 +14,25 @@ from dataclasses import dataclass
 from functools import partial
 from logging import DEBUG, ERROR, WARNING
 from math import inf
-from typing import Any
 
 from aiodefer._checks import MAX_SECONDS
 from aiodefer._clock import Clock, VirtualClock, to_clock
 from aiodefer._log import logger
 from aiodefer._loop.attempts import AttemptRunner, KeptAttempt
+from aiodefer._loop.middleware import Middleware
 from aiodefer._policy.timescales import Micros, to_datetime
 from aiodefer.durable._rules.claims import ClaimResult, Outcome
 from aiodefer.durable._rules.row import Row, to_storable
+from aiodefer.durable._rules.rowset import WAKE_ALL
+from aiodefer.durable._rules.turn import StoreReplaced, Turn, TurnReply
 from aiodefer.durable._store.base import StoreError
 from aiodefer.durable._store.thread import Call, StoreThread
-from aiodefer.durable._store.transactions import StoreReplaced, Turn, TurnReply, take_turn
+from aiodefer.durable._store.turns import take_turn
 from aiodefer.durable._tasks import TaskRegistry
 
+from .announcer import Announcer
 from .leases import Lease, LeaseTable
-from .outcomes import admit, judge
+from .outcomes import admit, details_of, judge
 from .peers import tell_peers
 from .pruner import Pruner
 from .reports import DisplacedSlots, ResultReporter, log, report_ignored
@@ -48,7 +51,7 @@ class WorkerSettings:
     clock: Clock | None
     history: float | None
     queues: frozenset[str] | None = None
-    middleware: tuple[Any, ...] = ()
+    middleware: tuple[Middleware, ...] = ()
 
 
 class Worker:
@@ -67,7 +70,9 @@ class Worker:
         replacements: int,
     ) -> None:
         self.id = to_storable(f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(3)}")
-        self.runner = AttemptRunner(to_clock(settings.clock), lambda: self.until_recorded())
+        self.runner = AttemptRunner(
+            to_clock(settings.clock), lambda: self.until_recorded(), settings.middleware
+        )
         # Its driver sets these two.
         self.until_recorded: Callable[[], Awaitable[None]]
         self.wake: Callable[[], None] = lambda: None
@@ -91,6 +96,7 @@ class Worker:
         self._calls: dict[Lease, KeptAttempt] = {}
         self._ended: deque[Lease] = deque()
         self._displaced = DisplacedSlots()
+        self._announcer = Announcer(reporter.events, tasks)
         self._news: deque[Micros] = deque()
         self._in_flight: tuple[Turn, Call[TurnReply | StoreReplaced]] | None = None
         self._is_stepping = False
@@ -98,7 +104,7 @@ class Worker:
         self._failures = 0
         self._tries_left = _LAST_TRIES
         # On the real clock whatever `clock` is: other processes and outages do not follow it.
-        self._poll_at = -inf
+        self._poll_at = self._watch_at = -inf
 
     def hear(self, visible_at: Micros) -> None:
         """A job becomes claimable at this time."""
@@ -106,7 +112,7 @@ class Worker:
         self.wake()
 
     def poke(self) -> None:
-        self.hear(0)
+        self.hear(WAKE_ALL)
 
     def running(self) -> list[Row]:
         """The claims whose task has not yet returned."""
@@ -151,12 +157,16 @@ class Worker:
             if self._in_flight is None:
                 self._consider_a_turn(now)
             until_pruning = self._pruner.step(self._table.is_claiming and not self._failures)
+            self._announcer.deliver()
         except BaseException:
             self._recover()
             raise
         finally:
             self._is_stepping = False
-        until_poll = self._poll_at - time.monotonic() if self._in_flight is None else inf
+        poll_at = self._poll_at
+        if self._table.leases and not self._failures:
+            poll_at = min(poll_at, self._watch_at)
+        until_poll = poll_at - time.monotonic() if self._in_flight is None else inf
         if self._is_virtual:
             return min(until_poll, until_pruning)
         return min(until_poll, until_pruning, self.next_deadline() - self._monotonic())
@@ -177,10 +187,21 @@ class Worker:
             self._poll_at = time.monotonic() + self._settings.poll_interval
         # News comes by way of the store, so it is a sign that an outage is over.
         may_try = is_poll_due or bool(self._news) or not self._failures
+        # Claims put the poll off, but they do not ask about the jobs that are running.
+        must_watch = is_poll_due or self._watch_at <= time.monotonic()
         while self._news:
-            table.expect(self._news.popleft())
+            table.expect(visible_at := self._news.popleft())
+            must_watch |= visible_at == WAKE_ALL
+        if must_watch:
+            table.watch_now()
+            self._watch_at = time.monotonic() + self._settings.poll_interval
         if may_try and table.next_turn_at() <= now:
-            turn = table.begin_turn(now, list(self._tasks.by_name), self._tasks.declarations)
+            queues = self._settings.queues
+            tasks = list(self._tasks.by_name.values())
+            tasks = [task for task in tasks if queues is None or task.queue in queues]
+            limits = {task.name: task.limit for task in tasks if task.limit is not None}
+            names = [task.name for task in tasks]
+            turn = table.begin_turn(now, names, limits, self._tasks.declarations)
             work = partial(take_turn, clock=self._settings.clock, turn=turn)
             call = Call(work, lambda: self.wake())
             self._thread.submit(call, urgent=True)
@@ -205,6 +226,10 @@ class Worker:
         gained, lost = self._table.end_turn(turn, reply)
         for lease in lost:
             self._interrupt(lease, "another worker has taken it over")
+        if reply.to_interrupt:
+            for lease, attempt in list(self._calls.items()):
+                if lease.claim.id in reply.to_interrupt and not lease.is_void:
+                    attempt.interrupt()
         for claim, is_renewed in zip(turn.renewals, reply.renewed, strict=True):
             if is_renewed:
                 self._displaced.note_running(claim, reply.now)
@@ -215,6 +240,7 @@ class Worker:
                 self._reporter.report(result, row, reply.now, self.runner)
             except Exception as error:
                 log(ERROR, result.claim, f"ended as {result.outcome.name}, unreported", error)
+        self._announcer.note_recorded(turn.results, reply.settled)
         self._reporter.waiters.notify(result.claim.id for result in turn.results)
         self._pruner.note_turn([r.claim.name for r in turn.results], reply.after_now, reply.now)
         self._begin_runs(gained, reply.now)
@@ -279,13 +305,19 @@ class Worker:
         if isinstance(admitted, ClaimResult):
             return admitted
         task, args = admitted
-        call = KeptAttempt(claim.subject, partial(self._holds, lease), partial(self._on_end, lease))
-        if not self.runner.start(
-            call, task.function, args, task.timeout, to_datetime(claim.due_at)
-        ):
+        call = KeptAttempt(
+            *(claim.subject, partial(self._holds, lease), partial(self._on_end, lease)),
+            partial(details_of, claim),
+        )
+        due_at, is_heard = to_datetime(claim.due_at), bool(self._reporter.events.listeners)
+        if is_heard:
+            lease.began_at = self._monotonic()
+        if not self.runner.start(call, task.function, args, task.timeout, due_at, is_heard):
             self.stop_claiming()
             return ClaimResult(claim, Outcome.RELEASED)
         self._calls[lease] = call
+        if call.run is not None:
+            self._announcer.note_start(claim, call.run)
         return None
 
     def _holds(self, lease: Lease) -> bool:
@@ -293,12 +325,16 @@ class Worker:
         return self._table.is_safe(lease, self._monotonic())
 
     def _on_end(self, lease: Lease) -> None:
+        if lease.began_at is not None:
+            lease.duration = self._monotonic() - lease.began_at
         self._ended.append(lease)
         self.wake()
 
     def _end_run(self, lease: Lease, ended_at: Micros | None) -> None:
         if (call := self._calls.pop(lease, None)) is None:
             return  # An exit fell between its start and its entry here, and it has lapsed.
+        if call.run is not None and not lease.is_void:
+            self._announcer.note_end(lease.claim, call.run, lease.duration)
         result = judge(lease, self._tasks.by_name[lease.claim.name], call.result(), ended_at)
         if not self._table.end(lease, result):
             report_ignored(result)
