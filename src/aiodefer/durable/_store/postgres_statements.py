@@ -8,7 +8,7 @@ from typing import Any
 from aiodefer._policy.timescales import Micros
 from aiodefer.durable._rules.claims import ClaimResult
 from aiodefer.durable._rules.limits import BudgetRow
-from aiodefer.durable._rules.row import Row, RowState, row_from_columns
+from aiodefer.durable._rules.row import Row, row_from_columns
 from aiodefer.durable._rules.rowset import FIRST_OF_KEY, LAST_OF_KEY
 from aiodefer.durable._rules.runs import RunRow
 
@@ -19,7 +19,6 @@ from .statements import (
     NEW_COLUMNS,
     PLAIN_RUN,
     RUN_COLUMNS,
-    STATE,
     Statements,
     on_conflict_replace,
     on_conflict_update,
@@ -279,11 +278,6 @@ class PostgresStatements(Statements):
     def find(self, *, id: int | None = None, key: str | None = None) -> list[Row]:
         ids, keys = [] if id is None else [id], [] if key is None else [key]
         return self._select(_BY_IDS_AND_KEYS, to_json(ids), to_json(keys))
-
-    def soonest(self, states: Collection[RowState], limit: int) -> list[Row]:
-        return self._select(
-            f"{STATE} = ANY({_TEXTS}) ORDER BY due_at, id LIMIT %s::bigint", to_json(states), limit
-        )
 
     def announce(self, visible_at: Micros) -> None:
         self._execute("SELECT pg_notify(%s, %s)", CHANNEL, str(visible_at))

@@ -13,7 +13,7 @@ from typing import Any
 from aiodefer._policy.timescales import Micros
 from aiodefer.durable._rules.claims import ClaimResult
 from aiodefer.durable._rules.limits import BudgetRow
-from aiodefer.durable._rules.row import Row, RowState, row_from_columns
+from aiodefer.durable._rules.row import Row, row_from_columns
 from aiodefer.durable._rules.rowset import FIRST_OF_KEY, LAST_OF_KEY
 from aiodefer.durable._rules.runs import RunRow
 
@@ -24,7 +24,6 @@ from .statements import (
     NEW_COLUMNS,
     PLAIN_RUN,
     RUN_COLUMNS,
-    STATE,
     Statements,
     on_conflict_replace,
     on_conflict_update,
@@ -224,12 +223,6 @@ class SqliteStatements(Statements):
     def find(self, *, id: int | None = None, key: str | None = None) -> list[Row]:
         rows = self.lock([] if id is None else [id], [] if key is None else [key])
         return sorted(rows, key=lambda row: row.id)
-
-    def soonest(self, states: Collection[RowState], limit: int) -> list[Row]:
-        rows = self._select(
-            f"{STATE} IN {_EACH} ORDER BY due_at, id LIMIT ?", to_json(states), limit
-        )
-        return sorted(rows, key=lambda row: (row.due_at, row.id))
 
     def announce(self, visible_at: Micros) -> None:
         """SQLite has no way to tell another process."""

@@ -274,10 +274,6 @@ class Statements(ABC):
         """The row with this id, or the unfailed rows with this key, oldest first."""
 
     @abstractmethod
-    def soonest(self, states: Collection[RowState], limit: int) -> list[Row]:
-        """The first rows in these states, by due time."""
-
-    @abstractmethod
     def announce(self, visible_at: Micros) -> None:
         """At commit, tell those who `watch` the store that a job becomes claimable at this time."""
 

@@ -69,6 +69,9 @@ def take_turn(store: Store, clock: Clock | None, turn: Turn) -> TurnReply | Stor
 
 def prepare_waitlists(store: Store, clock: Clock | None, names: Sequence[str]) -> None:
     """For a worker's start: its limits may differ from those that the rows were parked under."""
+    with store.transaction(write=False) as statements:
+        if not statements.survey().has_waitlists:
+            return
     with store.transaction() as statements:
         reopen_waitlists(statements, list(map(task_digest, names)), read_now(statements, clock))
 
