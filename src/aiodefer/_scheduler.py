@@ -24,8 +24,9 @@ from ._loop.stop import StopReport
 from ._options import JobOptions, check_key
 from ._policy import Recurring
 from ._runtime import is_loop_running, trio_task
+from ._state.attempt import calling_attempt
 from ._state.events import Listener
-from ._state.job import Job, calling_attempt
+from ._state.job import Job
 from ._state.registration import Registration
 from ._state.requests import Requests
 from ._state.statistics import Statistics

@@ -17,7 +17,7 @@ from ._checks import Duration, show, to_seconds, to_utc
 from ._clock import Activity, Clock, Follower, VirtualClock, to_clock
 from ._runtime import Signal
 from ._scheduler import Scheduler
-from ._state.job import CURRENT_ATTEMPT
+from ._state.attempt import CURRENT_ATTEMPT
 from .timers._heap import HeapTimeline
 from .timers._timeline import Timer, disarm
 

@@ -16,8 +16,9 @@ from aiodefer._errors import SchedulerClosedError
 from aiodefer._log import Subject
 from aiodefer._options import KeptDetails
 from aiodefer._policy.snooze import snooze_in
+from aiodefer._state.attempt import new_attempt
 from aiodefer._state.deadlines import WallDeadline
-from aiodefer._state.job import Job, OwnedOptions, new_attempt, new_job
+from aiodefer._state.job import Job, OwnedOptions, new_job
 from aiodefer._state.registration import Registration
 from aiodefer._state.requests import Requests
 from aiodefer._state.run import Run, run_of

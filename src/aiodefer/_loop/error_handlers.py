@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from aiodefer._callbacks import discard, fatal_part, is_fatal
 from aiodefer._log import logger
 from aiodefer._runtime import Host
-from aiodefer._state.job import CURRENT_ATTEMPT, Attempt, stand_in_for
+from aiodefer._state.attempt import CURRENT_ATTEMPT, Attempt, stand_in_for
 from aiodefer._state.progress import Progress
 from aiodefer._state.states import OPEN
 from aiodefer._state.table import JobTable

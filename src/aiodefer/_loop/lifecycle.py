@@ -14,7 +14,8 @@ from aiodefer._clock import Clock
 from aiodefer._errors import SchedulerClosedError
 from aiodefer._policy.conflict import key_conflict
 from aiodefer._runtime import Host, trio_task
-from aiodefer._state.job import Job, calling_attempt
+from aiodefer._state.attempt import calling_attempt
+from aiodefer._state.job import Job
 from aiodefer._state.registration import Registration
 from aiodefer._state.requests import Requests
 from aiodefer._state.states import OPEN

@@ -10,7 +10,7 @@ from aiodefer._callbacks import Discardable, discard, name_of
 from aiodefer._checks import show
 from aiodefer._log import logger
 from aiodefer._runtime import adopt_context
-from aiodefer._state.job import Attempt
+from aiodefer._state.attempt import Attempt
 from aiodefer._state.run import Run, run_of
 
 Middleware: TypeAlias = Callable[[Run], AbstractContextManager[object]]

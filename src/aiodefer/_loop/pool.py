@@ -3,8 +3,9 @@
 from collections.abc import Awaitable, Sized
 from typing import Any
 
+from aiodefer._state.attempt import Attempt
 from aiodefer._state.groups import Group
-from aiodefer._state.job import Attempt, Work
+from aiodefer._state.job import Work
 from aiodefer.timers._heap import HeapTimeline
 from aiodefer.timers._timeline import TiedTimer
 

@@ -11,7 +11,7 @@ from typing import Any
 from aiodefer._callbacks import INLINE, TASK, THREAD, discard
 from aiodefer._policy.limit import rank_of
 from aiodefer._runtime import Host, is_loop_running
-from aiodefer._state.job import CURRENT_ATTEMPT, Attempt
+from aiodefer._state.attempt import CURRENT_ATTEMPT, Attempt
 from aiodefer._state.progress import Progress
 from aiodefer._state.states import OPEN
 from aiodefer._state.table import JobTable

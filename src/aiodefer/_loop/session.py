@@ -12,7 +12,8 @@ from aiodefer._clock import VirtualClock
 from aiodefer._log import logger
 from aiodefer._runtime import new_host
 from aiodefer._state.admission import Admission
-from aiodefer._state.job import Attempt, Work
+from aiodefer._state.attempt import Attempt
+from aiodefer._state.job import Work
 from aiodefer._state.progress import Progress
 from aiodefer._state.states import PENDING
 from aiodefer._state.table import JobTable

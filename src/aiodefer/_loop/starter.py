@@ -4,8 +4,9 @@ from math import inf
 
 from aiodefer._policy.limit import rank_of
 from aiodefer._state.admission import Admission, Obstacle
+from aiodefer._state.attempt import Attempt
 from aiodefer._state.groups import Group
-from aiodefer._state.job import Attempt, Job, Work
+from aiodefer._state.job import Job, Work
 from aiodefer._state.series import Series
 from aiodefer._state.table import JobTable
 from aiodefer.timers._timeline import Entry, Timeline, disarm

@@ -11,8 +11,9 @@ from aiodefer._checks import MAX_SECONDS
 from aiodefer._log import logger
 from aiodefer._policy import Debounce
 from aiodefer._state.admission import Admission
+from aiodefer._state.attempt import Attempt
 from aiodefer._state.deadlines import awaited_instant, to_monotonic
-from aiodefer._state.job import Attempt, Job, Occurrence, Work, job_of
+from aiodefer._state.job import Job, Occurrence, Work, job_of
 from aiodefer._state.progress import Progress
 from aiodefer._state.series import Series
 from aiodefer._state.states import PENDING

@@ -21,8 +21,8 @@ import anyio.to_thread
 
 from aiodefer._callbacks import contain, discard, forget_async_library
 from aiodefer._runtime import Host, Task
+from aiodefer._state.attempt import CURRENT_ATTEMPT, Attempt
 from aiodefer._state.inbox import Inbox
-from aiodefer._state.job import CURRENT_ATTEMPT, Attempt
 from aiodefer._state.progress import Progress
 
 from .outcomes import log_late_error

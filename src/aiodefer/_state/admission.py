@@ -8,18 +8,11 @@ from typing import Any
 from aiodefer._policy import Limit
 from aiodefer.timers._timeline import Entry
 
+from .attempt import Attempt, Executor, new_attempt
 from .deadlines import WallDeadline
 from .events import new_attempt_event
 from .groups import Group
-from .job import (
-    Attempt,
-    Executor,
-    Occurrence,
-    OwnedOptions,
-    Work,
-    job_of,
-    new_attempt,
-)
+from .job import Occurrence, OwnedOptions, Work, job_of
 from .states import (
     CLOSED,
     PENDING,

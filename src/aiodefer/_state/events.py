@@ -11,7 +11,8 @@ from aiodefer._callbacks import discard, fatal_part, is_fatal, name_of
 from aiodefer._checks import show
 from aiodefer._log import logger
 
-from .job import Attempt, Job
+from .attempt import Attempt
+from .job import Job
 from .run import Run, run_of
 
 EventKind: TypeAlias = Literal[

@@ -6,8 +6,9 @@ from typing import Any
 from aiodefer._policy import Debounce
 from aiodefer._policy.conflict import Standing
 
+from .attempt import Attempt
 from .compaction import Compaction
-from .job import Attempt, Job
+from .job import Job
 from .series import Series
 from .states import PENDING
 

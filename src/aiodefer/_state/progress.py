@@ -6,15 +6,10 @@ from typing import Any
 from aiodefer.timers._timeline import disarm
 
 from .admission import lateness_past_limit
+from .attempt import Attempt, attempts_of
 from .deadlines import to_monotonic
 from .events import EventKind, new_event
-from .job import (
-    Attempt,
-    Failure,
-    Job,
-    Occurrence,
-    Work,
-)
+from .job import Failure, Job, Occurrence, Work
 from .series import Series
 from .states import (
     CANCELLED,
@@ -60,7 +55,7 @@ class Progress:
         with table.lock:
             if table.move(job, PENDING, CANCELLED, "cancelled"):
                 return []
-            attempts = job._attempts() if running_too else []
+            attempts = attempts_of(job) if running_too else []
             others = [attempt for attempt in attempts if not attempt.is_stopping]
             if not running_too or (attempts != others and type(job._timing) is not Series):
                 return None

@@ -8,12 +8,8 @@ from aiodefer._errors import SchedulerClosedError, SchedulerFullError
 from aiodefer._policy import Debounce
 from aiodefer._policy.conflict import Resolution, resolve_conflict
 
-from .job import (
-    Job,
-    Occurrence,
-    OwnedOptions,
-    calling_attempt,
-)
+from .attempt import calling_attempt
+from .job import Job, Occurrence, OwnedOptions
 from .keys import standing_of
 from .requests import Requests
 from .series import Series

@@ -9,11 +9,9 @@ from typing import Any
 from aiodefer._clock import Clock, WallAnchor
 from aiodefer._policy import Debounce
 
+from .attempt import attempts_of, calling_attempt
 from .deadlines import WallDeadline, to_monotonic
-from .job import (
-    Attempt,
-    Job,
-)
+from .job import Job, OwnedOptions
 from .series import Series
 from .states import (
     CANCELLED,
@@ -135,13 +133,12 @@ class Requests:
             self._table.inbox.ring()
             self._table.is_paused = is_paused
 
-    def note_begin(self, attempt: Attempt) -> None:
+    def note_begin(self, options: OwnedOptions, admitted_at: float) -> None:
         """Count a start when its callback is called, which on a busy loop is after admission."""
-        table, limit = self._table, attempt.options.limit
+        table, limit = self._table, options.limit
         if limit is not None and limit.rate is not None:
             with table.lock:
-                budget = table.groups.of(attempt.options).budget
-                budget.postpone(limit, attempt.started_at, table.monotonic())
+                table.groups.of(options).budget.postpone(limit, admitted_at, table.monotonic())
 
     # Cancelling.
 
@@ -204,7 +201,7 @@ class Requests:
     def _withdraw_running(self, job: Job[Any], interrupt: bool) -> bool:
         if job._state is not RUNNING:
             return False
-        attempts = job._attempts()
+        attempts = attempts_of(job)
         for attempt in attempts:
             attempt.is_last = True
         if not (interrupt or type(job._timing) is Series):
@@ -229,6 +226,11 @@ class Requests:
     # Waiting.
 
     def wait_for(self, job: Job[Any]) -> Awaitable[None]:
+        if (caller := calling_attempt(self)) is not None and caller.job is job:
+            raise RuntimeError(
+                f"job {job.name!r} cannot wait for its own result, which would never come; "
+                "await it from outside the job"
+            )
         return self._table.waiters.wait(job, job._has_ended)
 
     def future_of(self, job: Job[Any]) -> Future[Any]:

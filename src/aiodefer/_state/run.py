@@ -3,8 +3,9 @@
 from datetime import datetime
 from typing import Any
 
+from .attempt import CURRENT_ATTEMPT, Attempt
 from .deadlines import to_wall
-from .job import CURRENT_ATTEMPT, Attempt, Job
+from .job import Job
 
 
 class Run:

@@ -26,16 +26,12 @@ from typing import Any
 
 from aiodefer._clock import Clock, WallAnchor
 
+from .attempt import Attempt, attempts_of
 from .deadlines import awaited_instant
 from .events import EventKind, Events, new_attempt_event, new_event
 from .groups import Groups
 from .inbox import Inbox
-from .job import (
-    Attempt,
-    Job,
-    Occurrence,
-    Work,
-)
+from .job import Job, Occurrence, Work
 from .keys import Keys, Line
 from .ring import Ring, unlink
 from .series import Series
@@ -212,7 +208,7 @@ class JobTable:
 
     def interrupt_attempts(self, job: Job[Any]) -> None:
         """Pass on the interrupts that the cancellation of `job` asked for."""
-        for attempt in job._attempts():
+        for attempt in attempts_of(job):
             if attempt.is_interrupted or attempt.work is job:
                 attempt.executor.interrupt(attempt)
 

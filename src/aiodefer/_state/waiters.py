@@ -9,7 +9,8 @@ from aiodefer._callbacks import is_fatal
 from aiodefer._log import logger
 from aiodefer._runtime import BaseSignal, Signal
 
-from .job import CURRENT_ATTEMPT, Attempt, Job
+from .attempt import CURRENT_ATTEMPT, Attempt
+from .job import Job
 
 
 class Waiters:

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from aiodefer._clock import Activity, Clock, VirtualClock
 from aiodefer._runtime import Signal
-from aiodefer._state.job import CURRENT_ATTEMPT
+from aiodefer._state.attempt import CURRENT_ATTEMPT
 
 
 class ResultWaiter:
