@@ -14,10 +14,6 @@ from .backends import Memory, Stored
 
 def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if not is_a_repeat(item)]
-    for item in items:
-        is_new = item.path.name in ("test_limits.py", "test_steering.py", "test_middleware.py")
-        if is_new and item.name.count("sqlite") + item.name.count("postgres"):
-            item.add_marker(pytest.mark.xfail(reason="awaiting fix", run=False))
 
 
 def is_a_repeat(item):
