@@ -147,7 +147,7 @@ def test_the_integrations_do_not_import_the_durable_layer(tmp_path):
 def test_every_extra_is_declared():
     declared = distribution("aiodefer").metadata.get_all("Provides-Extra")
     assert " ".join(sorted(declared)) == (
-        "aiohttp durable fastapi opentelemetry postgres prometheus rrule trio uvloop"
+        "aiohttp dashboard durable fastapi opentelemetry postgres prometheus rrule trio uvloop"
     )
 
 

@@ -98,22 +98,23 @@ class Inventory:
 
     async def retry_all(self, name: str | None, tag: str | None, spread: Duration) -> int:
         wanted, seconds = to_filter(["failed"], name, tag), to_seconds(spread, "spread")
-        return await self._change_all(
+        return await self.change_ids(
             "retry_all",
-            wanted,
+            await self.ids_of(wanted),
             lambda id, key, share: _ReviveLater(id=id, key=key, delay=share * seconds),
         )
 
     async def delete_all(self, state: JobState | str, name: str | None, tag: str | None) -> int:
         check_choice(state, "state", _LISTED_STATES)
         wanted = to_filter(to_states(state), name, tag)
-        return await self._change_all(
-            "delete_all", wanted, lambda id, key, _: _DeleteIfStill(id=id, key=key, wanted=wanted)
+        return await self.change_ids(
+            "delete_all",
+            await self.ids_of(wanted),
+            lambda id, key, _: _DeleteIfStill(id=id, key=key, wanted=wanted),
         )
 
-    async def _change_all(self, call: str, wanted: JobFilter, to_change: _ToChange) -> int:
-        """The ids come first, so that it ends however fast jobs are added or fail again."""
-        ids = await self._ids_of(wanted)
+    async def change_ids(self, call: str, ids: "array[int]", to_change: _ToChange) -> int:
+        """All ids are listed first, so that it ends however fast jobs are added or fail again."""
         changed = refused = 0
         refusal = None
         for start in range(0, len(ids), _JOBS_PER_COMMIT):
@@ -133,7 +134,7 @@ class Inventory:
             )
         return changed
 
-    async def _ids_of(self, wanted: JobFilter) -> "array[int]":
+    async def ids_of(self, wanted: JobFilter) -> "array[int]":
         ids = array("q")
         after: JobPosition | None = None
         while True:
