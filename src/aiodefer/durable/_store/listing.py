@@ -46,8 +46,9 @@ def list_rows(store: Store, wanted: JobFilter, after: JobPosition | None, limit:
     with store.transaction(write=False) as statements:
         page = _PageQuery(statements, wanted, after, limit, is_indexed=not store.is_old)
         if after is not None:
-            # A damaged time reads as a stand-in, from which the pages would begin again.
-            page.where = page.where.also(f"due_at <= {END_OF_TIME:d}")
+            # A damaged time reads as a stand-in, from which the pages would begin again. The
+            # plus keeps this from an index, where it would displace a narrower bound.
+            page.where = page.where.also(f"+due_at <= {END_OF_TIME:d}")
         rows = map(row_from_columns, page.read(", ".join(statements.fields)))
     return sorted(rows, key=lambda row: (row.due_at, row.id))
 
@@ -85,13 +86,15 @@ class _PageQuery:
         # As the index on PostgreSQL has them.
         collation = "" if self._is_sqlite else ' COLLATE "C"'
         self._name, self._state = statements.indexed("name") + collation, "state" + collation
-        # Two ranges, since SQLite would walk all the rows that are due at the same time.
-        self._rests = [Condition("true")]
-        if after is not None:
+        if after is None:
+            self._rests = [Condition("true")]
+        elif self._is_sqlite:  # Given a pair, it would walk all the rows that are due at that time.
             self._rests = [
                 Condition("due_at = ? AND id > ?", after),
                 Condition("due_at > ?", after[:1]),
             ]
+        else:
+            self._rests = [Condition("(due_at, id) > (?, ?)", after)]
         self.where = Condition("true")
         if wanted.name is not None:
             self.where = Condition("name || '' = ?", (wanted.name,))  # No index may take this one.
@@ -134,13 +137,14 @@ class _PageQuery:
         for rest in self._rests:
             where = self.where.also(rest.sql, *rest.parameters)
             if not self._is_indexed:
-                yield self._first(where.also(has_state))
+                yield self._first("aiodefer_jobs", where.also(has_state))
             elif tag is not None:
                 of_tag = where.also(f"{indexed('tag')} = {indexed('?')} AND tag = ?", tag, tag)
-                yield self._first(of_tag.also(has_state))
+                yield self._first(self._by("tag"), of_tag.also(has_state))
             else:
                 if "running" in states or "cancelled" in states:
-                    yield self._first(where.also(f"{self._is_leased()} AND {has_state}"))
+                    leased = where.also(f"{self._is_leased()} AND {has_state}")
+                    yield self._first(self._by("leased"), leased)
                 if "failed" in states:
                     yield self._first_of_each_task(where, f"{self._state} = 'failed'")
                 if "pending" in states:
@@ -152,13 +156,16 @@ class _PageQuery:
             return IS_LEASED
         return f"CASE WHEN {IS_LEASED} THEN visible_at END IS NOT NULL"
 
-    def _first(self, where: Condition) -> Condition:
-        first = f"SELECT due_at, id FROM aiodefer_jobs WHERE {where.sql} {self._soonest}"
+    def _by(self, index: str) -> str:
+        return "aiodefer_jobs" + (f" INDEXED BY aiodefer_jobs_{index}" if self._is_sqlite else "")
+
+    def _first(self, table: str, where: Condition) -> Condition:
+        first = f"SELECT due_at, id FROM {table} WHERE {where.sql} {self._soonest}"
         return Condition(f"SELECT due_at, id FROM ({first}) AS part", where.parameters)
 
     def _first_of_each_task(self, where: Condition, has_state: str) -> Condition:
         where = where.also(f"{self._name} = found AND {has_state} AND {_IS_UNLEASED}")
-        rows = f"FROM aiodefer_jobs WHERE {where.sql} {self._soonest}"
+        rows = f"FROM {self._by('listed')} WHERE {where.sql} {self._soonest}"
         if self._is_sqlite:
             joined = f"CROSS JOIN aiodefer_jobs AS job WHERE job.id IN (SELECT id {rows})"
         else:
