@@ -13,7 +13,7 @@ from websockets.exceptions import ConnectionClosedOK
 from websockets.sync.client import connect
 
 from aiodefer import Scheduler
-from aiodefer.testing import ManualClock
+from aiodefer.testing import ManualClock, override
 
 from .integrations.support import PATIENCE, ROOT, serve
 
@@ -22,9 +22,9 @@ EXAMPLES = ROOT / "examples"
 needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
 
-def run(*arguments, cwd):
+def run(*arguments, cwd, input=""):
     command = [sys.executable, "-W", "error", *map(str, arguments)]
-    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=cwd, input=input, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, ""), result.stdout + result.stderr
     return result.stdout
 
@@ -130,3 +130,50 @@ def test_idle_timeouts_close_only_the_silent(tmp_path):
         ["100", "40,000", "50,000"],
     ]
     assert summary.startswith("120,000 resets")
+
+
+def test_the_crawler_fetches_each_page_once_and_holds_back_after_a_429(tmp_path):
+    *lines, summary = run(EXAMPLES / "crawler.py", cwd=tmp_path).splitlines()
+    answers = [(line[:3], line.rpartition("/")[2]) for line in lines]
+    assert sorted(page for status, page in answers if status == "200") == ["", *"01234567"]
+    # Only the requests that were already under way. All eight would fit in that second.
+    assert 1 <= sum(status == "429" for status, _ in answers) <= 2
+    assert summary == "crawled 9 pages"
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_the_reminder_bot_steers_each_users_reminders(anyio_backend, tmp_path, capsys):
+    bot, clock = runpy.run_path(str(EXAMPLES / "reminder_bot.py")), ManualClock()
+    jobs, answer = bot["jobs"], bot["answer"]
+
+    async def heard_within(seconds):
+        await clock.advance(seconds)
+        return sorted(capsys.readouterr().out.splitlines())
+
+    with override(jobs, clock=clock, url=f"sqlite:///{tmp_path}/test.db"):
+        async with jobs:
+            assert await answer("ann", "every 60 stretch") == "first at 00:01:00 UTC"
+            for user, text in [("ann", "green tea"), ("ann", "toast"), ("bob", "toast")]:
+                await answer(user, f"in 10 {text}")
+            assert await heard_within(10) == ["@ann green tea", "@bob toast"]
+            assert await heard_within(2) == ["@ann toast"]
+
+            assert await answer("bob", "pause stretch") == "no such reminder is waiting"
+            assert await answer("ann", "pause stretch") == "done"
+            assert await answer("ann", "list") == "stretch: paused"
+            assert await heard_within(120) == []
+            await answer("ann", "resume stretch")
+            await answer("ann", "now stretch")
+            assert await heard_within(0) == ["@ann stretch"]
+            assert await answer("ann", "list") == "stretch: 00:03:00 UTC"
+            assert await answer("ann", "clear") == "forgot 1"
+            assert await heard_within(600) == []
+
+
+def test_the_reminder_bot_remembers_through_a_restart(tmp_path):
+    script = EXAMPLES / "reminder_bot.py"
+    first = run(script, cwd=tmp_path, input="ann in 9000 tea\nann in -1 tea\nann help\n")
+    assert re.fullmatch(r"first at .*\n.*negative.*\nsay: .*\n", first)
+    second = run(script, cwd=tmp_path, input="ann list\nbob list\n")
+    assert second == f"tea: {first[9:21]}\nyou have no reminders\n"
