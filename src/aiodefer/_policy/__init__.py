@@ -4,8 +4,22 @@ from .cron.trigger import Cron
 from .debounce import Debounce
 from .every import Every
 from .limit import Limit
+from .parsing import parse_trigger
 from .recurring import Recurring
 from .retry import Retry
+from .rrule.trigger import RRule
 from .snooze import Snooze
+from .wall import Calendar
 
-__all__ = ["Cron", "Debounce", "Every", "Limit", "Recurring", "Retry", "Snooze"]
+__all__ = [
+    "Calendar",
+    "Cron",
+    "Debounce",
+    "Every",
+    "Limit",
+    "RRule",
+    "Recurring",
+    "Retry",
+    "Snooze",
+    "parse_trigger",
+]

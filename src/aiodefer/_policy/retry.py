@@ -11,7 +11,7 @@ from aiodefer._callbacks import is_fatal
 from aiodefer._checks import MAX_SECONDS, Duration, check_count, show, to_seconds
 from aiodefer._log import Subject, logger
 
-from .recurring import entropy, set_fields
+from .recurring import entropy, set_fields, show_code
 
 ErrorFilter: TypeAlias = type[Exception] | tuple[type[Exception], ...] | Callable[[Any], object]
 
@@ -88,7 +88,7 @@ class Retry:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         if self.max_backoff == _default_cap(self.backoff) == MAX_SECONDS:
             del values["max_backoff"]  # No cap, but the longest of all delays.
-        arguments = ", ".join(f"{name}={value!r}" for name, value in values.items())
+        arguments = ", ".join(f"{name}={show_code(value)}" for name, value in values.items())
         return f"{type(self).__qualname__}({arguments})"
 
     def _allows(self, attempt: int, error: BaseException) -> bool:

@@ -1,8 +1,11 @@
 """A cursor over the slots of a series: the same for any trigger, in memory and in a store."""
 
 import math
+from collections.abc import Callable
 from datetime import datetime, timedelta
+from typing import Self, TypeVar
 
+from aiodefer._callbacks import is_fatal
 from aiodefer._checks import to_seconds
 from aiodefer._clock import Clock, WallAnchor
 from aiodefer._log import Subject, logger
@@ -10,27 +13,35 @@ from aiodefer._log import Subject, logger
 from .recurring import Recurring
 from .timescales import MonotonicScale, Timescale, WallScale, to_micros
 
+T = TypeVar("T")
+
 # A wall clock set back by up to this many seconds repeats no slot. Beyond that, it was wrong.
 LONGEST_CLOCK_STEP = 3 * 3600
 
 
 class Slots:
-    """Points at one slot of a series. `lag` is how many seconds after each slot its run is due."""
+    """Points at one slot of a series. `lag` is how many seconds after each slot its run is due.
+
+    A trigger may be the user's code. If that fails, no further slot is found, and
+    `error` says why.
+    """
 
     _slot: float | None
 
     def __init__(self, trigger: Recurring, scale: Timescale, slot: float | None) -> None:
         self._trigger = trigger
         self._scale = scale
+        self.error: BaseException | None = None
         self._start_at(slot)
 
     @classmethod
-    def begin(cls, trigger: Recurring, scale: Timescale) -> "Slots":
+    def begin(cls, trigger: Recurring, scale: Timescale) -> Self:
         """At the first slot of a series that starts now."""
-        now = scale.now()
+        slots, now = cls(trigger, scale, None), scale.now()
         # Slots before the registration count as missed only for a series that is not yet over.
-        is_over = now > scale.end_at(trigger.until)
-        return cls(trigger, scale, None if is_over else trigger._first_slot(scale, now))
+        if now <= scale.end_at(trigger.until):
+            slots._start_at(slots._ask(trigger._first_slot, now))
+        return slots
 
     @property
     def slot(self) -> float | None:
@@ -62,20 +73,20 @@ class Slots:
         slot, horizon = self._slot, self._horizon(lag)
         if slot is None or horizon <= slot or self._trigger._counts_from_run_end:
             return 0
-        skipped, self._slot = self._trigger._count_slots(self._scale, self._origin, slot, horizon)
+        passed = self._ask(self._trigger._count_slots, self._origin, slot, horizon)
+        skipped, self._slot = passed or (0, slot)
         return skipped
 
     def resume(self) -> None:
         """Note that no run is unfinished."""
         if self._awaits_run:
-            self._start_at(self._trigger._upcoming_slot(self._scale, self._scale.now()))
+            self._start_at(self._ask(self._trigger._upcoming_slot, self._scale.now()))
 
     def is_spent(self) -> bool:
-        """Whether there will never be another slot."""
+        """Whether there will never be another slot. It runs none of the user's code."""
         if not self._awaits_run:
             return self.slot is None
-        slot = self._trigger._upcoming_slot(self._scale, self._scale.now())
-        return slot is None or slot > self._end()
+        return self._trigger._earliest_restart(self._scale, self._scale.now()) > self._end()
 
     def rebase(self) -> float:
         """Come back from where a wrong clock led. Returns how many seconds that was, or 0."""
@@ -88,9 +99,9 @@ class Slots:
         """As `rebase`, for a series that is known to have run, though not when."""
         trigger, scale, slot = self._trigger, self._scale, self._slot
         now, margin = scale.now(), scale.length_of(LONGEST_CLOCK_STEP)
-        proper = trigger._upcoming_slot(scale, now)
+        proper = self._ask(trigger._upcoming_slot, now)
         # A step of one second, back over a daily slot, puts `proper` a whole day before `slot`.
-        excusable = trigger._upcoming_slot(scale, now + margin)
+        excusable = self._ask(trigger._upcoming_slot, now + margin)
         if slot is None or proper is None or excusable is None:
             return 0.0
         if slot <= max(proper + margin, excusable):
@@ -106,7 +117,18 @@ class Slots:
         self._awaits_run = False
 
     def _after(self, slot: float) -> float | None:
-        return self._trigger._slot_after(self._scale, self._origin, slot)
+        return self._ask(self._trigger._slot_after, self._origin, slot, self._end())
+
+    def _ask(self, question: Callable[..., T], *times: float) -> T | None:
+        """The trigger's answer, or None once it has failed. The slot at the cursor still stands."""
+        if self.error is None:
+            try:
+                return question(self._scale, *times)
+            except BaseException as error:
+                if is_fatal(error):
+                    raise
+                self.error = error
+        return None
 
     def _end(self) -> float:
         return self._scale.end_at(self._trigger.until)
@@ -119,9 +141,9 @@ def slots_of(trigger: Recurring, clock: Clock, anchor: WallAnchor) -> Slots:
     """A cursor at the first slot of a series that starts now, in memory."""
     if trigger._follows_wall_clock:
         return Slots.begin(trigger, WallScale(lambda: to_micros(clock.now())))
-    slots = Slots.begin(trigger, MonotonicScale(clock.monotonic, anchor.to_monotonic))
+    slots = Slots.begin(trigger, MonotonicScale(clock.monotonic, anchor))
     wait = max(0, slots._origin - clock.monotonic())
-    to_seconds(timedelta(seconds=wait), "the time until first")
+    to_seconds(timedelta(seconds=wait), f"the time until {'start' if trigger.start else 'first'}")
     return slots
 
 

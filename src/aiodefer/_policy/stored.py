@@ -6,31 +6,26 @@ never changes, and an option that is added later is written only where it is use
 
 import functools
 import json
-from datetime import datetime
 
 from .cron.trigger import Cron
 from .every import Every
 from .recurring import Recurring
+from .rrule.trigger import RRule
+from .wall import Calendar
 
-# By the name of the first field.
-_KINDS: dict[str, type[Recurring]] = {"every": Every, "cron": Cron}
-_OPTIONS = ("jitter", "times", "until", "overlap", "missed")
-_INSTANTS = ("first", "until")
+_KINDS = (Every, Cron, RRule, Calendar)
 
 
 def to_text(trigger: Recurring) -> str:
-    fields = trigger._to_stored() | {option: getattr(trigger, option) for option in _OPTIONS}
-    return json.dumps(fields, default=datetime.isoformat)
+    """Of the user's code it holds just the name, and `from_text` refuses it."""
+    return json.dumps(trigger._to_fields())
 
 
 @functools.lru_cache(maxsize=256)
 def from_text(text: str) -> Recurring:
     """Raises, with any exception, if the text means nothing to this version on this host."""
     fields = json.loads(text)
-    for name in _INSTANTS:
-        if isinstance(fields.get(name), str):
-            fields[name] = datetime.fromisoformat(fields[name])
-    for name, kind in _KINDS.items():
-        if name in fields:
-            return kind._from_stored(fields.pop(name), fields)
-    raise ValueError(f"the trigger is none of the kinds {', '.join(_KINDS)}")
+    for kind in _KINDS:
+        if kind._kind in fields:
+            return kind._from_fields(fields)
+    raise ValueError(f"the trigger is none of the kinds {', '.join(k._kind for k in _KINDS)}")

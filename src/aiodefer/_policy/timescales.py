@@ -5,6 +5,8 @@ from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from typing import TypeAlias
 
+from aiodefer._clock import WallAnchor
+
 # Whole microseconds since 1970, so that slots add up exactly.
 Micros: TypeAlias = int
 
@@ -40,6 +42,9 @@ class Timescale(ABC):
     def time_of(self, instant: datetime) -> float: ...
 
     @abstractmethod
+    def instant_of(self, time: float) -> datetime: ...
+
+    @abstractmethod
     def end_at(self, until: datetime | None) -> float:
         """The last time that is not after `until`."""
 
@@ -62,6 +67,9 @@ class WallScale(Timescale):
     def time_of(self, instant: datetime) -> Micros:
         return to_micros(instant)
 
+    def instant_of(self, time: float) -> datetime:
+        return to_datetime(int(time))
+
     def end_at(self, until: datetime | None) -> Micros:
         return END_OF_TIME if until is None else to_micros(until)
 
@@ -72,19 +80,22 @@ class WallScale(Timescale):
 class MonotonicScale(Timescale):
     shortest_period = 1e-9
 
-    def __init__(self, now: Callable[[], float], to_monotonic: Callable[[datetime], float]) -> None:
+    def __init__(self, now: Callable[[], float], anchor: WallAnchor) -> None:
         self.now = now
-        self._to_monotonic = to_monotonic
+        self._anchor = anchor
 
     def length_of(self, seconds: float) -> float:
         return seconds
 
     def time_of(self, instant: datetime) -> float:
-        return self._to_monotonic(instant)
+        return self._anchor.to_monotonic(instant)
+
+    def instant_of(self, time: float) -> datetime:
+        return self._anchor.to_wall(time)
 
     def end_at(self, until: datetime | None) -> float:
         # A datetime cannot tell apart two times that are within half a microsecond.
-        return float("inf") if until is None else self._to_monotonic(until) + 5e-7
+        return float("inf") if until is None else self.time_of(until) + 5e-7
 
     def to_deadline(self, time: float) -> float:
         return time

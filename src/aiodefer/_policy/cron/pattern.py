@@ -6,13 +6,10 @@ overflow at either end of the calendar.
 
 from bisect import bisect_left
 from dataclasses import dataclass
-from datetime import date, datetime, timedelta
-from functools import lru_cache
 
-from cronsim import CronSim, CronSimError
+from .dates import CALENDAR_DAYS, Dates
 
 DAY = 86_400
-CALENDAR_DAYS = date.max.toordinal()
 
 
 @dataclass(frozen=True)
@@ -22,7 +19,7 @@ class Pattern:
     hours: tuple[int, ...]
     minutes: tuple[int, ...]
     seconds: tuple[int, ...]
-    dates: str  # The day-of-month, month and day-of-week fields, as cronsim reads them.
+    dates: Dates
     fixed_time: bool  # Neither the hour nor the minute is a wildcard.
 
     def first_from(self, wall: int) -> int | None:
@@ -49,10 +46,7 @@ class Pattern:
         return count, day * DAY + self._time_at(passed - 1)
 
     def _first_day_from(self, day: int) -> int | None:
-        if day >= CALENDAR_DAYS:
-            return None
-        day = max(day, 0)
-        return day if self.dates == "* * *" else _search_dates(self.dates, day)
+        return self.dates.first_from(max(day, 0)) if day < CALENDAR_DAYS else None
 
     # A day's matches, in order, are numbers of three digits: hour, minute and second. So they can
     # be counted and indexed without a list, which could have 86,400 entries.
@@ -70,14 +64,3 @@ class Pattern:
         index, second = divmod(index, len(self.seconds))
         hour, minute = divmod(index, len(self.minutes))
         return self.hours[hour] * 3600 + self.minutes[minute] * 60 + self.seconds[second]
-
-
-# A series asks about the same day at each of its slots, and cronsim parses anew for each question.
-@lru_cache(maxsize=1024)
-def _search_dates(dates: str, day: int) -> int | None:
-    # cronsim gives up after 50 years. The rarest date, 29 February on a given weekday, takes 40.
-    try:
-        found = next(CronSim(f"* * {dates}", datetime.min + timedelta(days=day)))
-    except (CronSimError, StopIteration, OverflowError):
-        return None  # No month is that long, the fields never agree, or the calendar has ended.
-    return (found - datetime.min).days

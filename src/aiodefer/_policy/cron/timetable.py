@@ -12,8 +12,10 @@ taken to be more than a day apart, and to move the clock by a day at most.
 
 from bisect import bisect_left
 from datetime import UTC, datetime, timedelta, tzinfo
+from typing import Protocol
 
-from .pattern import CALENDAR_DAYS, DAY, Pattern
+from .dates import CALENDAR_DAYS
+from .pattern import DAY
 
 END_OF_CALENDAR = CALENDAR_DAYS * DAY
 
@@ -30,10 +32,29 @@ def from_instant(instant: int) -> datetime:
     return _ORIGIN + timedelta(0, instant)
 
 
+def to_local(instant: int | None, zone: tzinfo) -> datetime | None:
+    """None for None, and for a date that is off the calendar in `zone`."""
+    try:
+        return None if instant is None else from_instant(instant).astimezone(zone)
+    except OverflowError:
+        return None
+
+
+class Readings(Protocol):
+    """A set of readings of the wall clock. `Pattern` says what each member means."""
+
+    @property
+    def fixed_time(self) -> bool: ...
+
+    def first_from(self, wall: int) -> int | None: ...
+
+    def tally(self, after: int, through: int) -> tuple[int, int]: ...
+
+
 class Timetable:
     """The slots of a pattern in a zone. A span of instants includes its start but not its end."""
 
-    def __init__(self, pattern: Pattern, zone: tzinfo) -> None:
+    def __init__(self, pattern: Readings, zone: tzinfo) -> None:
         self._pattern = pattern
         self._zone = zone
         constant = zone.utcoffset(None)

@@ -52,6 +52,12 @@ def dump_zone(zone: tzinfo) -> str | float:
     )
 
 
+def show_zone(zone: tzinfo) -> str:
+    """As an argument that reads back."""
+    name = "UTC" if zone is UTC else zone.key if isinstance(zone, zoneinfo.ZoneInfo) else None
+    return repr(name or zone)
+
+
 def load_zone(stored: str | float) -> tzinfo:
     return to_zone(stored) if isinstance(stored, str) else timezone(timedelta(seconds=stored))
 
