@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
-EXTRAS := trio,uvloop,fastapi,aiohttp,prometheus,durable,postgres
+EXTRAS := trio,uvloop,fastapi,aiohttp,prometheus,durable,postgres,rrule
 
 .PHONY: demo test lint bench
 

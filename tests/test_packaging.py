@@ -24,6 +24,7 @@ PUBLIC_NAMES = {
         AiodeferError Clock Cron CronError Debounce DelayTooLongError Every Job JobCancelledError
         JobEvent JobExpiredError JobState KeyConflictError Retry Run Scheduler SchedulerClosedError
         SchedulerFullError Statistics StopReport SystemClock current_run Limit Snooze
+        Calendar RRule parse_trigger
     """,
     "aiodefer.durable": """
         DurableScheduler JobFailedError StoreError StoreStatistics StoredJob StoredRun

@@ -14,7 +14,7 @@ from ._errors import (
     SchedulerFullError,
 )
 from ._loop.stop import StopReport
-from ._policy import Cron, Debounce, Every, Limit, Retry, Snooze
+from ._policy import Calendar, Cron, Debounce, Every, Limit, Retry, RRule, Snooze, parse_trigger
 from ._scheduler import Scheduler
 from ._state.events import JobEvent
 from ._state.job import Job
@@ -24,6 +24,7 @@ from ._state.statistics import Statistics
 
 __all__ = [
     "AiodeferError",
+    "Calendar",
     "Clock",
     "Cron",
     "CronError",
@@ -37,6 +38,7 @@ __all__ = [
     "JobState",
     "KeyConflictError",
     "Limit",
+    "RRule",
     "Retry",
     "Run",
     "Scheduler",
@@ -47,4 +49,5 @@ __all__ = [
     "StopReport",
     "SystemClock",
     "current_run",
+    "parse_trigger",
 ]

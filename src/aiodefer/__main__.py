@@ -10,7 +10,12 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from ._errors import AiodeferError
-from ._policy import Cron
+from ._policy import Cron, parse_trigger
+from ._policy.cron.dialects import DIALECTS, DialectName
+from ._policy.cron.zone import to_zone
+from ._policy.rrule.lines import looks_like_rule
+from ._policy.slots import Slots
+from ._policy.timescales import WallScale, to_datetime, to_micros
 
 # The commands that take one job, or else an option for many.
 _EITHER_OR = {
@@ -124,9 +129,10 @@ def _build_parser() -> argparse.ArgumentParser:
         "--sql", action="store_true", help="change nothing; print the SQL, and the role's grants"
     )
 
-    cron = add("cron", "print the next times of a cron expression", url=False)
-    cron.add_argument("expression", metavar="EXPRESSION", help="in quotes, as in '30 2 * * *'")
+    cron = add("cron", "print the next times of a cron expression, a period or a rule", url=False)
+    cron.add_argument("expression", metavar="TEXT", help="in quotes, as in '30 2 * * *'")
     cron.add_argument("--tz", metavar="ZONE", default="UTC", help="an IANA name (default: UTC)")
+    cron.add_argument("--dialect", choices=DIALECTS, help="the system that it was written for")
     cron.add_argument("--count", type=_count, default=5, help="how many times (default: 5)")
     return parser
 
@@ -149,11 +155,23 @@ def _parse(arguments: Sequence[str] | None) -> dict[str, Any]:
     return options
 
 
-def _cron(expression: str, tz: str, count: int) -> None:
-    cron, moment = Cron(expression, tz=tz), datetime.now(UTC)
+def _cron(expression: str, tz: str, dialect: DialectName | None, count: int) -> None:
+    now, start = datetime.now(UTC).astimezone(to_zone(tz)), None
+    if looks_like_rule(expression) and "DTSTART" not in expression.upper():
+        start = now.replace(hour=0, minute=0, second=0, microsecond=0)
+        print(f"aiodefer: the rule has no DTSTART; taking {start.isoformat()}", file=sys.stderr)
+    if dialect is None:
+        trigger = parse_trigger(expression, tz=tz, start=start)
+    else:
+        trigger = Cron(expression, tz=tz, dialect=dialect)
+    slots = Slots.begin(trigger, WallScale(lambda: to_micros(now.replace(microsecond=0))))
     for _ in range(count):
-        moment = cron.next_after(moment)
+        if slots.slot is None:
+            print("aiodefer: it has no later time", file=sys.stderr)
+            break
+        moment = to_datetime(int(slots.slot)).astimezone(getattr(trigger, "tz", now.tzinfo))
         print(f"{moment.isoformat()}  {moment:%a}")
+        slots.step()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -131,12 +131,12 @@ def _check_when(when: object, callback: object) -> float | datetime | Debounce |
     elif callable(when):
         remedy = f"the time comes first: schedule({show(callback)}, {name_of(when)}, *args)"
     elif isinstance(when, str):
-        remedy = "convert the text first, with float(), datetime.fromisoformat() or Cron()"
+        remedy = "convert the text first, with float(), datetime.fromisoformat() or parse_trigger()"
     else:
         remedy = "write, for example, schedule(90, callback, *args)"
     raise TypeError(
-        "when must be a number of seconds, a timedelta, an aware datetime, Debounce, Every or "
-        f"Cron, not {show(when)}; {remedy}"
+        "when must be a number of seconds, a timedelta, an aware datetime, Debounce, Every, "
+        f"Cron, RRule or Calendar, not {show(when)}; {remedy}"
     )
 
 

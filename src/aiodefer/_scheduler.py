@@ -126,8 +126,8 @@ class Scheduler:
         A coroutine function runs on the loop, and any other callback in a thread.
 
         Args:
-            when: Seconds or a `timedelta` from now, an aware `datetime`, or a `Debounce`, `Every`
-                or `Cron`.
+            when: Seconds or a `timedelta` from now, an aware `datetime`, or a `Debounce`, `Every`,
+                `Cron`, `RRule` or `Calendar`.
             callback: What to call. Keyword arguments go through `functools.partial`.
             key: Any hashable. Runs that share a key never overlap.
             on_conflict: If the key has a pending or recurring job: `"error"`, `"replace"` it,
@@ -193,8 +193,8 @@ class Scheduler:
         """
         if not isinstance(trigger, Recurring):
             raise TypeError(
-                f"scheduled() needs an Every or a Cron, not {show(trigger)}; write, for example, "
-                "@scheduler.scheduled(Every(60))"
+                f"scheduled() needs an Every, a Cron, an RRule or a Calendar, not {show(trigger)}; "
+                "write, for example, @scheduler.scheduled(Every(60))"
             )
 
         def declare(function: F) -> F:

@@ -81,12 +81,11 @@ def test_spelling_does_not_affect_equality(one, other):
         (
             Retry(5),
             "Retry(attempts=5, backoff=1.0, factor=2.0, max_backoff=60.0, randomize=True, "
-            "on=<class 'Exception'>)",
+            "on=Exception)",
         ),
         (
             Retry(backoff=[5, 300]),
-            "Retry(attempts=3, backoff=(5.0, 300.0), factor=1.0, randomize=False, "
-            "on=<class 'Exception'>)",
+            "Retry(attempts=3, backoff=(5.0, 300.0), factor=1.0, randomize=False, on=Exception)",
         ),
     ],
 )

@@ -181,6 +181,8 @@ class Filing:
         disarm(job)
         if series.has_run_its_course():
             self._end_series(job, series)
+        elif (error := series.trigger_error()) is not None:
+            self._outcomes.fail_series(job, error)
         elif self.stop is not None and not series.occurrences:
             self.stop.drop(job)
 

@@ -19,6 +19,11 @@ from aiodefer._state.table import JobTable
 from .error_handlers import ErrorHandlers, OnError
 
 
+class _NoExecutor:
+    def interrupt(self, attempt: Attempt) -> None:
+        """Nothing runs, so there is nothing to cut short."""
+
+
 class Outcomes:
     def __init__(
         self,
@@ -74,6 +79,16 @@ class Outcomes:
                 *(subject, attempt.options.timeout),
                 extra=subject.extra,
             )
+
+    def fail_series(self, job: Job[object], raised: BaseException) -> None:
+        """End a series whose trigger has failed. To `on_error`, the search was an attempt."""
+        error, now = contain(raised, job.name), self._table.monotonic()
+        attempt = new_attempt(job, job, now, _NoExecutor())
+        attempt.deadline, attempt.is_over = now, True
+        if self._progress.fail_series(attempt, error):
+            self._table.events.deliver()
+            then = partial(self._progress.note_reported, attempt)
+            self._handlers.report(self._on_error, attempt, job, error, then)
 
     def expire_if_late(self, work: Work) -> bool:
         """Drop pending work that is past its `max_lateness`. False if it is not."""

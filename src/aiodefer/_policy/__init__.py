@@ -1,4 +1,4 @@
-"""Decisions that memory and the stores share. Free of I/O, locks and clocks of their own."""
+"""Decisions that memory and the stores share. Free of I/O and locks; they are told the time."""
 
 from .cron.trigger import Cron
 from .debounce import Debounce

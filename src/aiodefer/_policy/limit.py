@@ -11,7 +11,7 @@ from typing import Any
 from aiodefer._callbacks import discard
 from aiodefer._checks import Duration, check_count, show, to_seconds
 
-from .recurring import set_fields
+from .recurring import set_fields, show_code
 
 MAX_PRIORITY = 5
 
@@ -76,7 +76,7 @@ class Limit:
     def __repr__(self) -> str:
         defaults = {"concurrency": None, "rate": None, "per": 1.0, "by": None}
         changed = [
-            f"{name}={getattr(self, name)!r}"
+            f"{name}={show_code(getattr(self, name))}"
             for name, default in defaults.items()
             if getattr(self, name) != default
         ]

@@ -31,6 +31,7 @@ class Slots:
     def __init__(self, trigger: Recurring, scale: Timescale, slot: float | None) -> None:
         self._trigger = trigger
         self._scale = scale
+        self.now = scale.now
         self.error: BaseException | None = None
         self._start_at(slot)
 

@@ -274,6 +274,18 @@ class Progress:
         with table.lock:
             return table.move(job, PENDING, final, "expired" if final is EXPIRED else None)
 
+    def fail_series(self, attempt: Attempt, error: Exception) -> bool:
+        """For want of a next slot. If it ends the job, the caller must see to `note_reported`."""
+        table, job = self._table, attempt.job
+        assert type(job._timing) is Series
+        with table.lock:
+            if not table.move(job, PENDING, FAILED, None):
+                return False
+            _released, job._outcome = job._outcome, Failure(error, error.__traceback__)
+            job._timing.reporting += 1
+            table.record_end("failed", attempt, error)
+            return True
+
     def _succeed_in_series(self, attempt: Attempt, value: object) -> None:
         table, job, occurrence = self._table, attempt.job, attempt.work
         assert type(occurrence) is Occurrence

@@ -130,9 +130,16 @@ class Series(Generic[T]):
 
     def has_run_its_course(self) -> bool:
         """Whether every run that its trigger asks for is over."""
-        if self.occurrences or self.is_run_asked or self.has_lost_a_run:
-            return False
-        return self._is_used_up() or self.slots.is_spent()
+        return self._is_idle() and (
+            self._is_used_up() or (self.slots.is_spent() and self.slots.error is None)
+        )
+
+    def trigger_error(self) -> BaseException | None:
+        """Why its next slot could not be found, once the runs of the earlier ones are over."""
+        return self.slots.error if self._is_idle() and self.slots.is_spent() else None
+
+    def _is_idle(self) -> bool:
+        return not (self.occurrences or self.is_run_asked or self.has_lost_a_run)
 
     def _stop_waiting(self, occurrence: T) -> None:
         if occurrence is self.unstarted:

@@ -89,7 +89,7 @@ class TaskRegistry:
     ) -> Declare:
         """`names_before` counts the tasks from before the decorators below this one ran."""
         task = self._build(name, function, options, {})
-        series = dump_trigger(trigger)
+        series = dump_trigger(trigger, is_declared=True)
         former_names = self._former_names(function, series, names_before)
         declaration = Declare(
             key=name,

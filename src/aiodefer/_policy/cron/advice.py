@@ -31,9 +31,9 @@ def explain(error: CronError, expression: str, dialect: Dialect) -> str:
             "or remove it, and pass until= if the series should end"
         )
     for count in 5, 6:
-        if words[count:] and _reads_as(UNIX, words[:count]):
-            if not starts_like_weekday(words[count]):
-                return describe_command(words, count)
+        has_more = words[count:] and not starts_like_weekday(words[count])
+        if has_more and _reads_as(UNIX, words[:count]):
+            return describe_command(words, count)
     for other in QUARTZ, SPRING:
         if _reads_as(other, words):
             return f'{error}; if it was written for {other.title}, pass dialect="{other.name}"'

@@ -27,9 +27,9 @@ _TRIAL_END = to_instant(datetime(2129, 1, 1, tzinfo=UTC))
 class Cron(WallTrigger):
     """Run at the times of a cron expression, on the wall clock.
 
-    By default the dialect is Debian's: 0 and 7 are Sunday, and a day matches by its day-of-month or by its
-    day-of-week, unless either starts with `*`; then both must match. Also understood are `L`,
-    `LW`, `FRIL`, `FRI#2`, `?`, ranges that wrap (`FRI-MON`), and `@daily` and its kin.
+    By default the dialect is Debian's: 0 and 7 are Sunday, and a day matches by its day-of-month
+    or by its day-of-week, unless either starts with `*`; then both must match. Also understood are
+    `L`, `LW`, `FRIL`, `FRI#2`, `?`, ranges that wrap (`FRI-MON`), and `@daily` and its kin.
 
     A fixed time that a clock change skips runs once, right after the gap. One that it repeats
     runs once, the first time. An hour or minute that starts with `*` follows real time.

@@ -126,7 +126,7 @@ class RulePattern:
         if self._unit < DAY:
             return [(day, self._times_on(day)) for day in days]
         if rule.freq == "WEEKLY" and rule.bysetpos:
-            # A week may begin or end in another year. As in dateutil, the first has no earlier days.
+            # A week may span two years. As in dateutil, the first has no days before the start.
             days = _dates_in(rule, number - 1)[-6:] + days + _dates_in(rule, number + 1)[:6]
             days = [day for day in days if day >= self._start // DAY]
         if rule.interval > 1:

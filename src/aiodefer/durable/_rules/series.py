@@ -9,18 +9,35 @@ jitter as it coalesces. So under `missed="coalesce"` such a row waits at the fir
 `is_behind`, and only its claim moves `slot_at`.
 """
 
+from collections.abc import Mapping
+from typing import TypeAlias
+
+from aiodefer._callbacks import contain
 from aiodefer._policy import Recurring
 from aiodefer._policy.slots import Slots
 from aiodefer._policy.stored import from_text, to_text
 from aiodefer._policy.timescales import Micros, WallScale, span
 
-from .row import Row
+from .notes import describe
+from .row import DAMAGED, Row
+
+# The triggers that one scheduler has declared, by the name of their task.
+Declared: TypeAlias = Mapping[str, Recurring]
+
+# Marked so, a row is claimed only to be failed and reported, and the next declaration replaces it.
+_NO_SLOT = f"{DAMAGED}its next slot cannot be found: "
 
 # Bounds the work in a transaction. Past it, the queued run is that of the latest slot.
 _MAX_HANDOVERS = 100
 
 
-def dump_trigger(trigger: Recurring) -> str:
+def dump_trigger(trigger: Recurring, *, is_declared: bool = False) -> str:
+    if trigger._code is not None and not is_declared:
+        raise TypeError(
+            f"{trigger!r} cannot be stored, because it depends on your code, which other workers "
+            "could not find; declare the series with @jobs.scheduled, or use an RRule, with "
+            "EXDATE for the dates to skip"
+        )
     if trigger.overlap == "allow":
         raise ValueError(
             f"{trigger!r} cannot be stored: a stored series always has a key, and runs that "
@@ -30,22 +47,43 @@ def dump_trigger(trigger: Recurring) -> str:
     return to_text(trigger)
 
 
-def trigger_of(row: Row) -> Recurring:
+def trigger_of(row: Row, declared: Declared = {}) -> Recurring:
     """Raises, with any exception, if this process cannot follow the series in `row`."""
     if row.series is None or row.slot_at is None:
         raise ValueError("the row has no trigger, or no slot")
+    own = declared.get(row.name)
+    if own is not None and own._code is not None and to_text(own) == row.series:
+        return own
     return from_text(row.series)
+
+
+def search_failure(claim: Row, declared: Declared) -> Exception | None:
+    """If the claimed series has no slot because its trigger failed: the error, for `on_error`.
+
+    The row holds only its text, so the trigger is asked again. Runs the user's code.
+    """
+    if not _has_no_slot(claim):
+        return None
+    if (trigger := declared.get(claim.name)) is not None:
+        slots = _cursor(claim, trigger, claim.slot)
+        slots.step()
+        slots.resume()
+        if slots.error is not None:
+            return contain(slots.error, claim.name)
+    return RuntimeError((claim.last_error or "").removeprefix(DAMAGED))
 
 
 def begin_series(row: Row, trigger: Recurring, now: Micros) -> Row:
     """`row`, waiting for its first slot."""
     slots = Slots.begin(trigger, WallScale(lambda: now))
-    return _wait_for(row, trigger, slots.slot, trigger._draw_jitter())
+    return wait_at(row, trigger, slots, trigger._draw_jitter())
 
 
 def catch_up(row: Row, trigger: Recurring, now: Micros) -> Row:
     """`row`, about to run, having dealt with the slots that came while no worker took it."""
     assert row.slot_at is not None
+    if _has_no_slot(row):
+        return row
     slots = _cursor(row, trigger, now)
     if row.attempts == 0 and trigger.missed == "coalesce":
         if row.is_behind and _is_last(row, trigger):
@@ -65,13 +103,13 @@ def advance(row: Row, trigger: Recurring, now: Micros, *, ran: bool) -> Row:
     slots.resume()
     could_displace = ran and not row.is_behind
     row = row._replace(runs=row.runs + ran, attempts=0, lapses=0, is_behind=False)
-    following = _wait_for(row, trigger, slots.slot, lag)
+    following = wait_at(row, trigger, slots, lag)
     if not (could_displace and following.state == "pending" and following.due_at < now):
         return following
     slots.catch_up(lag + 1e-6)  # A slot that is due this very microsecond finds the run over.
     if trigger._skips_slot(is_busy=True, is_one_waiting=False):
         slots.step()
-        return _wait_for(row, trigger, slots.slot, lag)
+        return wait_at(row, trigger, slots, lag)
     if _is_last(following, trigger):
         return following._replace(is_behind=trigger.missed == "coalesce")
     queued = _pass_on_queued(following, trigger, now, lag)
@@ -103,7 +141,19 @@ def rebase(row: Row, trigger: Recurring, now: Micros) -> Row:
     if row.state != "pending" or not (row.runs or row.attempts) or not slots.pull_back():
         return row
     row = row._replace(attempts=0, lapses=0, is_behind=False)
-    return _wait_for(row, trigger, slots.slot, trigger._draw_jitter())
+    return wait_at(row, trigger, slots, trigger._draw_jitter())
+
+
+def wait_at(row: Row, trigger: Recurring, slots: Slots, lag: float) -> Row:
+    """`row`, waiting for the cursor's slot. If the trigger has failed, it is due to be reported."""
+    if slots.slot is not None or slots.error is None or trigger._is_used_up(row.runs):
+        return _wait_for(row, trigger, slots.slot, lag)
+    now, last_error = int(slots.now()), _NO_SLOT + describe(contain(slots.error, row.name))
+    return row._replace(state="pending", slot_at=now, due_at=now, last_error=last_error)
+
+
+def _has_no_slot(row: Row) -> bool:
+    return (row.last_error or "").startswith(_NO_SLOT)
 
 
 def _cursor(row: Row, trigger: Recurring, now: Micros) -> Slots:
