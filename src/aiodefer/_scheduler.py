@@ -193,8 +193,8 @@ class Scheduler:
         """
         if not isinstance(trigger, Recurring):
             raise TypeError(
-                f"scheduled() needs an Every, a Cron, an RRule or a Calendar, not {show(trigger)}; "
-                "write, for example, @scheduler.scheduled(Every(60))"
+                f"scheduled() needs an Every or a Cron, or else an RRule or a Calendar, not "
+                f"{show(trigger)}; write, for example, @scheduler.scheduled(Every(60))"
             )
 
         def declare(function: F) -> F:

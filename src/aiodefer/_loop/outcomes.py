@@ -9,9 +9,9 @@ from aiodefer._log import logger
 from aiodefer._policy.retry import wait_before_retry
 from aiodefer._policy.snooze import snooze_in
 from aiodefer._runtime import Host
-from aiodefer._state.attempt import Attempt
+from aiodefer._state.attempt import Attempt, new_attempt
 from aiodefer._state.deadlines import WallDeadline
-from aiodefer._state.job import Failure, Work, job_of
+from aiodefer._state.job import Failure, Job, Work, job_of
 from aiodefer._state.progress import Progress
 from aiodefer._state.states import CLOSED, PENDING
 from aiodefer._state.table import JobTable

@@ -1,13 +1,13 @@
 """A bound on the real time that a walk over slots may keep the loop, or a transaction, waiting."""
 
-import time
 from collections.abc import Iterator
+from time import monotonic
 
 
 def tries(seconds: float, *, at_least: int) -> Iterator[None]:
     """Yields until `seconds` have passed. `at_least` keeps one pause from using them all up."""
-    deadline = time.monotonic() + seconds
+    deadline = monotonic() + seconds
     for _ in range(at_least):
         yield
-    while time.monotonic() < deadline:
+    while monotonic() < deadline:
         yield

@@ -6,12 +6,19 @@ never changes, and an option that is added later is written only where it is use
 
 import functools
 import json
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import TypeAlias
 
 from .cron.trigger import Cron
 from .every import Every
 from .recurring import Recurring
 from .rrule.trigger import RRule
 from .wall import Calendar
+
+# The triggers that one scheduler has declared, by task name. Those that are code are found there.
+Declared: TypeAlias = Mapping[str, Recurring]
+NONE_DECLARED: Declared = MappingProxyType({})
 
 _KINDS = (Every, Cron, RRule, Calendar)
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Literal
 
 import anyio
@@ -14,7 +15,7 @@ from aiodefer._runtime import trio_task
 from ._borrowed.borrower import Borrower
 from ._history import History
 from ._rules.row import Row
-from ._store.base import StoreError
+from ._store.base import Store, StoreError
 from ._store.thread import StoreThread
 from ._store.transactions import rebase_series
 from ._store.turns import prepare_waitlists
@@ -38,6 +39,7 @@ class Lifetime:
         tasks: TaskRegistry,
         reporter: ResultReporter,
     ) -> None:
+        new_store = partial(_with_declarations, new_store, tasks)
         # Two connections, so that listing a million rows cannot hold up the renewal of a lease.
         self.writer = StoreThread(new_store(), settings.clock, self.hear)
         self.reader = StoreThread(new_store(), settings.clock, self.hear)
@@ -148,3 +150,9 @@ class Lifetime:
     def _own_driver(self) -> WorkerDriver | None:
         driver = self._driver
         return driver if driver is not None and driver.pid == os.getpid() else None
+
+
+def _with_declarations(new_store: StoreFactory, tasks: TaskRegistry) -> Store:
+    store = new_store()
+    store.declared = tasks.triggers
+    return store

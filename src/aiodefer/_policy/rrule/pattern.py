@@ -35,7 +35,7 @@ class _Year(NamedTuple):
     times: list[Sequence[int]]  # Of each of those days, in order.
 
 
-class _Tally(NamedTuple):
+class _Countdown(NamedTuple):
     """How far COUNT has been followed."""
 
     year: int  # The first that is not yet counted.
@@ -52,7 +52,7 @@ class RulePattern:
         self._unit = _UNITS.get(rule.freq, DAY)
         self._first_period = self._period_of(self._start // DAY)
         self._offsets = self._times_in_unit(start)
-        self._tally = _Tally(start.year, rule.count or 0)
+        self._countdown = _Countdown(start.year, rule.count or 0)
         self._years: dict[int, _Year] = {}
         self._phases: dict[int, Sequence[int]] = {}
         # As for a cron expression with a wildcard. COUNT could not hold in a repeated hour.
@@ -62,7 +62,7 @@ class RulePattern:
     def first_from(self, wall: int) -> int | None:
         wall = max(wall, self._start)
         today, time = divmod(wall, DAY)
-        if today >= CALENDAR_DAYS or wall > (self._tally.last or wall):
+        if today >= CALENDAR_DAYS or wall > (self._countdown.last or wall):
             return None
         this_year = _year_of(today)
         for number in range(this_year, min(this_year + SEARCH_YEARS, date.max.year) + 1):
@@ -95,16 +95,16 @@ class RulePattern:
 
         The years since the start are counted once, by the day.
         """
-        tally = self._tally
-        while tally.left and tally.year <= number:
-            left, last = tally.left, None
-            for day, times in zip(*self._year(tally.year), strict=True):
+        countdown = self._countdown
+        while countdown.left and countdown.year <= number:
+            left, last = countdown.left, None
+            for day, times in zip(*self._year(countdown.year), strict=True):
                 if left <= len(times):
                     left, last = 0, day * DAY + times[left - 1]
                     break
                 left -= len(times)
-            self._tally = tally = _Tally(tally.year + 1, left, last)
-        return CALENDAR_DAYS * DAY if tally.last is None else tally.last
+            self._countdown = countdown = _Countdown(countdown.year + 1, left, last)
+        return CALENDAR_DAYS * DAY if countdown.last is None else countdown.last
 
     def _year(self, number: int) -> _Year:
         if (year := self._years.get(number)) is None:

@@ -130,13 +130,13 @@ def will_be_suspect(row: Row) -> bool:
     return row.lapses_if_claimed == MAX_LAPSES - 1
 
 
-def will_run(row: NewJob | Row, now: Micros) -> bool:
+def will_run(rows: RowSet, row: NewJob | Row) -> bool:
     """False if its claim will only end it, and so needs no room in its group."""
     if isinstance(row, NewJob):
-        return row.max_lateness is None or now - row.visible_at <= row.max_lateness
+        return row.max_lateness is None or rows.now - row.visible_at <= row.max_lateness
     if row.is_withdrawn or row.is_damaged or row.lapses_if_claimed >= MAX_LAPSES:
         return False
-    return row.max_lateness is None or not is_too_late(_about_to_run(row, now), now)
+    return row.max_lateness is None or not is_too_late(_about_to_run(row, rows), rows.now)
 
 
 def keep_own(rows: RowSet, visible: list[Row], held: Mapping[int, int], lease: Micros) -> list[Row]:
@@ -158,7 +158,7 @@ def claim_row(rows: RowSet, row: Row, lease: Micros, worker: str, budget: str | 
     lapses = row.lapses_if_claimed
     if row.is_leased:
         rows.runs.append((RunRow.of(row, "lapsed", rows.now), False))
-    row = _about_to_run(row, rows.now)
+    row = _about_to_run(row, rows)
     claim = row._replace(
         state="cancelled" if row.state == "cancelled" else "running",
         visible_at=rows.now + lease,
@@ -180,15 +180,15 @@ def set_aside(rows: RowSet, row: Row) -> None:
         rows.put(row._replace(visible_at=None))
 
 
-def _about_to_run(row: Row, now: Micros) -> Row:
+def _about_to_run(row: Row, rows: RowSet) -> Row:
     if row.state == "running":
         row = _note_interruption(row)
     if row.series is not None and not row.is_extra_run:
         with suppress(Exception):  # The worker will find it unreadable, and say why.
-            trigger = trigger_of(row)
+            trigger = trigger_of(row, rows.declared)
             # Like a retry, a snoozed attempt keeps its slot.
             begun = row._replace(attempts=1) if is_snoozed(row, trigger) else row
-            row = catch_up(begun, trigger, now)._replace(attempts=row.attempts)
+            row = catch_up(begun, trigger, rows.now)._replace(attempts=row.attempts)
     return row
 
 
@@ -311,8 +311,8 @@ def _offer_again(rows: RowSet, row: Row, error: str) -> Row:
 def _end_slot(rows: RowSet, row: Row, *, ran: bool) -> Row:
     try:
         if row.is_extra_run:
-            return rows.put_or_forget(end_extra_run(row, trigger_of(row), rows.now))
-        return rows.put_or_forget(advance(row, trigger_of(row), rows.now, ran=ran))
+            return rows.put_or_forget(end_extra_run(row, trigger_of(row, rows.declared), rows.now))
+        return rows.put_or_forget(advance(row, trigger_of(row, rows.declared), rows.now, ran=ran))
     except Exception as error:  # It would fail the whole turn, and every turn after it.
         rows.warn(row, f"has failed, because its next slot cannot be found: {describe(error)}")
         return rows.put(row._replace(state="failed", last_error=describe(error)))

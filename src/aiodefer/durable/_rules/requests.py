@@ -14,6 +14,7 @@ from aiodefer._checks import show
 from aiodefer._errors import KeyConflictError
 from aiodefer._policy import Debounce, Recurring
 from aiodefer._policy.conflict import OnConflict, Standing, newest_rival, resolve_conflict
+from aiodefer._policy.stored import Declared
 from aiodefer._policy.timescales import Micros, span, to_micros
 
 from .row import DAMAGED, Row
@@ -200,7 +201,8 @@ class Declare(Enqueue):
         if old.is_leased and old.is_extra_run:
             old = old._replace(state="pending", due_at=old.slot, attempts=0, run_now_at=None)
         elif old.is_leased:  # That run does this slot.
-            old = advance(old, trigger_of(old), now, ran=True)
+            assert isinstance(self.when, Recurring)
+            old = advance(old, self.when, now, ran=True)
         return self._with_options(old)._replace(id=new.id, name=new.name, key=new.key)
 
 
@@ -296,17 +298,17 @@ class Rebase(Change[Micros]):
 
     def apply(self, rows: RowSet) -> Micros:
         row = rows.get(self.id)
-        if row is None or (moved := rebased(row, rows.now)) is row:
+        if row is None or (moved := rebased(row, rows.now, rows.declared)) is row:
             return 0
         rows.put_or_forget(moved)
         return (row.slot_at or 0) - (moved.slot_at or 0)
 
 
-def rebased(row: Row, now: Micros) -> Row:
+def rebased(row: Row, now: Micros, declared: Declared) -> Row:
     """`rebase` for any row. One that is unreadable is left for its claim to report."""
     with suppress(Exception):
         if not (row.is_damaged or row.is_extra_run):
-            return rebase(row, trigger_of(row), now)
+            return rebase(row, trigger_of(row, declared), now)
     return row
 
 
@@ -324,6 +326,6 @@ def _mention(row: Row) -> str:
 
 def _show_trigger(row: Row) -> str:
     try:
-        return repr(trigger_of(row))
+        return repr(trigger_of(row, {}))
     except Exception:
         return show(row.series)

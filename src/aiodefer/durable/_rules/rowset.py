@@ -13,6 +13,7 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from aiodefer._policy.stored import NONE_DECLARED, Declared
 from aiodefer._policy.timescales import Micros, span
 
 from .row import SAME_ARGS, Row
@@ -47,8 +48,10 @@ class RowSet:
         now: Micros,
         tick: Micros,
         spare_ids: Iterable[int] = (),
+        declared: Declared = NONE_DECLARED,
     ) -> None:
         self.now = now
+        self.declared = declared
         # To be logged if the transaction commits. Each text continues a sentence about its row.
         self.warnings: list[tuple[Row, str]] = []
         # The attempts that have ended, and whether `result` may ask for each.

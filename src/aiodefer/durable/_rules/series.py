@@ -9,20 +9,14 @@ jitter as it coalesces. So under `missed="coalesce"` such a row waits at the fir
 `is_behind`, and only its claim moves `slot_at`.
 """
 
-from collections.abc import Mapping
-from typing import TypeAlias
-
 from aiodefer._callbacks import contain
 from aiodefer._policy import Recurring
 from aiodefer._policy.slots import Slots
-from aiodefer._policy.stored import from_text, to_text
+from aiodefer._policy.stored import Declared, from_text, to_text
 from aiodefer._policy.timescales import Micros, WallScale, span
 
 from .notes import describe
 from .row import DAMAGED, Row
-
-# The triggers that one scheduler has declared, by the name of their task.
-Declared: TypeAlias = Mapping[str, Recurring]
 
 # Marked so, a row is claimed only to be failed and reported, and the next declaration replaces it.
 _NO_SLOT = f"{DAMAGED}its next slot cannot be found: "
@@ -47,7 +41,7 @@ def dump_trigger(trigger: Recurring, *, is_declared: bool = False) -> str:
     return to_text(trigger)
 
 
-def trigger_of(row: Row, declared: Declared = {}) -> Recurring:
+def trigger_of(row: Row, declared: Declared) -> Recurring:
     """Raises, with any exception, if this process cannot follow the series in `row`."""
     if row.series is None or row.slot_at is None:
         raise ValueError("the row has no trigger, or no slot")

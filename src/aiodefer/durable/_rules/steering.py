@@ -13,7 +13,7 @@ from aiodefer._policy.timescales import Micros, span
 from .requests import Change
 from .row import Row
 from .rowset import RowSet
-from .series import _cursor, _wait_for, trigger_of
+from .series import _cursor, _wait_for, trigger_of, wait_at
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ class Resume(Change[bool]):
         live = rows.live(self.key)
         for row in live:
             if row.is_paused:
-                row = _after_pause(row, rows.now)._replace(is_paused=False)
+                row = _after_pause(row, rows)._replace(is_paused=False)
                 rows.put_or_forget(row if row.series else row._replace(run_now_at=None))
         return bool(live)
 
@@ -42,12 +42,12 @@ class RunNow(Change[bool]):
 
     def apply(self, rows: RowSet) -> bool:
         row = next((row for row in rows.live(self.key) if row.state == "pending"), None)
-        if row is None or (row.series is not None and _has_unfinished_run(row)):
+        if row is None or (row.series is not None and _has_unfinished_run(row, rows)):
             return False
         if row.series is None and not row.is_paused:
             rows.put(row._replace(due_at=min(row.due_at, rows.now)))
             return True
-        if row.is_paused and (row := _after_pause(row, rows.now)).state == "finished":
+        if row.is_paused and (row := _after_pause(row, rows)).state == "finished":
             rows.put_or_forget(row)
             return False
         rows.put(row._replace(due_at=rows.now, run_now_at=rows.now))
@@ -70,19 +70,19 @@ def end_extra_run(row: Row, trigger: Recurring, now: Micros) -> Row:
     return _skip_passed(row, trigger, now) if is_displaced else row
 
 
-def _has_unfinished_run(row: Row) -> bool:
+def _has_unfinished_run(row: Row, rows: RowSet) -> bool:
     if row.is_leased or row.attempts or row.run_now_at is not None:
         return True
     try:
-        return is_snoozed(row, trigger_of(row))
+        return is_snoozed(row, trigger_of(row, rows.declared))
     except Exception:  # Its claim will say why it is unreadable.
         return False
 
 
-def _after_pause(row: Row, now: Micros) -> Row:
-    if row.series is not None and not _has_unfinished_run(row):
+def _after_pause(row: Row, rows: RowSet) -> Row:
+    if row.series is not None and not _has_unfinished_run(row, rows):
         with suppress(Exception):  # Its claim will say why it is unreadable.
-            return _skip_passed(row, trigger_of(row), now)
+            return _skip_passed(row, trigger_of(row, rows.declared), rows.now)
     return row
 
 
@@ -93,4 +93,4 @@ def _skip_passed(row: Row, trigger: Recurring, now: Micros) -> Row:
     slots.catch_up(1e-6)  # A slot that is due this very microsecond has not passed.
     slots.step()
     slots.resume()
-    return _wait_for(row._replace(is_behind=False), trigger, slots.slot, lag)
+    return wait_at(row._replace(is_behind=False), trigger, slots, lag)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from aiodefer._errors import AiodeferError
 from aiodefer._log import logger
+from aiodefer._policy.stored import NONE_DECLARED, Declared
 from aiodefer._policy.timescales import Micros
 
 from .layout import MIGRATION, SCHEMA_VERSION, Layout
@@ -55,6 +56,7 @@ class Store(ABC):
     def __init__(self, label: str, may_migrate: bool) -> None:
         self.label = label
         self.may_migrate = may_migrate
+        self.declared: Declared = NONE_DECLARED
         # The command leaves a store as it finds it, and may have only a standby or a reader's role.
         self.is_for_command = False
         # How often a write has found another store than the write before it. Ids and tokens
@@ -89,7 +91,8 @@ class Store(ABC):
                     raise self._needs_migration()
                 must_settle = opening.has_requests and self.outbox == "unknown"
                 if not must_settle:
-                    yield (self.old_dialect if self.is_old else self.dialect)(self._execute)
+                    dialect = self.old_dialect if self.is_old else self.dialect
+                    yield dialect(self._execute, self.declared)
                 self._commit()
             except BaseException:
                 self.close()  # Rolls back, whatever state the connection is in.

@@ -119,7 +119,8 @@ class Claim:
 
     def _judge(self, met: list[tuple[Rank, NewJob | Row]]) -> list[Row]:
         turn, limiter = self._turn, self._limiter
-        rows = RowSet((job for _, job in met if isinstance(job, Row)), (), self._now, tick=0)
+        locked = (job for _, job in met if isinstance(job, Row))
+        rows = RowSet(locked, (), self._now, tick=0, declared=self._statements.declared)
         met = self._keep_suspect_apart(met)
         claims: dict[int, Row] = {}
         budgets: dict[int, str | None] = {}
@@ -129,7 +130,7 @@ class Claim:
                 set_aside(rows, job)
                 self.has_moved_on = True
                 continue
-            if limiter is not None and will_run(job, self._now):
+            if limiter is not None and will_run(rows, job):
                 if not limiter.has_room(job, rank):
                     refused.append(job)
                     if isinstance(job, Row) and job.is_leased:

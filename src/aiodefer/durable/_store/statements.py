@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, get_args
 
 from aiodefer._policy.limit import MAX_PRIORITY
+from aiodefer._policy.stored import NONE_DECLARED, Declared
 from aiodefer._policy.timescales import END_OF_TIME, Micros
 from aiodefer.durable._rules.claims import ClaimResult, NewJob
 from aiodefer.durable._rules.limits import BudgetRow
@@ -101,8 +102,9 @@ class Statements(ABC):
     in_numbers: ClassVar[str]
     parked_order: ClassVar[str]
 
-    def __init__(self, execute: Execute) -> None:
+    def __init__(self, execute: Execute, declared: Declared = NONE_DECLARED) -> None:
         self._execute = execute
+        self.declared = declared  # For the rules that are applied to the rows that it reads.
 
     @abstractmethod
     def query(self, sql: str, *parameters: object) -> list[Any]:

@@ -42,7 +42,8 @@ def apply_changes(
     whole_keys = {key for change in changes for key in change.whole_keys}
     locked = statements.lock(ids, keys, whole_keys=whole_keys)
     spare_ids = statements.reserve_ids(new_rows) if new_rows else ()
-    rows = RowSet(locked, keys, read_now(statements, clock), tick_of(statements, clock), spare_ids)
+    now, tick = read_now(statements, clock), tick_of(statements, clock)
+    rows = RowSet(locked, keys, now, tick, spare_ids, statements.declared)
     results: list[Any] = []
     for change in changes:
         try:
@@ -58,7 +59,7 @@ def rebase_series(store: Store, clock: Clock | None) -> None:
         with store.transaction(write=False) as statements:
             now = read_now(statements, clock)
             furthest = statements.furthest_series(now, _REBASE_BATCH)
-        stranded = [row for row in furthest if rebased(row, now) is not row]
+        stranded = [row for row in furthest if rebased(row, now, store.declared) is not row]
         if not stranded:
             return
         shifts, _ = commit_changes(store, clock, [Rebase(id=r.id, key=r.key) for r in stranded])

@@ -33,7 +33,7 @@ def take_turn(store: Store, clock: Clock | None, turn: Turn) -> TurnReply | Stor
             survey = survey._replace(now=to_micros(clock.now()))
             after_now = monotonic()
         now = survey.now
-        rows = RowSet(locked, keys, now, tick_of(statements, clock))
+        rows = RowSet(locked, keys, now, tick_of(statements, clock), declared=store.declared)
         if is_plain:
             held = statements.end_plain(turn.results, now, listed=turn.keeps_history)
             settled = [claim if claim.id in held else None for claim in ended]

@@ -10,11 +10,12 @@ from aiodefer._loop.attempts import AttemptResult, Ending
 from aiodefer._options import KeptDetails
 from aiodefer._policy.retry import wait_before_retry
 from aiodefer._policy.snooze import Snooze
+from aiodefer._policy.stored import Declared
 from aiodefer._policy.timescales import Micros, to_datetime
 from aiodefer.durable._rules.claims import ClaimResult, Outcome, is_too_late
 from aiodefer.durable._rules.notes import describe
 from aiodefer.durable._rules.row import DAMAGED, MAX_LAPSES, Row
-from aiodefer.durable._rules.series import trigger_of
+from aiodefer.durable._rules.series import search_failure, trigger_of
 from aiodefer.durable._tasks import RegisteredTask, TaskRegistry
 
 from .leases import Lease
@@ -27,6 +28,8 @@ def admit(
     """What to call for `claim`, or else why nothing is called."""
     if claim.state == "cancelled" or (claim.is_withdrawn and not claim.is_damaged):
         return ClaimResult(claim, Outcome.RELEASED)  # Its worker died before it could end the row.
+    if (failure := search_failure(claim, tasks.triggers)) is not None:
+        return ClaimResult.of_error(claim, Outcome.DAMAGED, failure)
     if claim.is_damaged:
         damage = (claim.last_error or "").removeprefix(DAMAGED)
         error = ValueError(f"its row is damaged: {damage}; delete the job, and schedule it again")
@@ -40,7 +43,7 @@ def admit(
     task = tasks.by_name[claim.name]
     try:
         if claim.series is not None:
-            trigger_of(claim)
+            trigger_of(claim, tasks.triggers)
         args = task.codec.decode(claim.args)  # It runs the user's validators.
     except BaseException as raised:
         if is_fatal(raised):
@@ -50,9 +53,9 @@ def admit(
     return ClaimResult(claim, Outcome.EXPIRED) if is_too_late(claim, now) else (task, args)
 
 
-def details_of(claim: Row) -> KeptDetails:
+def details_of(claim: Row, declared: Declared) -> KeptDetails:
     """For a claim that was admitted."""
-    trigger = None if claim.series is None else trigger_of(claim)
+    trigger = None if claim.series is None else trigger_of(claim, declared)
     return KeptDetails(to_datetime(claim.slot_of_run), trigger, claim.tag, claim.trace)
 
 

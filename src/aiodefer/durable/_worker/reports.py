@@ -9,6 +9,7 @@ from typing import TypeAlias
 from aiodefer._log import logger
 from aiodefer._loop.attempts import AttemptRunner
 from aiodefer._policy.slots import warn_of_displaced
+from aiodefer._policy.stored import Declared
 from aiodefer._policy.timescales import Micros, span
 from aiodefer._state.events import Events
 from aiodefer.durable._rules.claims import UNFINISHED, ClaimResult, Outcome
@@ -88,14 +89,15 @@ class ResultReporter:
 class DisplacedSlots:
     """Warns of the runs of series that keep later slots from having theirs."""
 
-    def __init__(self) -> None:
+    def __init__(self, declared: Declared) -> None:
+        self._declared = declared
         self._counts: dict[tuple[int, int], int] = {}  # By id and token.
 
     def note_running(self, claim: Row, now: Micros) -> None:
         if claim.series is None:
             return
         with suppress(Exception):  # Its claim reports a trigger that is unreadable.
-            trigger = trigger_of(claim)
+            trigger = trigger_of(claim, self._declared)
             if (before := self._counts.get((claim.id, claim.token))) is None:
                 # The last attempt, on whichever worker, has counted up to this one's due time.
                 before = count_displaced(claim, trigger, claim.due_at) if claim.attempts > 1 else 0

@@ -95,7 +95,7 @@ class Worker:
         self._pruner = Pruner(thread, settings.history, lambda: self.wake(), not self._is_virtual)
         self._calls: dict[Lease, KeptAttempt] = {}
         self._ended: deque[Lease] = deque()
-        self._displaced = DisplacedSlots()
+        self._displaced = DisplacedSlots(self._tasks.triggers)
         self._announcer = Announcer(reporter.events, tasks)
         self._news: deque[Micros] = deque()
         self._in_flight: tuple[Turn, Call[TurnReply | StoreReplaced]] | None = None
@@ -250,7 +250,7 @@ class Worker:
             report_ignored(result)
         for lease in self._table.leases:
             self._interrupt(lease, "its store has been replaced")
-        self._displaced = DisplacedSlots()
+        self._displaced = DisplacedSlots(self._tasks.triggers)
 
     def _back_off(self, error: Exception) -> None:
         table = self._table
@@ -307,7 +307,7 @@ class Worker:
         task, args = admitted
         call = KeptAttempt(
             *(claim.subject, partial(self._holds, lease), partial(self._on_end, lease)),
-            partial(details_of, claim),
+            partial(details_of, claim, self._tasks.triggers),
         )
         due_at, is_heard = to_datetime(claim.due_at), bool(self._reporter.events.listeners)
         if is_heard:
