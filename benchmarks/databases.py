@@ -71,6 +71,14 @@ def rename_jobs(url: str, name: str) -> None:
         connection.execute(f"UPDATE aiodefer_jobs SET name = '{name}'")
 
 
+def has_due_jobs(url: str) -> bool:
+    """Whether any job is running, or could be claimed, within the next ten minutes."""
+    soon = int((time.time() + 600) * 1e6)
+    with _connect(url) as connection:
+        select = f"SELECT min(visible_at) < {soon} FROM aiodefer_jobs WHERE visible_at IS NOT NULL"
+        return bool(connection.execute(select).fetchone()[0])
+
+
 def add_old_runs(url: str, name: str, count: int) -> None:
     """Give a task a history that is a month old, a millisecond between runs."""
     time_of_run = f"{int((time.time() - 30 * 86_400) * 1e6)} + n * 1000"

@@ -1,12 +1,12 @@
 """Every case, by suite and by name."""
 
-from . import core, durable, limits, scale, structures, triggers
+from . import core, durable, limits, scale, stored_limits, structures, triggers
 
 SUITES = {
     "core": core.CASES,
     "limits": limits.CASES,
     "triggers": triggers.CASES,
     "scale": scale.CASES + structures.CASES,
-    "durable": durable.CASES,
+    "durable": [*durable.CASES, *stored_limits.CASES],
 }
 CASES = {case.name: case for cases in SUITES.values() for case in cases}

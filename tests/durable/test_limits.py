@@ -1,0 +1,230 @@
+"""What only a store has to get right about limits, priorities, queued keys and steering."""
+
+import time
+
+import pytest
+
+from aiodefer import Every, Limit, Snooze, current_run
+from aiodefer.durable import DurableScheduler, JobFailedError
+from aiodefer.durable._rules.rowset import RowSet
+
+from .support import ONE_LOOP, at, elapsed, eventually, recorder
+
+pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
+
+ONE = Limit("one", concurrency=1)
+HOURLY = Limit("hourly", rate=1, per=3600)
+
+
+def count_parked(db):
+    condition = "state = 'pending' AND budget IS NOT NULL AND visible_at IS NULL"
+    return db.execute(f"SELECT count(*) FROM aiodefer_jobs WHERE {condition}")[0][0]
+
+
+async def test_a_full_group_is_parked_and_delays_no_other(deploy, clock, db):
+    jobs = deploy(max_concurrency=2)
+    note, runs = recorder(jobs, clock, limit=Limit("host", rate=1, per=60, by=lambda host: host))
+    await jobs.schedule_many(0, note, [("busy",)] * 2500 + [("quiet",)])
+    async with jobs:
+        await clock.advance(0)
+        assert count_parked(db) == 2499
+        await clock.advance(60)
+
+    assert runs == [(0, "busy"), (0, "quiet"), (60, "busy")]
+
+
+@pytest.mark.parametrize("limit", [None, Limit("renamed", rate=9), Limit("hourly", rate=9)])
+async def test_a_deploy_that_eases_a_limit_frees_its_jobs_at_once(deploy, clock, limit):
+    old, new = deploy(), deploy()
+    note, _ = recorder(old, clock, limit=HOURLY)
+    _, runs = recorder(new, clock, limit=limit)
+    await old.schedule_many(0, note, zip(range(4)))
+    async with old:
+        await clock.advance(1)
+    async with new:
+        await clock.advance(0)
+
+    assert runs == [(1, 1), (1, 2), (1, 3)]
+
+
+async def test_rows_from_before_the_limit_are_one_group(deploy, clock):
+    old, new = deploy(worker=False), deploy()
+    note, _ = recorder(old, clock)
+    _, runs = recorder(new, clock, takes=1, limit=Limit("host", concurrency=1, by=str))
+    await old.schedule_many(0, note, zip("ab"))
+    async with new:
+        await clock.advance(2)
+
+    assert runs == [(0, "a"), (1, "b")]
+
+
+async def test_workers_of_different_queues_share_a_group_in_order(deploy, clock):
+    workers, runs = [deploy(queues=["a"]), deploy(queues=["b"])], []
+    for jobs in workers:
+        tasks = {}
+        for name in "ab":
+
+            @jobs.task(name, limit=ONE, queue=name)
+            async def task(number: int):
+                runs.append((elapsed(clock), number))
+                await clock.sleep(10)
+
+            tasks[name] = task
+    async with workers[0], workers[1]:
+        for number, name in enumerate("aabab"):
+            await jobs.schedule(0, tasks[name], number)
+            await clock.advance(0)
+        await clock.advance(50)
+
+    assert runs == [(0, 0), (10, 1), (20, 2), (30, 3), (40, 4)]
+
+
+async def test_jobs_that_no_worker_serves_do_not_stall_their_group(deploy, clock):
+    gone, jobs = deploy(), deploy()
+    lost, _ = recorder(gone, clock, "lost", limit=ONE)
+    note, runs = recorder(jobs, clock, takes=10, limit=ONE)
+    async with jobs:
+        await jobs.schedule(0, note, 0)
+        await clock.advance(1)
+        async with gone:
+            await gone.schedule(0, lost)
+            await clock.advance(1)
+        await jobs.schedule_many(0, note, [(1,), (2,)])
+        await clock.advance(40)
+
+    assert runs == [(0, 0), (12, 1), (22, 2)]
+
+
+async def test_a_lapsed_job_waits_its_turn_in_a_full_group(jobs, clock, db):
+    note, runs = recorder(jobs, clock, takes=10, limit=ONE)
+    await jobs.schedule(0, note, "lapsed", key="k")
+    db.execute(
+        "UPDATE aiodefer_jobs SET state = 'running', token = 1, attempts = 1,"
+        " visible_at = due_at + 1000000"
+    )
+    await jobs.schedule(0, note, "other")
+    async with jobs:
+        await clock.advance(20)
+
+    assert runs == [(0, "other"), (10, "lapsed")]
+    ends = [(run.outcome, run.attempt) for run in await jobs.history(key="k")]
+    assert ends == [("succeeded", 2), ("lapsed", 1)]
+
+
+async def test_an_idle_group_is_forgotten_and_a_held_one_is_not(jobs, clock, db):
+    @jobs.task("fetch", limit=Limit("host", rate=5, by=str))
+    async def fetch(host: str):
+        if host == "angry":
+            raise Snooze(at(5000), hold_limit=True)
+
+    await jobs.schedule_many(0, fetch, [("calm",), ("angry",)])
+    async with jobs:
+        await clock.advance(1000)
+        await clock.advance(0)
+        assert len(db.execute("SELECT * FROM aiodefer_budgets")) == 1
+
+    assert [run.outcome for run in await jobs.history()] == ["snoozed", "succeeded"]
+
+
+async def test_a_pause_holds_a_row_that_an_older_release_has_made_visible(jobs, clock, db):
+    note, runs = recorder(jobs, clock)
+    await jobs.schedule(0, note, key="k")
+    await jobs.pause("k")
+    db.execute("UPDATE aiodefer_jobs SET visible_at = due_at")
+    async with jobs:
+        await clock.advance(5)
+        await jobs.resume("k")
+        await clock.advance(0)
+
+    assert runs == [(5,)]
+
+
+async def test_an_urgent_job_is_in_the_next_claim(deploy, clock):
+    jobs = deploy(max_concurrency=2)
+    bulk, runs = recorder(jobs, clock, "bulk", takes=1)
+    other, urgent_runs = recorder(jobs, clock, "other", takes=1)
+    await jobs.schedule_many(0, bulk, zip(range(50)))
+    async with jobs:
+        await clock.advance(0.5)
+        await jobs.schedule(0, other, priority=1)
+        await clock.advance(0.5)
+        await jobs.stop("cancel")
+
+    assert urgent_runs == [(1,)]
+    assert runs == [(0, 0), (0, 1), (1, 2)]
+
+
+@pytest.mark.parametrize("key", ["k", "k" * 600])
+async def test_a_long_queue_keeps_its_order_and_is_read_at_its_ends(jobs, clock, monkeypatch, key):
+    note, runs = recorder(jobs, clock, takes=1)
+    for neighbour in (key[:-1], key + "k"):
+        await jobs.schedule(1000, note, key=neighbour)
+    await jobs.schedule_many(0, note, zip(range(19)), key=lambda _: key, on_conflict="queue")
+    sizes, close = [], RowSet.close
+    monkeypatch.setattr(
+        RowSet, "close", lambda rows: sizes.append(len(rows._before)) or close(rows)
+    )
+    await jobs.schedule(0, note, 19, key=key, on_conflict="queue")
+    async with jobs:
+        await clock.advance(9.5)
+        assert max(sizes) == 5 or len(key) > 500
+        assert await jobs.cancel(key) is False
+        await clock.advance(20)
+
+    assert runs == [(number, number) for number in range(10)]
+    assert len(await jobs.jobs()) == 2
+
+
+async def test_an_extra_run_keeps_its_slot_through_a_release(deploy, clock):
+    slots = []
+    for jobs in (first := deploy(), deploy()):
+
+        @jobs.scheduled(Every(100, first=100, times=1), name="tick")
+        async def tick():
+            slots.append(current_run().slot_at)
+            await clock.sleep(5)
+
+    async with first:
+        await clock.advance(10)
+        assert await first.run_now("tick")
+        await clock.advance(1)
+        await first.stop("cancel")
+    async with jobs:
+        await clock.advance(300)
+
+    assert slots == [at(10), at(10), at(100)]
+
+
+async def test_an_interrupt_reaches_a_full_worker_with_no_news(sqlite):
+    jobs = DurableScheduler(sqlite.url, max_concurrency=1, poll_interval=0.05, lease=3600)
+    began = []
+
+    @jobs.task("wait")
+    def wait():
+        began.append(True)
+        while not current_run().cancel_requested:
+            time.sleep(0.01)
+
+    async with jobs, DurableScheduler(sqlite.url, worker=False) as other:
+        await jobs.schedule(0, wait, key="k")
+        await eventually(lambda: began)
+        assert await other.cancel("k", interrupt=True)
+        await eventually(lambda: sqlite.count() == 0)
+
+
+async def test_a_run_that_cancel_let_go_on_is_kept_as_failed_if_cut_short(deploy, clock, caplog):
+    first, second = deploy(), deploy()
+    note, _ = recorder(first, clock, takes=10)
+    _, runs = recorder(second, clock)
+    async with first:
+        job = await first.schedule(0, note, key="k")
+        await clock.advance(1)
+        assert await first.cancel("k") is False
+        await first.stop("cancel")
+    async with second:
+        await clock.advance(100)
+        with pytest.raises(JobFailedError, match="cancelled in mid-run"):
+            await second.result(job.id)
+
+    assert runs == []
+    assert "is kept as failed" in caplog.text
