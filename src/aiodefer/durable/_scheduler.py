@@ -154,8 +154,8 @@ class DurableScheduler:
         """
         if not isinstance(trigger, Recurring):
             raise TypeError(
-                f"scheduled needs an Every or a Cron, not {show(trigger)}; write, for example, "
-                "@jobs.scheduled(Every(60), name='sweep')"
+                f"scheduled needs a series, such as an Every or a Cron, not {show(trigger)}; "
+                "write, for example, @jobs.scheduled(Every(60), name='sweep')"
             )
         names_before = len(self._tasks.by_name)
         options = TaskOptions(retry, timeout, limit, priority, queue)
