@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -14,11 +15,13 @@ import pytest
 from aiodefer.durable import DurableScheduler, StoreError
 from aiodefer.durable._store import postgres as postgres_store
 from aiodefer.durable._store import sqlite as sqlite_store
+from aiodefer.durable._store import thread
 from aiodefer.durable._store.migrations import POSTGRES, SQLITE
 
 from . import released
+from .callers import connect
 from .databases import Postgres
-from .support import ONE_LOOP, eventually
+from .support import ONE_LOOP, PATIENCE, eventually
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
 
@@ -30,6 +33,11 @@ BUILDERS = """SELECT pid FROM pg_stat_progress_create_index
 # As 0.1 writes, and with its patience.
 OLD_WRITE = """BEGIN; SET LOCAL lock_timeout = '5s'; SELECT max(version) FROM aiodefer_schema;
     UPDATE aiodefer_jobs SET attempts = attempts WHERE id = 6; COMMIT"""
+
+
+@pytest.fixture(autouse=True)
+def starts_that_wait_for_their_indexes(monkeypatch):
+    monkeypatch.setattr(postgres_store, "_INDEXES_WAIT", PATIENCE)
 
 
 async def start_and_stop(db, **options):
@@ -170,13 +178,77 @@ async def test_behind_a_long_transaction_an_upgrade_lets_others_pass(postgres, m
         with closing(postgres.connect()) as report:
             report.execute("BEGIN; SELECT count(*) FROM aiodefer_jobs")
             with monkeypatch.context() as patch:
-                patch.setattr(postgres_store, "_LOCK_TRIES", 1)
+                patch.setattr(postgres_store, "_TABLES_WAIT", 0)
                 with pytest.raises(StoreError, match=r"long transaction.*aiodefer migrate"):
                     await start_and_stop(postgres)
             group.start_soon(start_and_stop, postgres)
             await eventually(lambda: postgres.execute(queued))
             postgres.execute(OLD_WRITE)
     assert is_whole(postgres, layout)
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "asyncpg", "django", "session"])
+async def test_no_call_waits_for_indexes_that_wait_for_its_caller(
+    postgres, driver, monkeypatch, caplog
+):
+    monkeypatch.setattr(postgres_store, "_INDEXES_WAIT", 0)
+    layout = await old_store(postgres)
+    plain, joined, worker = (DurableScheduler(postgres.url) for _ in range(3))
+    ran = []
+
+    async def note(label: str):
+        ran.append(label)
+
+    for jobs in (plain, joined, worker):
+        jobs.task("new")(note)
+    with anyio.fail_after(PATIENCE / 2):
+        async with connect(postgres, driver) as caller, caller.transaction():
+            await caller.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+            await caller.execute("SELECT 1")
+            await plain.schedule(0, note, "plain")
+            await caller.schedule(joined, 0, note, "joined", key="joined")
+            assert postgres.execute(INVALID) == []
+            assert caplog.text.count("slower until its new indexes are built") == 2
+            async with worker:
+                await eventually(lambda: ran and postgres.execute(BUILDERS))
+            assert "Starting before the new indexes" in caplog.text
+            # Nor does a newcomer wait for another's build.
+            assert await DurableScheduler(postgres.url).get("key 8")
+    await eventually(lambda: is_whole(postgres, layout))
+    assert ran == ["plain"]
+    assert await plain.get("joined")
+
+
+async def test_a_build_that_fails_in_the_background_is_logged(postgres, monkeypatch, caplog):
+    monkeypatch.setattr(postgres_store, "_INDEXES_WAIT", 0)
+    await old_store(postgres)
+    with closing(postgres.connect()) as report:
+        report.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        await start_and_stop(postgres)
+        [(builder,)] = await eventually(lambda: postgres.execute(BUILDERS))
+        postgres.execute(f"SELECT pg_terminate_backend({builder})")
+        await eventually(lambda: "left to the next start" in caplog.text)
+
+
+@pytest.mark.parametrize("is_blocking", [True, False])
+async def test_a_wait_for_a_slow_upgrade_is_logged_and_ends(
+    sqlite, monkeypatch, caplog, is_blocking
+):
+    may_go_on, migrate = threading.Event(), sqlite_store.SqliteStore._migrate
+    monkeypatch.setattr(thread, "_CALL_TIMEOUT", 0.02)
+    monkeypatch.setattr(
+        sqlite_store.SqliteStore, "_migrate", lambda it: may_go_on.wait(PATIENCE) and migrate(it)
+    )
+    jobs = DurableScheduler(sqlite.url)
+
+    async def has_waited():
+        with pytest.raises(StoreError, match="has not answered"):
+            jobs.cancel_blocking("k") if is_blocking else await jobs.cancel("k")
+        return "s for its upgrade" in caplog.text
+
+    await eventually(has_waited)
+    may_go_on.set()
+    await jobs.stop()
 
 
 async def test_a_role_s_timeout_does_not_end_a_build(postgres):

@@ -1,7 +1,7 @@
 """The tables of each dialect. What has been released never changes: append, and raise `MIGRATION`.
 
-A pending job is visible from its due time, and a running one from the end of its lease. So one
-index on `visible_at` finds new work and lapsed leases alike, and never reaches far-off rows.
+A pending job is visible from its due time, and a running one from the end of its lease. 0.1 finds
+both by one index on `visible_at`. Later releases have one for each, and keep that one for 0.1.
 """
 
 from .layout import Column, Index, Layout, Table

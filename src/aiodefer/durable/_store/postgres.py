@@ -6,12 +6,14 @@ a transaction on the server's session, which a pooler hands from client to clien
 
 import math
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import psycopg
 
+from aiodefer._log import logger
 from aiodefer._policy.timescales import Micros
 
 from .base import PATIENCE, STORE_ID, VERSION, Opening, RejectedError, Store, StoreError
@@ -42,7 +44,8 @@ _OIDS = """'aiodefer_jobs'::regclass::oid,
 _HAS_REQUESTS = """(SELECT min(id) FROM aiodefer_outbox) IS NOT NULL
     AND has_table_privilege('aiodefer_outbox', 'DELETE')
     AND NOT current_setting('transaction_read_only')::boolean"""
-_LOCK_TRIES = 20  # About half a minute.
+_TABLES_WAIT = 6 * PATIENCE
+_INDEXES_WAIT = PATIENCE
 
 # A forked child shares these with its parent, so it may neither use them nor close them.
 _inherited: list[Connection] = []
@@ -65,6 +68,30 @@ class PostgresStore(Store):
         self._pid = os.getpid()
         # The id and oids at the last write. A promoted standby has the same.
         self._identity: tuple[object, ...] | None = None
+        self._lacks_indexes = False  # When it last connected.
+        self._must_mention_indexes = True
+        self._builder: threading.Thread | None = None
+
+    def check(self) -> None:
+        """Also have any missing indexes built, and wait a little for that."""
+        self._must_mention_indexes = False
+        super().check()
+        if not self._lacks_indexes:
+            return
+        if self._builder is None or not self._builder.is_alive():
+            own = PostgresStore(self._server, self._schema, may_migrate=True)
+            self._builder = threading.Thread(
+                target=own._build_indexes, name="aiodefer-upgrade", daemon=True
+            )
+            self._builder.start()
+        with self._migrating():
+            self._builder.join(_INDEXES_WAIT)
+        if self._builder.is_alive():
+            logger.warning(
+                "Starting before the new indexes of the store at %s are built; that goes on in "
+                "the background once older transactions have ended, and until then it is slower",
+                self.label,
+            )
 
     def watch(self, on_news: Callable[[Micros], None]) -> Callable[[], None]:
         return Listener(self._server, on_news).close
@@ -106,11 +133,38 @@ class PostgresStore(Store):
         with migrator.survey() as catalog:
             needs_migrating = self._needs_migrating(self._execute, catalog.present)
         self.is_old = self.is_for_command and not self.layout.has_tables(catalog.present)
+        self._lacks_indexes = False
         if needs_migrating:
-            with self._migrating():
-                migrator.run(tries=_LOCK_TRIES)
+            self._add_tables(migrator)
         self._prefix = catalog.prefix
         return self._send_begin(write=write)
+
+    def _add_tables(self, migrator: Migrator) -> None:
+        with self._migrating():
+            migrator.run(until=migrator.is_usable, patience=_TABLES_WAIT)
+        with migrator.survey() as catalog:
+            self._lacks_indexes = not migrator.is_current(catalog.present)
+        if self._lacks_indexes and self._must_mention_indexes:
+            self._must_mention_indexes = False
+            logger.warning(
+                "The store at %s is slower until its new indexes are built, by the start of a "
+                "scheduler or by `aiodefer migrate`",
+                self.label,
+            )
+
+    def _build_indexes(self) -> None:
+        try:
+            with self._session():
+                migrator = self._connect()
+                # If the store is dropped meanwhile, it is not for this thread to make another.
+                migrator.run(until=lambda found: not migrator.is_usable(found), patience=math.inf)
+        except StoreError as error:
+            logger.warning(
+                "The new indexes are left to the next start, or to `aiodefer migrate`: %s",
+                str(error),
+            )
+        finally:
+            self.close()
 
     def _send_begin(self, *, write: bool) -> Any:
         """In one round trip."""
@@ -132,7 +186,7 @@ class PostgresStore(Store):
         )
 
     def _migrate(self) -> bool:
-        return self._connect().run(tries=math.inf)
+        return self._connect().run(until=lambda _: False, patience=math.inf)
 
     def _script(self) -> list[str]:
         return self._connect().script()

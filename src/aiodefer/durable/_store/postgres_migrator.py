@@ -2,9 +2,11 @@
 
 Each step starts from what the catalog shows, and is one short transaction or one concurrent index
 build. Nothing is held between steps, so they work through a pooler.
+
+A concurrent build waits for every older snapshot, and one of those may belong to the very caller
+who waits for the migration. So a call only ever waits for the tables: the indexes are for speed.
 """
 
-import math
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -26,7 +28,7 @@ from .statements import Execute
 # build would have to wait for every older transaction in the database.
 _SMALL = 2_000_000
 _PAUSE = 0.1
-_PAUSE_AFTER_BLOCKING = 1.0
+_LONG_PAUSE = 1.0
 
 _TRY_LOCK = f"SELECT pg_try_advisory_xact_lock({LOCK_SPACE}, {MIGRATION_LOCK})"
 _LOCK_JOBS = [
@@ -90,23 +92,30 @@ class Migrator:
         yield self._read_catalog()
         self.execute("COMMIT")
 
-    def run(self, *, tries: float) -> bool:
-        """Returns whether there was anything to do.
+    def is_usable(self, catalog: Catalog) -> bool:
+        """Whether it lacks no more than indexes. Inside a transaction."""
+        return POSTGRES.has_tables(catalog.present) and bool(
+            self.execute(f"TABLE {catalog.prefix}aiodefer_store")
+        )
 
-        It waits for another process's migration as long as that takes, but only asks so many
-        times for a lock that a long transaction withholds.
+    def run(self, *, until: Callable[[Catalog], bool], patience: float) -> bool:
+        """Take steps until the store is current or `until` holds. Returns whether any was due.
+
+        Args:
+            patience: For how many seconds another migration or a long transaction may hold it up.
         """
-        warn_at, was_needed = time.monotonic() + PATIENCE, False
+        began_at, has_warned, was_needed = time.monotonic(), False, False
         abandoned: set[str] = set()
         while True:
-            pause = _PAUSE
+            pause = _LONG_PAUSE if has_warned else _PAUSE
             try:
-                if self.execute(f"{self.begin}; {_TRY_LOCK}") == [(True,)]:
-                    is_building = bool(self.execute(_IS_BUILDING))
-                    catalog = self._read_catalog()
-                    if self.is_current(catalog.present):
-                        self.execute("COMMIT")
-                        return was_needed
+                has_lock = self.execute(f"{self.begin}; {_TRY_LOCK}") == [(True,)]
+                is_building = bool(self.execute(_IS_BUILDING))
+                catalog = self._read_catalog()
+                if self.is_current(catalog.present) or until(catalog):
+                    self.execute("COMMIT")
+                    return was_needed
+                if has_lock:
                     was_needed = True
                     # A build lets go of its lock just before it commits, so look twice.
                     may_build = not is_building and catalog.invalid <= abandoned
@@ -114,15 +123,17 @@ class Migrator:
                     if self._step(catalog, may_build=may_build):
                         continue
             except (errors.LockNotAvailable, errors.DeadlockDetected):
-                pause, tries = _PAUSE_AFTER_BLOCKING, tries - 1
+                pause = _LONG_PAUSE  # Everybody has queued behind this try.
             self.execute("ROLLBACK")
-            if tries <= 0:
+            waited = time.monotonic() - began_at
+            if waited >= patience:
                 raise StoreError(
                     f"cannot upgrade the store at {self.label}, because a long transaction keeps "
-                    "a lock on aiodefer_jobs; end it, or run `aiodefer migrate`, which waits"
+                    "a lock on aiodefer_jobs, or on the upgrade; end it (it may be the caller's "
+                    "own), or run `aiodefer migrate`, which waits"
                 )
-            if time.monotonic() > warn_at:
-                warn_at = math.inf
+            if waited > PATIENCE and not has_warned:
+                has_warned = True
                 logger.warning(
                     "The upgrade of the store at %s waits for another process's, or for a long "
                     "transaction or a vacuum",
@@ -178,7 +189,7 @@ class Migrator:
                 *self._index_statements(catalog, concurrently=False),
                 RECORD_MIGRATION,
             ]
-        elif not POSTGRES.has_tables(catalog.present) or not self.execute("TABLE aiodefer_store"):
+        elif not self.is_usable(catalog):
             statements = self._table_statements(catalog)
         elif may_build and (claim := self.execute(_CLAIM_BUILD)):
             self.execute("COMMIT")

@@ -11,7 +11,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from math import inf
-from typing import Any, Generic, TypeAlias, TypeVar, cast
+from typing import Any, Generic, Literal, TypeAlias, TypeVar, cast
 
 from aiodefer._clock import Clock
 from aiodefer._errors import KeyConflictError
@@ -32,6 +32,8 @@ _MAX_BATCH = 500
 _MAX_BATCH_CHARACTERS = 4_000_000
 # Longer than every timeout of the stores: it is for a server that has frozen, timeouts and all.
 _CALL_TIMEOUT = 6 * PATIENCE
+# A store that is catching up gets this many of those.
+_MAX_TIMEOUTS = 20
 # How long the thread and its connection stay after a call, unless something holds them.
 _LINGER = 1.0
 
@@ -78,6 +80,7 @@ class StoreThread:
         self._is_busy = False
         self._linger = _LINGER
         self._behind_at = -inf  # When it last settled a part of the outbox, and left the rest.
+        self._warned_at = -inf
 
     def hold(self, holder: object) -> None:
         """Stay connected between calls, until `let_go(holder)`."""
@@ -114,24 +117,27 @@ class StoreThread:
         call = Call(work)
         host, signal = call.waiter = new_host(), Signal()
         self.submit(call)
+        timeouts = 1
         try:
             await signal.wait_for(timeout or _CALL_TIMEOUT)
-            while not (call.is_done or timeout) and self._is_catching_up():
+            while not (call.is_done or timeout) and self._may_wait_on(timeouts):
+                timeouts += 1
                 call.waiter = host, (signal := Signal())
                 if not call.is_done:  # Or else the old signal may have been told.
                     await signal.wait_for(_CALL_TIMEOUT)
         except BaseException:
             call.on_done = lambda: _log_if_lost(call)
             raise
-        return self._collect(call, timeout or _CALL_TIMEOUT)
+        return self._collect(call, timeout or timeouts * _CALL_TIMEOUT)
 
     def call_blocking(self, work: Work[T]) -> T:
         done = threading.Event()
         call = Call(work, done.set)
         self.submit(call)
-        while not done.wait(_CALL_TIMEOUT) and self._is_catching_up():
-            pass
-        return self._collect(call, _CALL_TIMEOUT)
+        timeouts = 1
+        while not done.wait(_CALL_TIMEOUT) and self._may_wait_on(timeouts):
+            timeouts += 1
+        return self._collect(call, timeouts * _CALL_TIMEOUT)
 
     def call_later(self, work: Work[Any]) -> None:
         """Do `work` with nobody waiting for it."""
@@ -143,9 +149,20 @@ class StoreThread:
         if self._has_thread:
             await self.call(lambda store: store.close(), timeout)
 
-    def _is_catching_up(self) -> bool:
+    def _may_wait_on(self, timeouts: int) -> bool:
         """Whether a long wait is for a big migration or a long outbox, and so is no outage."""
-        return self.store.is_migrating or time.monotonic() < self._behind_at + PATIENCE
+        now, is_migrating = time.monotonic(), self.store.is_migrating
+        if timeouts >= _MAX_TIMEOUTS or not (is_migrating or now < self._behind_at + PATIENCE):
+            return False
+        if now >= self._warned_at + _CALL_TIMEOUT:
+            self._warned_at = now
+            logger.warning(
+                "Calls to the store at %s have waited %g s for %s",
+                self.store.label,
+                timeouts * _CALL_TIMEOUT,
+                "its upgrade" if is_migrating else "the requests that transactions have committed",
+            )
+        return True
 
     def _collect(self, call: Call[T], timeout: float) -> T:
         if not call.is_done:
@@ -198,19 +215,8 @@ class StoreThread:
 
     def _run(self, batch: list[Call[Any]], *, is_urgent: bool = False) -> bool:
         """False if it must be run again, because a part of a long outbox has had its turn."""
-        works = [call.work for call in batch]
-        answers = self._answer(works)
-        if isinstance(answers[0], UnsettledError):
-            [is_settled] = self._answer([self._settle])
-            if isinstance(is_settled, Exception):
-                answers = _for_each(works, is_settled)
-            elif is_settled or is_urgent:  # Leases cannot wait for the rest.
-                self.store.outbox = "settled" if is_settled else "behind"
-                answers = self._answer(works)
-            else:
-                answers = []
-        self.store.outbox = "unknown"
-        if not answers:
+        answers = self._answer_after_outbox([call.work for call in batch], is_urgent)
+        if answers is None:
             return False
         for call, answer in zip(batch, answers, strict=True):
             call.answer, call.is_done = answer, True
@@ -219,14 +225,29 @@ class StoreThread:
         _wake_waiters(batch)
         return True
 
+    def _answer_after_outbox(self, works: list[Any], is_urgent: bool) -> list[Any] | None:
+        """None if they must wait for the rest of it. Leases cannot, and so urgent work does not."""
+        answers = self._answer(works, outbox="unknown")
+        if not isinstance(answers[0], UnsettledError):
+            return answers
+        [is_settled] = self._answer([self._settle], outbox="behind")
+        if isinstance(is_settled, Exception):
+            return _for_each(works, is_settled)
+        if is_settled or is_urgent:
+            return self._answer(works, outbox="settled" if is_settled else "behind")
+        return None
+
     def _settle(self, store: Store) -> bool:
-        store.outbox = "behind"
         if not (is_settled := settle_outbox(store, self._clock, self._on_news)):
             self._behind_at = time.monotonic()
             self._on_news(0)  # A worker can claim nothing meanwhile, so it had better help.
         return is_settled
 
-    def _answer(self, works: list[Any]) -> list[Any]:
+    def _answer(
+        self, works: list[Any], *, outbox: Literal["unknown", "settled", "behind"]
+    ) -> list[Any]:
+        """Unless the state of the outbox is known, one that is not empty is an `UnsettledError`."""
+        self.store.outbox = outbox
         try:
             if not isinstance(works[0], Change):
                 return [works[0](self.store)]
@@ -238,9 +259,9 @@ class StoreThread:
             if visible_at is not None:
                 self._on_news(visible_at)
             return answers
-        # Any one of them may be what the database refused, and it must fail alone.
-        self.store.outbox = "settled"  # Or they would not have come so far.
-        return [self._answer([work])[0] for work in works]
+        # Any one of them may be what the database refused, and it must fail alone. They would not
+        # have come so far before the outbox.
+        return [self._answer([work], outbox="settled")[0] for work in works]
 
 
 def _for_each(works: list[Any], error: Exception) -> list[Any]:
