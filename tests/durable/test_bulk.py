@@ -1,10 +1,13 @@
 """`schedule_many`."""
 
+import itertools
+
 import anyio
 import pytest
 
 from aiodefer import Debounce, Every, KeyConflictError
 from aiodefer.durable import StoreError, _bulk
+from aiodefer.durable._borrowed.drivers import Link
 
 from .callers import EVERY_DRIVER, connect
 from .support import ONE_LOOP, at, recorder
@@ -91,6 +94,7 @@ async def test_keys_follow_the_rules_of_schedule(jobs, count):
     assert await held() == [21, 22, 23, 24]
     await jobs.schedule_many(Debounce(1), count, numbers(12), key=key, on_conflict="replace")
     assert await held() == [8, 9, 10, 11]
+    assert await jobs.schedule_many(Debounce(1), count, numbers(25), key=lambda _: "burst") == 1
     assert await jobs.schedule_many(Every(7), count, numbers(2), key=lambda n: f"every:{n}") == 2
     assert (await jobs.get("every:1")).due_at == at(7)
 
@@ -175,3 +179,34 @@ async def test_a_cancelled_call_or_a_missing_transaction_stores_nothing(db, jobs
             assert scope.cancelled_caught
             await caller.schedule(jobs, 0, count, -1)
     assert [job.args for job in await jobs.jobs()] == [(-1,)]
+
+
+@pytest.mark.parametrize(*ONE_LOOP)
+@pytest.mark.parametrize("key", [None, str])
+async def test_whichever_answer_a_cancellation_cuts_off_no_row_is_stored(
+    db, jobs, count, monkeypatch, key
+):
+    execute = Link.execute
+
+    async def execute_then_cancel(*arguments):
+        rows = await execute(*arguments)
+        if next(statements) == last:
+            scope.cancel()
+            await anyio.lowlevel.checkpoint()
+        return rows
+
+    async with connect(db, "async-sqlalchemy") as caller:
+        for last in itertools.count():
+            statements = itertools.count()
+            async with caller.transaction():
+                # An earlier call's savepoint has the same name.
+                await jobs.schedule_many(0, count, [(-1,)], connection=caller.connection)
+                with monkeypatch.context() as patch, anyio.CancelScope() as scope:
+                    patch.setattr(Link, "execute", execute_then_cancel)
+                    await jobs.schedule_many(
+                        0, count, numbers(2), key=key, connection=caller.connection
+                    )
+            if not scope.cancelled_caught:
+                break
+            assert [job.args for job in await jobs.jobs()] == [(-1,)] * (last + 1)
+    assert 0 < last == len(await jobs.jobs()) - 3

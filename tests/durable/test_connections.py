@@ -5,13 +5,16 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import AsyncExitStack, closing
+from functools import partial
 
 import psycopg
 import pytest
 
 from aiodefer import KeyConflictError
 from aiodefer.durable import DurableScheduler, StoreError
+from aiodefer.durable._store import thread
 
+from . import released
 from .callers import EVERY_DRIVER, POSTGRES, asyncpg_options, connect
 from .databases import Postgres, Sqlite
 from .support import ONE_LOOP, at, recorder
@@ -152,6 +155,104 @@ async def test_every_driver_works_through_pgbouncer(pooled, clock):
             for caller, driver in zip(callers, drivers, strict=False):
                 assert await caller.cancel(jobs, driver)
         assert await stored(jobs) == sorted(drivers[3:])
+
+
+async def test_a_first_call_that_finds_the_pooler_full_names_the_remedy(pooled, clock, monkeypatch):
+    cold, warm = DurableScheduler(pooled.url), DurableScheduler(pooled.url)
+    with closing(pooled.connect()) as connection:
+        warm.cancel_blocking("warm-up", connection=connection)
+    async with AsyncExitStack() as stack:
+        for _ in range(3):
+            caller = await stack.enter_async_context(connect(pooled, "psycopg"))
+            await stack.enter_async_context(caller.transaction())
+        with monkeypatch.context() as patch:
+            patch.setattr(thread, "_CALL_TIMEOUT", 0.1)
+            assert not await caller.cancel(warm, "k")
+            with pytest.raises(StoreError, match=r"fill a pooler.*at boot"):
+                await caller.cancel(cold, "k")
+    for jobs in (cold, warm):
+        await jobs.stop()
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+async def test_a_store_that_has_become_newer_is_left_untouched(db, jobs, clock, key):
+    note, _ = recorder(jobs, clock)
+    async with connect(db, "async-sqlalchemy") as caller:
+        async with caller.transaction():
+            await caller.schedule(jobs, 0, note, 1)
+        db.execute("INSERT INTO aiodefer_schema VALUES (2)")
+        async with caller.transaction():
+            for call in (
+                lambda: caller.schedule(jobs, 0, note, 2, key=key),
+                lambda: caller.cancel(jobs, "k"),
+                lambda: jobs.schedule_many(
+                    0, note, [(2,), (3,)], key=key and str, connection=caller.connection
+                ),
+            ):
+                with pytest.raises(StoreError, match=r"version 2.*upgrade aiodefer"):
+                    await call()
+    assert db.count() == 1
+    assert db.kind == "sqlite" or db.execute("TABLE aiodefer_outbox") == []
+
+
+async def test_a_snapshot_that_is_older_than_the_store_can_write_to_it(postgres, clock):
+    jobs = DurableScheduler(postgres.url)
+    note, _ = recorder(jobs, clock)
+    async with connect(postgres, "psycopg") as caller, caller.transaction():
+        await caller.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        await caller.schedule(jobs, 0, note, 1)
+        await caller.schedule(jobs, 0, note, 2, key="k")
+    assert await stored(jobs) == [1, 2]
+
+
+async def test_a_call_with_a_key_reads_no_other_keys(postgres, clock):
+    released.restore(postgres)
+    released.fill(postgres, 5000)
+    jobs = DurableScheduler(postgres.url)
+    note, _ = recorder(jobs, clock)
+    await jobs.statistics()
+    with closing(postgres.connect()) as connection:
+        connection.execute(
+            "BEGIN; INSERT INTO aiodefer_outbox SELECT -n, n, '' FROM generate_series(1, 5000) n;"
+            " ANALYZE aiodefer_jobs, aiodefer_outbox"
+        )
+        jobs.schedule_blocking(0, note, key="key 9", on_conflict="replace", connection=connection)
+        assert jobs.cancel_blocking("key 10", connection=connection)
+        [(read,)] = connection.execute(
+            "SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_user_tables"
+        )
+    assert 0 < read < 50
+
+
+@pytest.mark.parametrize("driver", ["sqlite3", "sqlalchemy", "async-sqlalchemy", "django"])
+@pytest.mark.parametrize("factory", [bytes, lambda text: text.decode().upper()])
+async def test_a_text_factory_plays_no_part_and_is_kept(sqlite, clock, driver, factory):
+    jobs = DurableScheduler(sqlite.url)
+    note, _ = recorder(jobs, clock)
+    await jobs.schedule(0, note, "old", key="k")
+    async with connect(sqlite, driver) as caller, caller.transaction():
+        raw = caller.connection
+        if driver == "async-sqlalchemy":
+            raw = (await raw.get_raw_connection()).driver_connection
+        elif driver != "sqlite3":
+            raw = await caller.call(getattr, raw, "connection")
+            raw = getattr(raw, "driver_connection", raw)
+        raw.text_factory = factory
+        await caller.schedule(jobs, 0, note, "new", key="k", on_conflict="replace")
+        assert raw.text_factory is factory
+    assert await stored(jobs) == ["new"]
+
+
+async def test_a_pipeline_is_refused_by_name(postgres, clock):
+    jobs = DurableScheduler(postgres.url)
+    note, _ = recorder(jobs, clock)
+    refused = partial(pytest.raises, ValueError, match="pipeline mode")
+    with closing(postgres.connect()) as connection, connection.pipeline(), refused():
+        jobs.schedule_blocking(0, note, 1, connection=connection)
+    async with connect(postgres, "async-psycopg") as caller, caller.connection.pipeline():
+        with refused():
+            await caller.schedule(jobs, 0, note, 1)
+    assert await stored(jobs) == []
 
 
 async def test_what_stands_in_for_a_connection_is_taken_too(postgres, clock):

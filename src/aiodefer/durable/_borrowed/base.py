@@ -12,10 +12,8 @@ from aiodefer.durable._store.base import PATIENCE
 
 from .drivers import Link
 
-# A savepoint of our own lets a call that fails leave nothing, though its caller goes on to commit.
-SAVE = "SAVEPOINT aiodefer"
-KEEP = "RELEASE SAVEPOINT aiodefer"
-UNDO = "ROLLBACK TO SAVEPOINT aiodefer"
+# It lets a call that fails leave nothing, though its caller goes on to commit.
+_SAVEPOINT = "SAVEPOINT aiodefer_many"
 
 
 class CallerTransaction(ABC):
@@ -43,22 +41,25 @@ class CallerTransaction(ABC):
 
     @asynccontextmanager
     async def all_or_nothing(self) -> AsyncIterator[None]:
+        """A success leaves its savepoint for the caller's commit to release.
+
+        A cancellation could land in a RELEASE of ours, and then there would be no way back.
+        """
         link = self._link
         if not link.is_in_transaction():
             raise ValueError(
                 "connection commits each statement by itself, so the jobs could not be stored all "
                 "or none; begin a transaction on it first, or leave connection out"
             )
-        await link.execute(SAVE)
+        await link.execute(_SAVEPOINT)
         try:
             yield
         except BaseException:
             # If this fails, so has the transaction, and the first error says why.
             with anyio.move_on_after(PATIENCE, shield=True), suppress(Exception):
-                await link.execute(UNDO)
-                await link.execute(KEEP)
+                await link.execute(f"ROLLBACK TO {_SAVEPOINT}")
+                await link.execute(f"RELEASE {_SAVEPOINT}")
             raise
-        await link.execute(KEEP)
 
     def _note(self, visible_at: Micros | None) -> None:
         if visible_at is not None:

@@ -7,6 +7,7 @@ from typing import Any
 from aiodefer._clock import Clock
 from aiodefer._policy.timescales import Micros
 from aiodefer.durable._rules.requests import Cancel, Enqueue, InTurn
+from aiodefer.durable._store.base import StoreError
 from aiodefer.durable._store.sqlite import SqliteStore
 from aiodefer.durable._store.thread import StoreThread
 
@@ -64,12 +65,21 @@ class Borrower:
             transaction = await SqliteTransaction.join(link, store, self._clock)
         else:
             transaction = await PostgresTransaction.join(
-                *(link, store.label, self._clock, self._location),
-                locate_again=lambda: self._locate(is_blocking=is_blocking),
+                *(link, store, self._clock, self._location),
+                locate_again=lambda: self._locate_for_caller(is_blocking=is_blocking),
             )
         yield transaction
         if transaction.news is not None:
             self._on_news(transaction.news)
+
+    async def _locate_for_caller(self, *, is_blocking: bool) -> Location:
+        try:
+            return await self._locate(is_blocking=is_blocking)
+        except StoreError as error:
+            raise StoreError(
+                f"{error} (a first call with `connection` needs one of aiodefer's own too; if open "
+                "transactions can fill a pooler, start the scheduler or make such a call at boot)"
+            ) from None
 
     async def _locate(self, *, is_blocking: bool) -> Location:
         thread = self._thread

@@ -7,7 +7,7 @@ drivers get coroutines too, which never suspend, so that all that lies above is 
 import sqlite3
 import sys
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -54,6 +54,11 @@ class Link:
             self.database = "PostgreSQL"
         else:
             raise TypeError(f"connection runs on {_kind_of(raw)}, an unknown driver; {_SUPPORTED}")
+        if _is(raw, "psycopg", "BaseConnection") and raw.pgconn.pipeline_status:
+            raise ValueError(
+                "connection is in pipeline mode, which holds back the answers that this call "
+                "needs; make the call outside the pipeline() block, in the same transaction"
+            )
 
     def is_in_transaction(self) -> bool:
         if self.database == "SQLite":
@@ -75,7 +80,7 @@ class Link:
 
     async def run(self, work: Callable[[Execute], T]) -> T:
         assert self._run is not None
-        with _drivers_errors():
+        with _drivers_errors(), _text_as_str(self._raw):
             result: T = await self._run(work)
         return result
 
@@ -206,6 +211,19 @@ def _is(value: object, module: str, name: str) -> bool:
 
 def _kind_of(value: object) -> str:
     return f"a {type(value).__module__}.{type(value).__qualname__}"
+
+
+@contextmanager
+def _text_as_str(raw: Any) -> Iterator[None]:
+    """Set a `text_factory` aside for a moment, since SQLite's cursors have none of their own."""
+    if (factory := getattr(raw, "text_factory", str)) is not str:
+        raw.text_factory = str
+    try:
+        yield
+    finally:
+        if factory is not str:
+            with suppress(ValueError):  # aiosqlite's, if the connection has been closed since.
+                raw.text_factory = factory
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from aiodefer.durable._rules.requests import Answers, Cancel, Enqueue, InTurn
 from aiodefer.durable._rules.row import Row, row_from_columns
 from aiodefer.durable._store.base import Store
 from aiodefer.durable._store.copies import postgres_insert, postgres_parameters, to_original
+from aiodefer.durable._store.layout import SCHEMA_VERSION
 from aiodefer.durable._store.postgres_statements import CHANNEL, ends_of_keys
 from aiodefer.durable._store.statements import to_json
 
@@ -42,21 +43,26 @@ class Location(NamedTuple):
 
 def locate(store: Store) -> Location:
     with store.transaction(write=False) as statements:
-        [(identity,)] = statements._execute(f"SELECT {_IDENTITY}")
+        [(identity,)] = statements.query(f"SELECT {_IDENTITY}")
     return Location(json.loads(identity), store.table(""))
 
 
 class PostgresTransaction(CallerTransaction):
-    def __init__(self, link: Link, now: Micros, prefix: str) -> None:
+    def __init__(self, link: Link, now: Micros, store: Store, prefix: str) -> None:
         super().__init__(link, now)
+        self._store = store
         self._prefix = prefix
+        # A caller's snapshot may be older than the store, and then it sees no version.
+        self._version = (
+            f"(SELECT coalesce(max(version), {SCHEMA_VERSION}) FROM {prefix}aiodefer_schema)"
+        )
         self._announced: Micros | None = None
 
     @classmethod
     async def join(
         cls,
         link: Link,
-        label: str,
+        store: Store,
         clock: Clock | None,
         known: Location | None,
         locate_again: Callable[[], Awaitable[Location]],
@@ -68,8 +74,8 @@ class PostgresTransaction(CallerTransaction):
             known = await locate_again()
         if known.identity != identity:
             server = "" if known.identity[0] == identity[0] else " on another server"
-            raise another_database(label, f"the database {identity[1]!r}{server}")
-        return cls(link, now, known.prefix)
+            raise another_database(store.label, f"the database {identity[1]!r}{server}")
+        return cls(link, now, store, known.prefix)
 
     async def apply(self, change: InTurn) -> Answers:
         requests = [
@@ -85,11 +91,13 @@ class PostgresTransaction(CallerTransaction):
         self, request: Enqueue, payloads: Sequence[str], groups: Sequence[str | None] = ()
     ) -> Row:
         original = to_original(request, tick=0)
-        [(id,)] = await self._link.execute(
-            f"WITH new AS ({postgres_insert(self._prefix, MARK)} RETURNING id)"
-            " SELECT min(id)::text FROM new",
+        insert = f"{postgres_insert(self._prefix, MARK)} WHERE {self._version} = {SCHEMA_VERSION}"
+        [(id, version)] = await self._link.execute(
+            f"WITH new AS ({insert} RETURNING id)"
+            f" SELECT min(id)::text, {self._version}::text FROM new",
             *postgres_parameters(self._prefix, original, payloads, groups),
         )
+        self._store.check_version(int(version))
         await self._announce(original.due_at)
         return original._replace(id=int(id))
 
@@ -111,11 +119,13 @@ class PostgresTransaction(CallerTransaction):
 
     async def _look_up(self, keys: list[str]) -> tuple[list[int], list[Row], list[Entry]]:
         """A new id for each key, and their rows and entries: at one instant, as entries move."""
-        has_key = "left(key, 500) IN (SELECT left(wanted, 500) FROM keys)"
+        # With IN, the planner would expect a hundred keys, and read the whole table for them.
+        has_key = "left(key, 500) = ANY(ARRAY(SELECT left(wanted, 500) FROM keys))"
         ends = ends_of_keys(f"{self._prefix}aiodefer_jobs", "(SELECT DISTINCT * FROM keys) AS keys")
         [(text,)] = await self._link.execute(
             f"""WITH keys (wanted) AS (SELECT json_array_elements_text({MARK}::text::json))
             SELECT json_build_array(
+                {self._version},
                 ARRAY(SELECT nextval((SELECT {MARK}::text::regclass)) FROM keys),
                 ARRAY(SELECT json_build_array({_COLUMNS}) FROM {self._prefix}aiodefer_jobs
                     WHERE id = ANY({ends})),
@@ -125,7 +135,8 @@ class PostgresTransaction(CallerTransaction):
             to_json(keys),
             f"{self._prefix}aiodefer_job_ids",
         )
-        ids, rows, entries = json.loads(text)
+        version, ids, rows, entries = json.loads(text)
+        self._store.check_version(version)
         wanted = set(keys)
         return (
             sorted(ids),

@@ -20,7 +20,7 @@ from aiodefer.durable._store.sqlite_statements import SqliteStatements
 from aiodefer.durable._store.statements import Execute, Statements
 from aiodefer.durable._store.transactions import apply_changes, read_now
 
-from .base import KEEP, SAVE, UNDO, CallerTransaction, another_database
+from .base import CallerTransaction, another_database
 from .drivers import Link
 
 T = TypeVar("T")
@@ -28,6 +28,7 @@ T = TypeVar("T")
 # A write must come first: after a read, SQLite refuses the lock at once instead of waiting for it.
 # It also makes `sqlite3` begin the transaction that it would for any other write of the caller's.
 _LOCK = "UPDATE aiodefer_job_ids SET last_id = last_id WHERE 0"
+_SAVEPOINT = "SAVEPOINT aiodefer"
 
 
 class SqliteTransaction(CallerTransaction):
@@ -96,12 +97,12 @@ def _is_same_file(one: str | bytes, other: os.PathLike[str]) -> bool:
 
 @contextmanager
 def _savepoint(execute: Execute) -> Iterator[None]:
-    execute(SAVE)
+    execute(_SAVEPOINT)
     try:
         yield
-        execute(KEEP)
+        execute(f"RELEASE {_SAVEPOINT}")
     except BaseException:
         with suppress(Exception):  # Some errors end the whole transaction.
-            execute(UNDO)
-            execute(KEEP)
+            execute(f"ROLLBACK TO {_SAVEPOINT}")
+            execute(f"RELEASE {_SAVEPOINT}")
         raise

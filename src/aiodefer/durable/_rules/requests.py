@@ -220,7 +220,7 @@ class Cancel(Change[bool]):
 
 class Answers(NamedTuple):
     results: list[Any]  # Of the requests before the refused one.
-    kept: int  # How many of those stored nothing, because the key had a job.
+    kept: int  # How many of those added no job, because the one that the key had stands for them.
     refusal: KeyConflictError | None
 
 
@@ -252,7 +252,7 @@ class InTurn(Change[Answers]):
                 results.append(request.apply(rows))
             except KeyConflictError as refusal:
                 return Answers(results, kept, refusal.with_traceback(None))
-            kept += any(row is results[-1] for row in earlier)
+            kept += isinstance(results[-1], Row) and any(r.id == results[-1].id for r in earlier)
         return Answers(results, kept, None)
 
 

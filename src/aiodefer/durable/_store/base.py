@@ -86,7 +86,7 @@ class Store(ABC):
                         self.label,
                     )
                 # Every time, because a newer deploy can migrate the store under this one.
-                self._check_version(opening.version)
+                self.check_version(opening.version)
                 if opening.store_id is None and not self.is_old:
                     raise self._needs_migration()
                 must_settle = opening.has_requests and self.outbox == "unknown"
@@ -183,12 +183,13 @@ class Store(ABC):
     def _is_current(self, execute: Execute, present: Collection[str]) -> bool:
         """Raises for a store that this release must not touch."""
         if "aiodefer_schema" in present:
-            self._check_version(execute(VERSION)[0][0])
+            self.check_version(execute(VERSION)[0][0])
         return self.layout.is_complete(present) and bool(
             execute(f"{STORE_ID} WHERE migration >= {MIGRATION}")
         )
 
-    def _check_version(self, version: int) -> None:
+    def check_version(self, version: int) -> None:
+        """Raises for a store that this release must not touch. From any thread."""
         if version == 0:
             raise self._no_store()
         if version != SCHEMA_VERSION:

@@ -47,13 +47,13 @@ def insert_copies(
         shared = [getattr(original, column) for column in _SHARED]
         if groups:
             pairs = to_json(list(zip(payloads, groups, strict=True)))
-            statements._execute(_SQLITE, first_id, *shared, pairs)
+            statements.query(_SQLITE, first_id, *shared, pairs)
         else:
             shared.insert(0, original.limit_group)
-            statements._execute(_SQLITE_OF_ONE_GROUP, first_id, *shared, to_json(payloads))
+            statements.query(_SQLITE_OF_ONE_GROUP, first_id, *shared, to_json(payloads))
     else:
         parameters = postgres_parameters("", original, payloads, groups)
-        statements._execute(postgres_insert("", "%s"), *parameters)
+        statements.query(postgres_insert("", "?"), *parameters)
     statements.announce(original.due_at)
     return original.due_at
 

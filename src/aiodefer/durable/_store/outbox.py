@@ -49,8 +49,8 @@ def _settle(
     taken: list[Entry],
 ) -> bool:
     with store.transaction() as statements:
-        statements._execute(f"SELECT pg_advisory_xact_lock({LOCK_SPACE}, {_OUTBOX_LOCK})")
-        waiting = statements._execute(
+        statements.query(f"SELECT pg_advisory_xact_lock({LOCK_SPACE}, {_OUTBOX_LOCK})")
+        waiting = statements.query(
             f"SELECT id, octet_length(request) FROM aiodefer_outbox ORDER BY id LIMIT {limit + 1}"
         )
         if not waiting:
@@ -79,9 +79,9 @@ def _set_aside(store: Store, clock: Clock | None, entry: Entry, reason: str) -> 
 
 
 def _take(statements: Statements, ids: list[int]) -> list[Entry]:
-    found = statements._execute(
+    found = statements.query(
         "DELETE FROM aiodefer_outbox"
-        " WHERE id = ANY(ARRAY(SELECT json_array_elements_text(%s::json)::bigint))"
+        " WHERE id = ANY(ARRAY(SELECT json_array_elements_text(?::json)::bigint))"
         " RETURNING id, key, request",
         to_json(ids),
     )
