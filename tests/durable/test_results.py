@@ -1,6 +1,7 @@
 """Waiting for a stored job's end, and for what it returned."""
 
 import logging
+import threading
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import date
@@ -8,8 +9,9 @@ from datetime import date
 import anyio
 import pytest
 
-from aiodefer import Debounce, Every, JobCancelledError, JobExpiredError, Retry
-from aiodefer.durable import DurableScheduler, JobFailedError
+from aiodefer import Debounce, Every, JobCancelledError, JobExpiredError, Retry, current_run
+from aiodefer.durable import DurableScheduler, JobFailedError, StoreError, _history
+from aiodefer.durable._store.base import Store
 
 from .support import ONE_LOOP, PATIENCE, eventually, recorder
 
@@ -249,3 +251,120 @@ async def test_bad_input_is_refused(jobs):
         await jobs.result(1, timeout="soon")
     with pytest.raises(TypeError, match="keep_result"):
         jobs.task("t", keep_result="yes")(lambda: None)
+
+
+async def test_a_job_cannot_wait_for_its_own_result(jobs, deploy, clock, errors):
+    @jobs.task("vain")
+    async def vain(is_through_another: bool):
+        await (deploy() if is_through_another else jobs).result(current_run().stored_id)
+
+    async with jobs:
+        await jobs.schedule_many(0, vain, [(False,), (True,)])
+        await clock.advance(0)
+    assert [type(error) for _, error in errors] == [RuntimeError] * 2
+    assert "cannot wait for its own result" in str(errors[0][1])
+
+
+async def test_a_job_that_ends_before_its_mark_is_not_called_cancelled(deploy, clock, monkeypatch):
+    worker, waiter = deploy(history=None), deploy(worker=False)
+    note, runs = recorder(worker, clock)
+    job, mark = await worker.schedule(0, note), _history.History._mark
+
+    async def run_then_mark(*arguments):
+        async with worker:
+            await eventually(lambda: runs)
+        return await mark(*arguments)
+
+    monkeypatch.setattr(_history.History, "_mark", run_then_mark)
+    monkeypatch.setattr(clock, "_follow", lambda follower: lambda: None)  # A stop would wait.
+    with pytest.raises(LookupError):
+        await waiter.result(job.id)
+
+
+async def test_waiters_outlast_an_outage(db, caplog):
+    jobs, results = DurableScheduler(db.url, poll_interval=0.02, history=None), []
+    invoice = invoicing(jobs)
+    await jobs.schedule_many(0, invoice, [()] * 5)
+
+    async def ask(id):
+        results.append(await jobs.result(id, timeout=PATIENCE))
+
+    async with anyio.create_task_group() as group:
+        for id in range(1, 6):
+            group.start_soon(ask, id)
+        await eventually(lambda: not db.execute("SELECT 1 FROM aiodefer_jobs WHERE NOT is_awaited"))
+        with db.broken():
+            await eventually(lambda: "go on waiting" in caplog.text)
+            with pytest.raises(StoreError):
+                await jobs.result(1)  # It has never reached the store, so it may never.
+        async with jobs:
+            await eventually(lambda: len(results) == 5)
+    assert results == [INVOICE] * 5
+    assert caplog.text.count("go on waiting") == 1
+
+
+async def test_a_mark_that_fails_is_made_later(db, monkeypatch, caplog):
+    jobs, apply = DurableScheduler(db.url, poll_interval=0.02), _history.MarkAwaited.apply
+    job = await jobs.schedule(3600, invoicing(jobs))
+
+    def fail_once(*_):
+        monkeypatch.setattr(_history.MarkAwaited, "apply", apply)
+        raise StoreError("it is locked")
+
+    monkeypatch.setattr(_history.MarkAwaited, "apply", fail_once)
+    async with anyio.create_task_group() as group:
+        group.start_soon(jobs.result, job.id)
+        await eventually(lambda: db.execute("SELECT 1 FROM aiodefer_jobs WHERE is_awaited"))
+        group.cancel_scope.cancel()
+    assert "it is locked" in caplog.text
+
+
+async def test_a_timeout_holds_while_the_store_is_locked(db, monkeypatch):
+    """On SQLite the mark waits, and on PostgreSQL the first look."""
+    monkeypatch.setattr(_history, "_LAST_LOOK", 0.1)
+    async with DurableScheduler(db.url, worker=False) as jobs:
+        job = await jobs.schedule(3600, invoicing(jobs))
+        with db.locked(), pytest.raises(TimeoutError):
+            await jobs.result(job.id, timeout=0.05)
+
+
+async def test_waiters_share_their_looks_and_their_polls(db, monkeypatch):
+    jobs, ends = DurableScheduler(db.url, worker=False, poll_interval=0.01), []
+    await jobs.schedule_many(3600, invoicing(jobs), [()] * 200)
+    transaction, wait, poll = Store.transaction, _history.Polling.wait, _history.live_ids
+    may_read, reads, polls, waiting = threading.Event(), [], [], set()
+
+    def counted(store, *, write=True):
+        may_read.wait(PATIENCE)
+        reads.extend([None] * (not write))
+        return transaction(store, write=write)
+
+    async def ask(id):
+        with pytest.raises(JobCancelledError):
+            await jobs.result(id)
+        ends.append(id)
+
+    def noted_wait(polling, waiter, time_left):
+        waiting.add(waiter)
+        return wait(polling, waiter, time_left)
+
+    monkeypatch.setattr(Store, "transaction", counted)
+    monkeypatch.setattr(_history.Polling, "wait", noted_wait)
+    monkeypatch.setattr(
+        _history, "live_ids", lambda store, ids: polls.append(1) or poll(store, ids)
+    )
+    monkeypatch.setattr("aiodefer.durable._worker.waiters._STALL", 2 * PATIENCE)
+    async with anyio.create_task_group() as group:
+        for id in range(1, 201):
+            group.start_soon(ask, id)
+        await anyio.wait_all_tasks_blocked()
+        may_read.set()
+        await eventually(lambda: len(waiting) == 200)
+        assert len(reads) - len(polls) <= 2
+        # Whichever of them polls, it leaves, and another goes on.
+        for count in (1, 100, 199, 200):
+            poller = await eventually(lambda: jobs._lifetime.history._polling._poller)
+            others = sorted({*range(1, 201)} - {*ends, poller.id})[: count - len(ends) - 1]
+            gone = ", ".join(map(str, [poller.id, *others]))
+            db.execute(f"DELETE FROM aiodefer_jobs WHERE id IN ({gone})")
+            await eventually(lambda: len(ends) == count)  # noqa: B023

@@ -7,9 +7,12 @@ from functools import partial
 from math import inf
 from typing import Any, TypeAlias
 
+import anyio
+
 from aiodefer._checks import Duration, check_choice, check_count, show, to_seconds
 from aiodefer._clock import VirtualClock, to_clock
 from aiodefer._errors import AiodeferError, JobCancelledError, JobExpiredError
+from aiodefer._log import logger
 from aiodefer._runtime import Signal
 
 from ._codec import plain_value
@@ -17,16 +20,19 @@ from ._rules.requests import Change
 from ._rules.row import Row
 from ._rules.rowset import RowSet
 from ._rules.runs import RUN_OUTCOMES, RunRow, StoredRun
-from ._store.history import RunFilter, find_job_and_run, list_runs, live_ids
+from ._store.base import StoreError
+from ._store.history import RunFilter, list_runs
+from ._store.results import SharedReads, Sighting, live_ids
 from ._store.thread import Work
 from ._tasks import TaskRegistry, check_text
-from ._worker.waiters import ResultWaiter, ResultWaiters
+from ._worker.waiters import Polling, ResultWaiter, ResultWaiters
 from ._worker.worker import WorkerSettings
 
 Ask: TypeAlias = Callable[[Work[Any]], Awaitable[Any]]
 
-# It doubles, up to `poll_interval`.
-_FIRST_POLL = 0.01
+# How long after its timeout `result` still waits for a look at the store: `timeout=0` needs one.
+_LAST_LOOK = 1.0
+_WARN_EVERY = 60.0
 
 
 class JobFailedError(AiodeferError):
@@ -46,8 +52,6 @@ class MarkAwaited(Change[bool]):
 
 
 class History:
-    """However many tasks wait for results, one of them polls the store for all."""
-
     def __init__(
         self,
         settings: WorkerSettings,
@@ -62,8 +66,9 @@ class History:
         self._read = read
         self._write = write
         self._monotonic = to_clock(settings.clock).monotonic
-        self._pause = _FIRST_POLL
-        self._poll_at = -inf  # On the real clock, which other processes follow.
+        self._reads = SharedReads()
+        self._polling = Polling(settings.poll_interval, self._poll)
+        self._warned_at = -inf
 
     async def runs(
         self,
@@ -97,47 +102,78 @@ class History:
         seen: Row | None = None
         with self._waiters.join(id, self._monotonic() + seconds, self._settings.clock) as waiter:
             while True:
-                waiter.signal, waiter.must_look = Signal(), False
-                row, run = await self._read(partial(find_job_and_run, id=id))
-                if row is None or not row.is_live:
-                    return self._conclude(id, row, run, seen)
-                if self._monotonic() >= waiter.deadline:
-                    raise TimeoutError(
-                        f"stored {row.subject} is still {row.state} after {seconds:g} s, and goes "
-                        "on; ask again, or check that a worker knows its task"
-                    )
-                if not (row.is_awaited or await self._write(MarkAwaited(id=id, key=row.key))):
-                    # It has just gone. Without a history, no record does not mean no run.
-                    seen = None if self._settings.history is None else row
-                    continue
-                if seen is None:
-                    self._pause = min(_FIRST_POLL, self._settings.poll_interval)
-                    self._poll_at = min(self._poll_at, time.monotonic() + self._pause)
-                seen = row
-                await self._wait(waiter)
+                waiter.signal, waiter.must_look, waiter.is_unmarked = Signal(), False, False
+                is_first = seen is None
+                if (sighting := await self._look(waiter, is_first=is_first)) is not None:
+                    row, run = sighting
+                    if row is None or not row.is_live:
+                        return self._conclude(id, row, run, seen)
+                    if waiter.is_own_run(row):
+                        raise RuntimeError(
+                            f"stored {row.subject} cannot wait for its own result, which would "
+                            "never come; await it from outside the job"
+                        )
+                    seen = row
+                if seen is None or self._time_left(waiter) <= 0:
+                    raise _timed_out(id, sighting and sighting.row, seconds)
+                if not seen.is_awaited:
+                    seen = seen._replace(is_awaited=await self._mark(waiter, seen))
+                if is_first:
+                    self._polling.hurry(waiter)
+                await self._polling.wait(waiter, partial(self._time_left, waiter))
 
-    async def _wait(self, waiter: ResultWaiter) -> None:
-        """Until its job may have ended, or its time is up."""
-        is_virtual = isinstance(self._settings.clock, VirtualClock)
-        while not waiter.must_look and (left := waiter.deadline - self._monotonic()) > 0:
-            if (until_poll := self._poll_at - time.monotonic()) > 0:
-                waiter.is_asleep = True
-                await waiter.signal.wait_for(until_poll if is_virtual else min(until_poll, left))
-                waiter.is_asleep = False
-                waiter.signal = Signal()  # A poke that set only the old one has left its flag.
-                continue
-            self._poll_at = time.monotonic() + self._pause
-            self._pause = min(2 * self._pause, self._settings.poll_interval)
+    async def _look(self, waiter: ResultWaiter, *, is_first: bool) -> Sighting | None:
+        """None if the store is too slow or is out, though a first look raises for an outage."""
+        with anyio.move_on_after(self._time_left(waiter, grace=_LAST_LOOK)):
+            try:
+                sighting: Sighting = await self._read(self._reads.look_for(waiter.id))
+                return sighting
+            except StoreError as error:
+                if is_first:
+                    raise
+                self._note_outage(error)
+        return None
+
+    async def _mark(self, waiter: ResultWaiter, row: Row) -> bool:
+        with anyio.move_on_after(self._time_left(waiter)):
+            try:
+                if await self._write(MarkAwaited(id=row.id, key=row.key)):
+                    return True
+                waiter.must_look = True  # It has just gone.
+            except StoreError as error:
+                self._note_outage(error)
+                waiter.is_unmarked = True
+        return False
+
+    async def _poll(self, poller: ResultWaiter) -> None:
+        with anyio.move_on_after(self._time_left(poller)):
             ids = self._waiters.ids()
-            self._waiters.notify(ids - await self._read(partial(live_ids, ids=ids)))
+            try:
+                live = await self._read(partial(live_ids, ids=ids))
+            except StoreError as error:
+                self._note_outage(error)
+            else:
+                self._waiters.notify((ids - live) | self._waiters.unmarked_ids())
+
+    def _time_left(self, waiter: ResultWaiter, *, grace: float = 0) -> float:
+        """In real seconds. A virtual clock pokes its followers when their time is up."""
+        left = waiter.deadline - self._monotonic()
+        if isinstance(self._settings.clock, VirtualClock) and (left > 0 or grace):
+            return inf
+        return left + grace
+
+    def _note_outage(self, error: StoreError) -> None:
+        if time.monotonic() >= self._warned_at + _WARN_EVERY:
+            self._warned_at = time.monotonic()
+            logger.warning(
+                "Calls of result() go on waiting, but the store is in trouble: %s", error
+            )
 
     def _conclude(self, id: int, row: Row | None, run: RunRow | None, seen: Row | None) -> Any:
         """`seen` is the row when it was last found live."""
         if row is not None and row.state == "failed":
             raise JobFailedError(f"stored job {id} ({row.name!r}) has failed: {row.last_error}")
-        # A job that failed for good can be retried by hand, and then that run was not its last.
-        is_outdated = run and seen and run.token < seen.token + (not seen.is_leased)
-        if run is not None and run.is_final and not is_outdated:
+        if run is not None and run.is_final and not (seen and _was_retried_since(run, seen)):
             if run.outcome == "succeeded":
                 return self._kept_result(run)
             if run.outcome == "expired":
@@ -150,7 +186,8 @@ class History:
             if row.runs:
                 return None
             raise JobExpiredError(f"stored job {id} ({row.name!r}) had no slot left")
-        if known := row or run or seen:
+        # Unless it was marked, a worker without a history may have run it and left no record.
+        if known := row or run or (seen if seen and seen.is_awaited else None):
             raise JobCancelledError(
                 f"stored job {id} ({known.name!r}) was cancelled, replaced or deleted; or a 0.1 "
                 "worker ran it, and left no record"
@@ -171,6 +208,23 @@ class History:
             return self._kept_result(run)
         except Exception:  # The annotation has changed, and a listing must still work.
             return plain_value(run.result or "null")
+
+
+def _was_retried_since(run: RunRow, live: Row) -> bool:
+    """A job that failed for good can be retried by hand, and then that run was not its last."""
+    return run.token < live.token if live.is_leased else run.token <= live.token
+
+
+def _timed_out(id: int, row: Row | None, seconds: float) -> TimeoutError:
+    if row is None:
+        return TimeoutError(
+            f"the store has not told within {seconds:g} s whether job {show(id)} has ended; check "
+            "the database, then ask again"
+        )
+    return TimeoutError(
+        f"stored {row.subject} is still {row.state} after {seconds:g} s, and goes on; ask again, "
+        "or check that a worker knows its task"
+    )
 
 
 def check_id(id: object) -> None:

@@ -10,7 +10,6 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from aiodefer._policy.timescales import Micros, span
-from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.runs import RunPosition, RunRow
 
 from .base import Store
@@ -80,28 +79,6 @@ def list_runs(store: Store, wanted: RunFilter, limit: int) -> list[RunRow]:
             page += _select_runs(statements, of_name, _NEWEST_FIRST, limit)
             page = sorted(page, key=lambda run: run.position, reverse=True)[:limit]
         return page
-
-
-def find_job_and_run(store: Store, id: int) -> tuple[Row | None, RunRow | None]:
-    """A job's row and its latest run."""
-    if abs(id) > MAX_INTEGER:
-        return None, None
-    with store.transaction(write=False) as statements:
-        # The row first: once that is gone, the run that ended it has been committed too.
-        row = next(iter(statements.find(id=id)), None)
-        of_job = Condition("job_id = ?", (id,))
-        runs = _select_runs(statements, of_job, "ORDER BY token DESC, ended_at DESC", 1)
-    return row, next(iter(runs), None)
-
-
-def live_ids(store: Store, ids: Collection[int]) -> set[int]:
-    """Those of these jobs that have not ended."""
-    with store.transaction(write=False) as statements:
-        found = statements.query(
-            "SELECT id FROM aiodefer_jobs WHERE state NOT IN ('failed', 'cancelled', 'finished')"
-            f" AND id IN ({', '.join(f'{id:d}' for id in ids)})"
-        )
-    return {id for (id,) in found}
 
 
 class Pruning:
