@@ -222,6 +222,12 @@ def settle(rows: RowSet, result: ClaimResult) -> Row | None:
     return after
 
 
+def settle_again(result: ClaimResult, run: RunRow, now: Micros) -> Row:
+    """What `settle` returned in the unanswered commit that has recorded `result` as `run`."""
+    claim = result.claim._replace(may_retry=result.claim.may_retry and not run.is_final)
+    return _apply(RowSet([claim], (), now, tick=0), claim, result)
+
+
 def _record(rows: RowSet, result: ClaimResult, before: Row, after: Row) -> None:
     outcome = result.outcome
     if outcome is Outcome.RELEASED or (outcome is Outcome.UNREADABLE and after.state != "failed"):

@@ -4,14 +4,17 @@ from collections.abc import Sequence
 
 from aiodefer._clock import Clock, SystemClock
 from aiodefer._policy.timescales import END_OF_TIME, Micros, to_micros
-from aiodefer.durable._rules.claims import end_of_snooze, renew, settle
+from aiodefer.durable._rules.claims import ClaimResult, end_of_snooze, renew, settle, settle_again
 from aiodefer.durable._rules.limits import task_digest
+from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.rowset import RowSet
+from aiodefer.durable._rules.runs import RunRow
 from aiodefer.durable._rules.turn import StoreReplaced, Turn, TurnReply
 
 from .base import Store
 from .budgets import reopen_waitlists
 from .claiming import Claim, write_runs
+from .statements import RUN_COLUMNS, Statements
 from .transactions import commit_changes, log_warnings, read_now, tick_of, write_rows
 
 
@@ -39,6 +42,11 @@ def take_turn(store: Store, clock: Clock | None, turn: Turn) -> TurnReply | Stor
             settled = [claim if claim.id in held else None for claim in ended]
         else:
             settled = [settle(rows, result) for result in turn.results]
+        if None in settled:
+            settled = [
+                row or _find_repeat(statements, result, turn.worker, now)
+                for result, row in zip(turn.results, settled, strict=True)
+            ]
         renewed = [renew(rows, row, turn.lease) for row in turn.renewals]
         news = write_rows(statements, rows)
         write_runs(statements, rows, turn)
@@ -74,6 +82,19 @@ def prepare_waitlists(store: Store, clock: Clock | None, names: Sequence[str]) -
             return
     with store.transaction() as statements:
         reopen_waitlists(statements, list(map(task_digest, names)), read_now(statements, clock))
+
+
+def _find_repeat(
+    statements: Statements, result: ClaimResult, worker: str, now: Micros
+) -> Row | None:
+    """As `settle`, if the history shows that an earlier turn has, and its answer was lost."""
+    # Whoever takes a job over records the lapse, under the token and name of the one who lost it.
+    runs = statements.query(
+        f"SELECT {RUN_COLUMNS} FROM aiodefer_runs"
+        " WHERE job_id = ? AND token = ? AND worker = ? AND outcome <> 'lapsed'",
+        *(result.claim.id, result.claim.token, worker),
+    )
+    return settle_again(result, RunRow._make(runs[0]), now) if runs else None
 
 
 def _is_plain(turn: Turn) -> bool:

@@ -36,12 +36,18 @@ class ResultReporter:
         self._tasks = tasks
 
     def report(
-        self, result: ClaimResult, row: Row | None, now: Micros, runner: AttemptRunner
+        self,
+        result: ClaimResult,
+        row: Row | None,
+        now: Micros,
+        runner: AttemptRunner,
+        *,
+        may_be_recorded: bool,
     ) -> None:
         """`row` is as the result left it, or None if the result was fenced out."""
         claim, outcome, error = result.claim, result.outcome, result.error
         if row is None:
-            report_ignored(result)
+            report_ignored(result, may_be_recorded=may_be_recorded)
         elif outcome is Outcome.SUCCEEDED:
             self.succeeded += 1
         elif outcome is Outcome.EXPIRED:
@@ -110,10 +116,12 @@ class DisplacedSlots:
         self._counts.pop((result.claim.id, result.claim.token), None)
 
 
-def report_ignored(result: ClaimResult) -> None:
+def report_ignored(result: ClaimResult, *, may_be_recorded: bool = False) -> None:
     if result.outcome not in UNFINISHED:
         outcome = result.outcome.name.lower()
         text = f"was no longer this worker's when it ended, so its outcome ({outcome}) is ignored"
+        if may_be_recorded:
+            text += "; or that was already recorded, by a commit whose answer was lost"
         log(WARNING, result.claim, text, result.error)
 
 

@@ -213,6 +213,8 @@ class Worker:
         except Exception as error:
             self._back_off(error)
             return
+        # Only the history could have told whether a turn that failed was committed after all.
+        may_be_recorded = self._failures > 0 and not turn.keeps_history
         if self._failures:
             self._failures = 0
             logger.warning("The store at %s is working again", self._thread.store.label)
@@ -237,7 +239,9 @@ class Worker:
             if result.claim.series is not None:
                 self._displaced.note_ended(result, row, reply.now)
             try:
-                self._reporter.report(result, row, reply.now, self.runner)
+                self._reporter.report(
+                    result, row, reply.now, self.runner, may_be_recorded=may_be_recorded
+                )
             except Exception as error:
                 log(ERROR, result.claim, f"ended as {result.outcome.name}, unreported", error)
         self._announcer.note_recorded(turn.results, reply.settled)
