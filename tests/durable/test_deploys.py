@@ -36,7 +36,10 @@ async def test_withdrawn_work_never_starts_again(db, jobs, clock, errors, withdr
     async with jobs:
         await clock.advance(100)
     expected = ["old"] if withdrawal in ("cancel", "delete") else ["old", "new"]
-    assert ([label for _, label in runs], db.count(), errors) == (expected, 0, [])
+    assert ([label for _, label in runs], errors) == (expected, [])
+    # Its caller was told that the run goes on, so the job must not just vanish.
+    kept = [("failed",)] if withdrawal == "cancel" else []
+    assert db.execute("SELECT state FROM aiodefer_jobs") == kept
 
 
 async def test_a_deleted_job_is_listed_as_cancelled_until_it_lets_go(jobs, clock):

@@ -94,5 +94,5 @@ class Pruner:
             logger.log(level, "The history could not be pruned, and grows until it is: %s", error)
             self._has_failed = True
             return False
-        self._has_failed = False
+        self._has_failed &= has_more  # Only a whole pass shows that it works again.
         return has_more
