@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
-EXTRAS := trio,uvloop,fastapi,aiohttp,prometheus,durable,postgres,rrule
+EXTRAS := trio,uvloop,fastapi,aiohttp,prometheus,durable,postgres,rrule,opentelemetry
 
 .PHONY: demo test lint bench
 

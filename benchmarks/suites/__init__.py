@@ -1,11 +1,11 @@
 """Every case, by suite and by name."""
 
-from . import core, durable, limits, scale, stored_limits, structures, triggers
+from . import calendars, core, durable, limits, scale, stored_limits, structures, triggers
 
 SUITES = {
     "core": core.CASES,
     "limits": limits.CASES,
-    "triggers": triggers.CASES,
+    "triggers": triggers.CASES + calendars.CASES,
     "scale": scale.CASES + structures.CASES,
     "durable": [*durable.CASES, *stored_limits.CASES],
 }

@@ -10,7 +10,10 @@ from aiodefer._policy import patience
 
 from ..durable.support import START, at
 
-pytestmark = pytest.mark.anyio
+pytestmark = [
+    pytest.mark.anyio,
+    pytest.mark.parametrize("build", ["heap", "sqlite", "postgres"], indirect=True),
+]
 
 DAY = 86_400
 
@@ -41,6 +44,12 @@ KINDS = {
     "cron-skip": lambda **options: Cron("*/5 * * * * *", skip=is_odd, **options),
     "every-skip": lambda **options: Every(5, start=at(-DAY), skip=is_odd, **options),
 }
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request):
+    """One for each store. Triggers never meet the loop, which test_series.py varies."""
+    return request.param
 
 
 @pytest.fixture
@@ -199,6 +208,23 @@ async def test_a_series_whose_trigger_failed_starts_again_once_it_is_mended(
             await clock.advance(12)
     runs.expect([20])
     assert len(errors) == 1
+
+
+async def test_a_holiday_that_is_added_removes_the_slot_that_was_next(build, clock, runs):
+    holidays, works = set(), {name: runs.callback(name) for name in ("every", "cron", "calendar")}
+
+    def skip(slot):
+        return slot in holidays
+
+    for wait in 12, 25:
+        jobs = build()
+        jobs.declare(Every(10, start=START, skip=skip), works["every"], "every")
+        jobs.declare(Cron("*/10 * * * * *", skip=skip), works["cron"], "cron")
+        jobs.declare(Calendar(next_ten, skip=skip), works["calendar"], "calendar")
+        async with jobs:
+            await clock.advance(wait)
+        holidays.add(at(20))
+    runs.expect([10, 30])
 
 
 async def test_a_store_takes_code_in_a_declaration_only(jobs, runs):

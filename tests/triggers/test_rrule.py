@@ -143,7 +143,7 @@ def instant_of(wall, zone):
 )
 def test_it_agrees_with_plain_iteration(text, day, seconds, zone):
     start = day + timedelta(seconds=seconds)
-    if "COUNT" not in text and ("LY" in text[10:13] or "HOURLY" in text):
+    if "COUNT" not in text and text.startswith(("FREQ=HOUR", "FREQ=MINUTE", "FREQ=SECOND")):
         zone = UTC  # Such rules follow real time, which dateutil knows nothing of.
     try:
         rule = RRule(f"DTSTART:{start:%Y%m%dT%H%M%S}\nRRULE:{text}", tz=zone)

@@ -62,6 +62,11 @@ class Slots:
             # After the slot, not after now, so that a wall clock set back repeats nothing.
             self._slot = None if self._awaits_run else self._after(slot)
 
+    def peek(self, moment: float) -> float | None:
+        """The first slot after `moment`, without moving. None if there is none."""
+        slot = self._after(moment)
+        return slot if slot is not None and slot <= self._end() else None
+
     def is_behind(self, lag: float) -> bool:
         """Whether the next slot has passed as well."""
         if self._slot is None or self._trigger._counts_from_run_end:

@@ -73,6 +73,19 @@ def begin_series(row: Row, trigger: Recurring, now: Micros) -> Row:
     return wait_at(row, trigger, slots, trigger._draw_jitter())
 
 
+def recheck(row: Row, trigger: Recurring, now: Micros) -> Row:
+    """`row`, past its slot if the code that is declared now no longer gives that slot."""
+    is_waiting = row.state == "pending" and not (row.attempts or row.is_behind or row.is_extra_run)
+    if trigger._code is None or not is_waiting or row.slot <= now:
+        return row
+    # A function that adds to the time it is given has no slots of its own, and two answers here.
+    slots = _cursor(row, trigger, now)
+    answers = {slots.peek(row.slot - 1), slots.peek(row.slot - 2)}
+    if len(answers) > 1 or row.slot in answers or slots.error is not None:
+        return row
+    return _wait_for(row, trigger, answers.pop(), trigger._draw_jitter())
+
+
 def catch_up(row: Row, trigger: Recurring, now: Micros) -> Row:
     """`row`, about to run, having dealt with the slots that came while no worker took it."""
     assert row.slot_at is not None
