@@ -28,6 +28,7 @@ PUBLIC_NAMES = {
     """,
     "aiodefer.durable": """
         DurableScheduler JobFailedError StoreError StoreStatistics StoredJob StoredRun
+        TaskStatistics WorkerInfo
     """,
     "aiodefer.integrations.aiohttp": "get_scheduler setup",
     "aiodefer.integrations.fastapi": "SchedulerDep get_scheduler lifespan",

@@ -108,6 +108,15 @@ def _build_parser() -> argparse.ArgumentParser:
         help="only these",
     )
 
+    stats = add("stats", "show the tasks and the workers, and what is amiss")
+    stats.add_argument("--json", dest="as_json", action="store_true", help="print a JSON object")
+    stats.add_argument(
+        "--max-lateness",
+        metavar="SECONDS",
+        type=float,
+        help="exit with 1 if a job has waited longer for a worker",
+    )
+
     for name, summary in (("pause", "hold back"), ("resume", "end the pause of")):
         command = add(name, f"{summary} the job with a key, or all jobs of a task")
         command.add_argument("key", metavar="KEY", help="unless --task").required = False

@@ -8,6 +8,7 @@ except ImportError as error:
     raise _missing_extra("aiodefer.durable", "pydantic", "durable") from error
 
 from ._history import JobFailedError
+from ._rules.figures import TaskStatistics, WorkerInfo
 from ._rules.row import StoredJob, StoreStatistics
 from ._rules.runs import StoredRun
 from ._scheduler import DurableScheduler
@@ -20,4 +21,6 @@ __all__ = [
     "StoreStatistics",
     "StoredJob",
     "StoredRun",
+    "TaskStatistics",
+    "WorkerInfo",
 ]

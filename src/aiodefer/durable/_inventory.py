@@ -14,14 +14,17 @@ from aiodefer._state.states import JobState
 
 from ._history import check_id
 from ._lifetime import Lifetime
+from ._rules.figures import MAX_COUNT, StoreFigures, WorkerInfo
 from ._rules.requests import Change, Delete, Revive
 from ._rules.row import RowState, StoredJob
 from ._rules.rowset import RowSet
 from ._store.base import Store, StoreError
+from ._store.figures import read_figures
 from ._store.listing import JobFilter, JobPosition, list_positions, list_rows
 from ._store.paused_tasks import set_task_paused
 from ._store.queries import find_keys, find_row, newest_live_row
 from ._store.transactions import commit_changes
+from ._store.workers import list_workers
 from ._tasks import TaskRegistry, check_text
 
 _LISTED_STATES: tuple[RowState, ...] = ("pending", "running", "failed")
@@ -75,6 +78,13 @@ class Inventory:
         position = None if after is None else (to_micros(after.due_at), after.id)
         rows = await self._read(lambda store: list_rows(store, wanted, position, limit))
         return list(map(self._tasks.snapshot, rows))
+
+    async def figures(self, limit: int = MAX_COUNT) -> StoreFigures:
+        clock = self._lifetime.settings.clock
+        return await self._read(lambda store: read_figures(store, clock, limit))
+
+    async def workers(self) -> list[WorkerInfo]:
+        return await self._read(lambda store: list_workers(store, self._lifetime.settings.clock))
 
     async def change_key(self, kind: type[Change[bool]], key: str) -> bool:
         check_text(key, "key")

@@ -90,18 +90,23 @@ class Lifetime:
         await writer.call(lambda store: store.check())
         await self.borrower.prepare()
         replacements = writer.store.replacements
+        worker = None
         if is_worker:
             for declaration in self._tasks.declarations:
                 await writer.call(declaration)
             await writer.call(lambda store: rebase_series(store, clock))
             names = list(self._tasks.by_name)
             await writer.call(lambda store: prepare_waitlists(store, clock, names))
+            worker = Worker(self.settings, self._tasks, writer, self._reporter, replacements)
+            await worker.heartbeat.begin()
         if self.is_started() or self._stops != stops:
+            if worker is not None:
+                worker.withdraw()
             return None  # Another task has started it, or stopped it, in the meantime.
         self._started_in = os.getpid()
         writer.hold(self)
         self.reader.hold(self)
-        if not is_worker:
+        if worker is None:
             return None
         if unknown := (self.settings.queues or frozenset()) - self._tasks.queues():
             logger.warning(
@@ -109,7 +114,6 @@ class Lifetime:
                 "queues, which are %s",
                 *(sorted(unknown), sorted(self._tasks.queues())),
             )
-        worker = Worker(self.settings, self._tasks, writer, self._reporter, replacements)
         self._driver = driver = WorkerDriver(worker, writer, clock)
         await driver.open()
         return driver

@@ -20,6 +20,7 @@ from aiodefer._state.states import JobState
 from ._inventory import Inventory, to_filter, to_states
 from ._lifetime import Lifetime
 from ._producer import Producer, to_cancel
+from ._rules.figures import TaskStatistics, WorkerInfo
 from ._rules.requests import Delete, Revive
 from ._rules.row import StoredJob, StoreStatistics
 from ._rules.runs import RunOutcome, StoredRun
@@ -375,6 +376,14 @@ class DurableScheduler:
         clock = self._lifetime.settings.clock
         counts = await self._lifetime.reader.call(lambda store: count_rows(store, clock))
         return StoreStatistics(*counts, self._reporter.succeeded, self._reporter.expired)
+
+    async def tasks(self) -> list[TaskStatistics]:
+        """Figures for each task that has a job, a pause or a live worker, in order of name."""
+        return [task.to_statistics() for task in (await self._inventory.figures()).tasks]
+
+    async def workers(self) -> list[WorkerInfo]:
+        """The live workers, eldest first. One that has died is listed for up to 30 s more."""
+        return await self._inventory.workers()
 
     def add_listener(self, listener: Listener) -> Callable[[], None]:
         """Have a sync function hear this process's attempts, on the loop. Returns its remover."""

@@ -3,6 +3,7 @@
 from .commands import cancel, delete, history, jobs, pause, resume, retry, run_now
 from .migrate import migrate
 from .run_worker import worker
+from .stats import stats
 
 __all__ = [
     "cancel",
@@ -14,5 +15,6 @@ __all__ = [
     "resume",
     "retry",
     "run_now",
+    "stats",
     "worker",
 ]

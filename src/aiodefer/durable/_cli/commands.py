@@ -28,7 +28,7 @@ def jobs(
     as_json: bool,
 ) -> None:
     wanted = to_filter(_ALL_STATES if state is None else (state,), name, tag)
-    found = _ask(url, schema, lambda store: store._inventory.page(wanted, limit + 1, None))
+    found = ask(url, schema, lambda store: store._inventory.page(wanted, limit + 1, None))
     _show(found, limit, print_json if as_json else print_jobs)
 
 
@@ -41,7 +41,7 @@ def history(
     limit: int,
     as_json: bool,
 ) -> None:
-    found = _ask(
+    found = ask(
         *(url, schema),
         lambda store: store.history(name=name, key=key, outcome=outcome, limit=limit + 1),
         old_store_lacks="keeps no history",
@@ -60,7 +60,7 @@ def pause(url: str, schema: str | None, key: str | None, task: str | None) -> No
         elif key is not None and not await store.pause(key):
             raise _no_such_key(key)
 
-    _ask(url, schema, hold, old_store_lacks="knows no pauses")
+    ask(url, schema, hold, old_store_lacks="knows no pauses")
     print(f"Paused {key!r}." if task is None else f"Paused the task {task!r}.")
 
 
@@ -71,7 +71,7 @@ def resume(url: str, schema: str | None, key: str | None, task: str | None) -> N
         elif key is not None and not await store.resume(key):
             raise _no_such_key(key)
 
-    _ask(url, schema, release, old_store_lacks="knows no pauses")
+    ask(url, schema, release, old_store_lacks="knows no pauses")
     print(f"Resumed {key!r}." if task is None else f"Resumed the task {task!r}.")
 
 
@@ -83,7 +83,7 @@ def run_now(url: str, schema: str | None, key: str) -> None:
             raise CommandError(f"job {job.id} has a run that is unfinished; wait for its end")
         raise _no_such_key(key)
 
-    _ask(url, schema, run_or_explain, old_store_lacks="cannot be asked for a run")
+    ask(url, schema, run_or_explain, old_store_lacks="cannot be asked for a run")
     print(f"{key!r} is due now.")
 
 
@@ -96,11 +96,11 @@ def retry(
     spread: float | None,
 ) -> None:
     if id is None:
-        count = _ask(
+        count = ask(
             url, schema, lambda store: store.retry_all(name=name, tag=tag, spread=spread or 0)
         )
         print(f"{count} job(s) are pending again.")
-    elif _ask(url, schema, lambda store: store.retry(id)):
+    elif ask(url, schema, lambda store: store.retry(id)):
         print(f"Job {id} is pending again.")
     else:
         raise CommandError(
@@ -119,7 +119,7 @@ def cancel(url: str, schema: str | None, key: str, interrupt: bool) -> None:
         )
 
     lack = "cannot interrupt a run" if interrupt else None
-    _ask(url, schema, cancel_or_explain, old_store_lacks=lack)
+    ask(url, schema, cancel_or_explain, old_store_lacks=lack)
     print(f"Cancelled {key!r}.")
 
 
@@ -132,11 +132,11 @@ def delete(
     tag: str | None,
 ) -> None:
     if id is None:
-        count = _ask(
+        count = ask(
             url, schema, lambda store: store.delete_all(state=state or "", name=name, tag=tag)
         )
         print(f"Deleted {count} job(s).")
-    elif _ask(url, schema, lambda store: store.delete(id)):
+    elif ask(url, schema, lambda store: store.delete(id)):
         print(f"Deleted job {id}.")
     else:
         raise CommandError(
@@ -154,14 +154,14 @@ def _show(found: list[T], limit: int, show: Callable[[list[T]], None]) -> None:
         print(f"Only the first {limit} are shown; --limit shows more.", file=sys.stderr)
 
 
-def _ask(
+def ask(
     url: str,
     schema: str | None,
     question: Callable[[DurableScheduler], Awaitable[T]],
     *,
     old_store_lacks: str | None = None,
 ) -> T:
-    async def ask() -> T:
+    async def connect_and_ask() -> T:
         store = DurableScheduler(url, worker=False, schema=schema, migrate=False)
         writer, reader = store._lifetime.writer.store, store._lifetime.reader.store
         writer.is_for_command = reader.is_for_command = True
@@ -173,4 +173,4 @@ def _ask(
                 )
             return await question(store)
 
-    return asyncio.run(ask())
+    return asyncio.run(connect_and_ask())

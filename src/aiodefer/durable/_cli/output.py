@@ -26,30 +26,30 @@ def print_jobs(jobs: list[StoredJob]) -> None:
 
     def cells(job: StoredJob) -> Iterable[object]:
         state = "paused" if job.paused and job.state == "pending" else job.state
-        yield from (job.id, state, _to_time(job.due_at), job.attempts, job.name, job.key)
+        yield from (job.id, state, to_time(job.due_at), job.attempts, job.name, job.key)
         yield from (getattr(job, each) for each in extras)
         yield from (json.dumps(job.args, ensure_ascii=False), job.last_error)
 
     headings = ["ID", "STATE", "DUE", "ATTEMPTS", "NAME", "KEY", *map(str.upper, extras)]
-    _print_table([*headings, "ARGS", "LAST ERROR"], map(cells, jobs))
+    print_table([*headings, "ARGS", "LAST ERROR"], map(cells, jobs))
 
 
 def print_runs(runs: list[StoredRun]) -> None:
     def cells(run: StoredRun) -> Iterable[object]:
         began = run.started_at
         took = None if began is None else f"{(run.ended_at - began).total_seconds():.3f}"
-        ended_at = _to_time(run.ended_at)
+        ended_at = to_time(run.ended_at)
         return run.job_id, run.outcome, ended_at, took, run.attempt, run.name, run.key, run.error
 
     headings = ["JOB", "OUTCOME", "ENDED", "SECONDS", "ATTEMPT", "NAME", "KEY", "ERROR"]
-    _print_table(headings, map(cells, runs))
+    print_table(headings, map(cells, runs))
 
 
-def _to_time(moment: datetime) -> str:
+def to_time(moment: datetime) -> str:
     return moment.isoformat(timespec="seconds").replace("+00:00", "Z")
 
 
-def _print_table(headings: list[str], body: Iterable[Iterable[object]]) -> None:
+def print_table(headings: list[str], body: Iterable[Iterable[object]]) -> None:
     rows = [headings, *([_to_cell(cell) for cell in cells] for cells in body)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

@@ -69,7 +69,13 @@ SQLITE = Layout(
         ),
         Table(
             "aiodefer_tasks",
-            "(digest TEXT PRIMARY KEY, name TEXT NOT NULL, paused_at INTEGER, declared_at INTEGER)",
+            """(
+    digest TEXT PRIMARY KEY,
+    name TEXT NOT NULL,
+    paused_at INTEGER,
+    declared_at INTEGER,
+    declared_id INTEGER
+)""",
         ),
         Table(
             "aiodefer_budgets",
@@ -137,6 +143,7 @@ SQLITE = Layout(
         Index("aiodefer_jobs_tag", "(tag, due_at) WHERE tag IS NOT NULL"),
         Index("aiodefer_jobs_priority", f"({_PRIORITY}) WHERE {_PRIORITY} IS NOT NULL"),
         Index("aiodefer_jobs_series", "(slot_at) WHERE series IS NOT NULL"),
+        Index("aiodefer_jobs_failing", "(id) WHERE series IS NOT NULL AND last_error IS NOT NULL"),
         Index(
             "aiodefer_jobs_budget",
             "(budget, state, priority DESC, due_at) WHERE budget IS NOT NULL",
@@ -225,7 +232,8 @@ WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000)"""
     digest text COLLATE "C" PRIMARY KEY,
     name text NOT NULL,
     paused_at bigint,
-    declared_at bigint
+    declared_at bigint,
+    declared_id bigint
 )""",
         ),
         Table(
@@ -299,6 +307,7 @@ WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000)"""
         ),
         Index("aiodefer_jobs_priority", f"({_PRIORITY}) WHERE {_PRIORITY} IS NOT NULL"),
         Index("aiodefer_jobs_series", "(slot_at) WHERE series IS NOT NULL"),
+        Index("aiodefer_jobs_failing", "(id) WHERE series IS NOT NULL AND last_error IS NOT NULL"),
         Index(
             "aiodefer_jobs_budget",
             '(budget, (state COLLATE "C"), priority DESC, due_at, id) WHERE budget IS NOT NULL',

@@ -4,9 +4,6 @@
 So a run is interrupted in time even if the store never answers.
 """
 
-import os
-import secrets
-import socket
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -22,15 +19,16 @@ from aiodefer._loop.attempts import AttemptRunner, KeptAttempt
 from aiodefer._loop.middleware import Middleware
 from aiodefer._policy.timescales import Micros, to_datetime
 from aiodefer.durable._rules.claims import ClaimResult, Outcome
-from aiodefer.durable._rules.row import Row, to_storable
+from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.rowset import WAKE_ALL
 from aiodefer.durable._rules.turn import StoreReplaced, Turn, TurnReply
 from aiodefer.durable._store.base import StoreError
 from aiodefer.durable._store.thread import Call, StoreThread
 from aiodefer.durable._store.turns import take_turn
-from aiodefer.durable._tasks import TaskRegistry
+from aiodefer.durable._tasks import RegisteredTask, TaskRegistry
 
 from .announcer import Announcer
+from .heartbeat import Heartbeat
 from .leases import Lease, LeaseTable
 from .outcomes import admit, details_of, judge
 from .peers import tell_peers
@@ -69,7 +67,7 @@ class Worker:
         reporter: ResultReporter,
         replacements: int,
     ) -> None:
-        self.id = to_storable(f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(3)}")
+        self.heartbeat = Heartbeat(thread, settings.clock, settings.lease, tasks, self._own_tasks)
         self.runner = AttemptRunner(
             to_clock(settings.clock), lambda: self.until_recorded(), settings.middleware
         )
@@ -89,7 +87,7 @@ class Worker:
             # Past the next poll. A virtual clock leaps, and must be told of whatever it can reach.
             look_ahead=MAX_SECONDS if self._is_virtual else 2 * settings.poll_interval,
             replacements=replacements,
-            worker=self.id,
+            worker=self.heartbeat.worker_id,
             keeps_history=settings.history is not None,
         )
         self._pruner = Pruner(thread, settings.history, lambda: self.wake(), not self._is_virtual)
@@ -120,6 +118,10 @@ class Worker:
 
     def stop_claiming(self) -> None:
         self._table.is_claiming = False
+
+    def withdraw(self) -> None:
+        """Leave the list of workers."""
+        self.heartbeat.end(is_store_up=not self._failures)
 
     def is_idle(self) -> bool:
         is_busy = self._ended or self._news or self._in_flight or self._is_stepping
@@ -157,6 +159,7 @@ class Worker:
             if self._in_flight is None:
                 self._consider_a_turn(now)
             until_pruning = self._pruner.step(self._table.is_claiming and not self._failures)
+            beat_at = self.heartbeat.step(now, len(self._calls))
             self._announcer.deliver()
         except BaseException:
             self._recover()
@@ -169,7 +172,8 @@ class Worker:
         until_poll = poll_at - time.monotonic() if self._in_flight is None else inf
         if self._is_virtual:
             return min(until_poll, until_pruning)
-        return min(until_poll, until_pruning, self.next_deadline() - self._monotonic())
+        wake_at = min(self.next_deadline(), beat_at)
+        return min(until_poll, until_pruning, wake_at - self._monotonic())
 
     def _recover(self) -> None:
         """After a step that was cut short: hold no lease for work that nobody is doing."""
@@ -196,9 +200,7 @@ class Worker:
             table.watch_now()
             self._watch_at = time.monotonic() + self._settings.poll_interval
         if may_try and table.next_turn_at() <= now:
-            queues = self._settings.queues
-            tasks = list(self._tasks.by_name.values())
-            tasks = [task for task in tasks if queues is None or task.queue in queues]
+            tasks = self._own_tasks()
             limits = {task.name: task.limit for task in tasks if task.limit is not None}
             names = [task.name for task in tasks]
             turn = table.begin_turn(now, names, limits, self._tasks.declarations)
@@ -206,6 +208,10 @@ class Worker:
             call = Call(work, lambda: self.wake())
             self._thread.submit(call, urgent=True)
             self._in_flight = turn, call
+
+    def _own_tasks(self) -> list[RegisteredTask]:
+        queues, tasks = self._settings.queues, list(self._tasks.by_name.values())
+        return [task for task in tasks if queues is None or task.queue in queues]
 
     def _end_turn(self, turn: Turn, call: Call[TurnReply | StoreReplaced]) -> None:
         try:
@@ -255,6 +261,7 @@ class Worker:
         for lease in self._table.leases:
             self._interrupt(lease, "its store has been replaced")
         self._displaced = DisplacedSlots(self._tasks.triggers)
+        self.heartbeat.begin_again()
 
     def _back_off(self, error: Exception) -> None:
         table = self._table
