@@ -14,7 +14,7 @@ from aiodefer._log import logger
 from aiodefer._policy.timescales import Micros, span
 from aiodefer.durable._rules.row import Row, to_storable
 from aiodefer.durable._store import workers
-from aiodefer.durable._store.base import Store
+from aiodefer.durable._store.base import Store, StoreError
 from aiodefer.durable._store.statements import Statements
 from aiodefer.durable._store.thread import Call, StoreThread
 from aiodefer.durable._store.transactions import read_now
@@ -22,6 +22,7 @@ from aiodefer.durable._tasks import RegisteredTask, TaskRegistry
 
 # An announcement lasts for a lease, within these bounds, and is renewed after a third of that.
 _SHORTEST, _LONGEST = 3.0, 30.0
+_FIRST_TIMEOUT = 2.0
 
 
 class Heartbeat:
@@ -58,8 +59,12 @@ class Heartbeat:
         self._undeclared: set[int] = set()
 
     async def begin(self) -> None:
-        """Once the series are declared. Raises if the store cannot be used."""
-        await self._thread.call(self._next_beat(to_clock(self._clock).monotonic(), 0))
+        """Once the series are declared. A store that is locked must not fail the start."""
+        beat = self._next_beat(to_clock(self._clock).monotonic(), 0)
+        try:
+            await self._thread.call(beat, _FIRST_TIMEOUT)
+        except StoreError:
+            self._due_at = -inf
 
     def begin_again(self) -> None:
         """In a store that has replaced the old one, once the series are declared there."""
@@ -93,7 +98,7 @@ class Heartbeat:
             beat(store)
         except Exception as error:
             self._failures += 1
-            # Once it has cost the worker its place in the list. An outage is reported sooner.
+            # Once it has cost the worker its place in the list. A turn reports an outage.
             level = WARNING if self._failures == 3 else DEBUG
             logger.log(level, "The worker cannot announce itself, and passes for dead: %s", error)
         else:

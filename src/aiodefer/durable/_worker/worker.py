@@ -159,7 +159,7 @@ class Worker:
             if self._in_flight is None:
                 self._consider_a_turn(now)
             until_pruning = self._pruner.step(self._table.is_claiming and not self._failures)
-            beat_at = self.heartbeat.step(now, len(self._calls))
+            beat_at = inf if self._failures else self.heartbeat.step(now, len(self._calls))
             self._announcer.deliver()
         except BaseException:
             self._recover()
