@@ -23,7 +23,7 @@ def explain(error: CronError, expression: str, dialect: Dialect) -> str:
     if _reads_as(AWS, words):
         return (
             f"it has no seconds and ends with the year field {show(words[-1])}, as AWS writes "
-            'them; pass dialect="aws"'
+            'them; pass dialect="aws", or write cron(...) around it'
         )
     if len(words) == 6 and re.fullmatch(r"[0-9]{4}[0-9,/-]*", words[5]):
         return (

@@ -32,9 +32,10 @@ class Instants:
         self._zone = zone
         self._rules: list[tuple[Timetable, int]] = []  # Each with the instant after its UNTIL.
         for rule in recurrence.rules:
-            timetable = Timetable(RulePattern(rule, start), zone)
-            earliest = max(0, to_reading(start) - DAY)
-            if timetable.first_slot(earliest, min(earliest + _SEARCH, END_OF_CALENDAR)) is None:
+            pattern, earliest = RulePattern(rule, start), max(0, to_reading(start) - DAY)
+            timetable, horizon = Timetable(pattern, zone), min(earliest + _SEARCH, END_OF_CALENDAR)
+            # The pattern first, since a timetable would repeat its fruitless search.
+            if pattern.first_from(0) is None or timetable.first_slot(earliest, horizon) is None:
                 raise ValueError(
                     f"no time in the {SEARCH_YEARS} years from {start.isoformat()} matches it; "
                     "choose dates that exist, and BY parts that its INTERVAL can reach"
