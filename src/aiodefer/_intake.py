@@ -12,6 +12,7 @@ from ._options import JobOptions
 from ._policy import Debounce, Recurring
 from ._policy.slots import slots_of
 from ._state.deadlines import WallDeadline, to_deadline
+from ._state.groups import GroupName
 from ._state.job import Job, Occurrence, OwnedOptions, new_job
 from ._state.registration import File, Registration
 from ._state.requests import Requests
@@ -69,7 +70,10 @@ class Intake:
         options = OwnedOptions(callback, given)
         options.owner, options.line = self._requests, None
         if options.limit is not None:
-            options.group = options.limit._group_of(args)
+            group = options.limit._group_of(args)
+            options.group = (
+                group if group is None or type(group) in (str, int) else GroupName(group)
+            )
         return options
 
     def build(

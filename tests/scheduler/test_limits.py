@@ -2,15 +2,19 @@
 
 import asyncio
 import pickle
+import sys
 import time
 from contextlib import contextmanager
+from datetime import timedelta
 
+import anyio
 import pytest
 
-from aiodefer import Debounce, Every, Limit, Scheduler, Snooze, StopReport
+from aiodefer import Debounce, Every, KeyConflictError, Limit, Scheduler, Snooze, StopReport
 
 from .support import Gate, messages, noop, turns, until
 from .test_memory import blocks
+from .test_processes import python
 
 pytestmark = pytest.mark.anyio
 
@@ -155,3 +159,132 @@ async def test_a_job_shows_its_trigger(scheduler):
     whens = [5, Debounce(5), Every(5)]
     jobs = [await scheduler.schedule(when, noop, key=n) for n, when in enumerate(whens)]
     assert [job.trigger for job in jobs] == [None, *whens[1:]]
+
+
+@pytest.mark.parametrize("pk", [2, []])
+async def test_a_tag_or_group_whose_hash_changes_harms_nobody(scheduler, clock, pk):
+    class Model:
+        pk = 1
+
+        def __hash__(self):
+            return hash(self.pk)
+
+    async def delete(model):
+        await clock.sleep(1)
+        model.pk = pk
+
+    model, limit = Model(), Limit("rows", concurrency=1, by=lambda model: model)
+    jobs = [await scheduler.schedule(0, delete, model, limit=limit, tag=model) for _ in range(3)]
+    await clock.advance(3)
+    assert [job.state for job in jobs] == ["succeeded"] * 3
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+async def test_a_thread_that_is_slow_to_begin_keeps_its_start_in_the_window():
+    def note():
+        times.append(time.monotonic())
+
+    times, limit = [], Limit("api", rate=1, per=0.05)
+    async with Scheduler(stop_timeout=None) as scheduler:
+        await scheduler.schedule(0, note, limit=limit)
+        await scheduler.schedule(0, time.sleep, 0.08, inline=True)
+        await scheduler.schedule(0, note, limit=limit)
+    assert times[1] - times[0] > 0.02
+
+
+def test_a_run_abandoned_on_a_closed_loop_frees_its_place_in_its_group():
+    assert python("""
+        import asyncio, aiodefer
+        from aiodefer.testing import ManualClock
+
+        async def stubborn():
+            try:
+                await clock.sleep(60)
+            finally:
+                await clock.sleep(60)
+
+        async def main():
+            async with scheduler:
+                await scheduler.schedule(0, stubborn, limit=limit)
+
+        clock, limit = ManualClock(), aiodefer.Limit("one", concurrency=1)
+        scheduler = aiodefer.Scheduler(clock=clock)
+        loop = asyncio.new_event_loop()
+        loop.run_until_complete(main())
+        loop.close()
+        with scheduler:
+            scheduler.schedule_threadsafe(0, print, "ran", limit=limit)
+    """) == ["ran"]
+
+
+async def test_middleware_around_an_inline_callback_has_a_task_of_its_own(build, clock, log):
+    @contextmanager
+    def cancelling(run):
+        with anyio.CancelScope() as scope:
+            scope.cancel()
+            yield
+
+    async with build(middleware=[cancelling]) as scheduler:
+        await scheduler.schedule(0, lambda: clock.sleep(60), inline=True)
+        await scheduler.schedule(1, log.note_sync, inline=True)
+    assert (log.times, scheduler.statistics().succeeded) == ([1], 2)
+
+
+@pytest.mark.parametrize("way", ["between ticks", "datetime", "thread", "flush"])
+async def test_priority_holds_however_jobs_arrive(build, clock, log, way):
+    async with build(max_concurrency=1) as scheduler:
+        when = {"between ticks": 0.0005, "datetime": clock.now(), "thread": 0}.get(way, 60)
+        options = {"on_stop": "flush"}
+        for priority in [-1] * (way in ("between ticks", "flush")) + [0] * 1500 + [1]:
+            if way == "thread":
+                scheduler.schedule_threadsafe(when, log.note, priority, priority=priority)
+            else:
+                await scheduler.schedule(when, log.note, priority, priority=priority, **options)
+        if way != "flush":
+            await clock.advance(1)
+    assert log.values == sorted(log.values, reverse=True)
+
+
+async def test_a_stop_lets_nothing_overtake_the_job_that_it_drops(scheduler, log):
+    queue = {"key": "hook", "on_conflict": "queue"}
+    jobs = [await scheduler.schedule(when, log.note, when, **queue) for when in (0, 900, 0, 1)]
+    assert (await scheduler.stop(), log.values) == (StopReport(dropped=tuple(jobs[1:])), [0])
+
+
+async def test_a_pause_takes_back_run_now(scheduler, clock, log):
+    job = await scheduler.schedule(60, log.note)
+    assert (job.pause(), job.run_now(), job.pause()) == (True, True, True)
+    await clock.advance(100)
+    assert log.entries == []
+
+
+async def test_a_snooze_into_the_past_is_not_late(scheduler, clock, log):
+    async def poll():
+        if log.note_sync(len(log.entries)) == 0:
+            raise Snooze(clock.now() - timedelta(hours=1))
+
+    await scheduler.schedule(0, poll, max_lateness=5)
+    await clock.advance(0)
+    assert log.values == [0, 1]
+
+
+def test_two_declared_series_cannot_queue_on_one_key():
+    scheduler = Scheduler()
+    scheduler.scheduled(Every(1), key="k")(noop)
+    with pytest.raises(KeyConflictError):
+        scheduler.scheduled(Every(2), key="k", on_conflict="queue")(noop)
+
+
+def test_a_resume_from_another_thread_always_wakes_the_loop():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with Scheduler() as scheduler:
+            for _ in range(500):
+                scheduler.pause()
+                future = scheduler.schedule_threadsafe(0, noop).future()
+                time.sleep(0)
+                scheduler.resume()
+                future.result(20)
+    finally:
+        sys.setswitchinterval(interval)

@@ -81,8 +81,9 @@ class Dispatcher:
         if runner.threads.returned:
             runner.threads.collect()
         budget = self.read_mail()
-        if filing.wall.size:
-            filing.read_wall_clock(_BATCH)
+        for wall in filing.walls:
+            if wall.size:
+                filing.read_wall_clock(wall, _BATCH)
 
         now = table.monotonic()
         if runner.timeouts.size:
@@ -120,12 +121,13 @@ class Dispatcher:
                 deadline = min(deadline, timeline.next_deadline())
         if runner.timeouts.size:
             deadline = min(deadline, runner.timeouts.next_deadline())
-        if filing.wall.size:
-            # Rounded, because a float cannot hold a timestamp's microseconds exactly.
-            wait = round(filing.wall.next_deadline() - clock.now().timestamp(), 6)
-            if not self._is_virtual:  # A virtual clock says when it steps.
-                wait = min(wait, WALL_CHECK_INTERVAL)
-            deadline = min(deadline, clock.monotonic() + wait)
+        for wall in filing.walls:
+            if wall.size:
+                # Rounded, because a float cannot hold a timestamp's microseconds exactly.
+                wait = round(wall.next_deadline() - clock.now().timestamp(), 6)
+                if not self._is_virtual:  # A virtual clock says when it steps.
+                    wait = min(wait, WALL_CHECK_INTERVAL)
+                deadline = min(deadline, clock.monotonic() + wait)
         return deadline
 
     async def _sleep(self, deadline: float, until: float) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from aiodefer._clock import VirtualClock
 from aiodefer._log import logger
+from aiodefer._policy.limit import rank_of
 from aiodefer._policy.slots import LONGEST_CLOCK_STEP, warn_of_displaced, warn_of_rebase
 from aiodefer._state.admission import Admission
 from aiodefer._state.deadlines import WallDeadline, awaited_instant, to_deadline
@@ -42,8 +43,9 @@ class Filing:
         self._highest_offset = -inf  # Of the wall clock from the monotonic one.
         self._timers = timers
         self.by_priority = {0: timers}  # Highest first. It is replaced, never changed.
-        self.wall: HeapTimeline[Work] = HeapTimeline()  # By timestamp, so a step moves nothing.
-        self.flushed: HeapTimeline[Work] = HeapTimeline()
+        # By timestamp, so that a step moves nothing. The first is for priorities above 0.
+        self.walls: list[HeapTimeline[Work]] = [HeapTimeline(), HeapTimeline()]
+        self.flushed: HeapTimeline[Work] = HeapTimeline()  # By rank.
         self.stop: Stop | None = None
 
     def file(self, work: Work) -> None:
@@ -67,9 +69,10 @@ class Filing:
 
     def begin_stop(self, stop: Stop) -> Iterator[None]:
         """Put all work to the rules of `stop`, now and whenever it is filed. Yields on the way."""
-        self._stale += *self.by_priority.values(), self.wall, self.flushed
+        self._stale += *self.by_priority.values(), *self.walls, self.flushed
         # A heap, because a wheel's rounding could take a job past the timeout.
-        self._timers, self.wall, self.flushed = HeapTimeline(), HeapTimeline(), HeapTimeline()
+        self._timers, self.flushed = HeapTimeline(), HeapTimeline()
+        self.walls = [HeapTimeline(), HeapTimeline()]
         self.by_priority = {0: self._timers}
         self.stop = stop
         while self._stale:
@@ -86,7 +89,7 @@ class Filing:
                     works += series.occurrences
             self._table.post_all([(work, stop.urgency_of(work)) for work in works])
 
-    def read_wall_clock(self, limit: int) -> None:
+    def read_wall_clock(self, wall: HeapTimeline[Work], limit: int) -> None:
         """Hand work whose instant has come to the monotonic timers."""
         timestamp = self._table.clock.now().timestamp()
         offset = timestamp - self._table.monotonic()
@@ -95,7 +98,7 @@ class Filing:
             self._rebase_series()
         self._highest_offset = max(self._highest_offset, offset)
         for _ in range(limit):
-            if (entry := self.wall.pop_due(timestamp)) is None:
+            if (entry := wall.pop_due(timestamp)) is None:
                 return
             work = entry[2]
             instant = awaited_instant(awaited := work._deadline)
@@ -134,7 +137,9 @@ class Filing:
                 inbox.ring_from_loop()
                 return
             if fate is Fate.FLUSHED:
-                timeline = self.flushed
+                self.flushed.arm(work, rank_of(work._options.priority, work._deadline), work._id)
+                inbox.ring_from_loop()
+                return
         elif self._table.paused and self._table.is_held(job_of(work)):
             return  # It waits nowhere, until `resume` or `run_now` posts it.
         # Another thread may retime it as we read. It then posts the job, or `start` notices.
@@ -144,14 +149,15 @@ class Filing:
             if deadline < inbox.alarm_at:
                 self._wake_by(deadline)
         elif (instant := awaited_instant(deadline)) is not None:
-            self.wall.arm(work, instant.timestamp(), work._id)
-            if self.wall.might_be_first(work):
+            wall = self.walls[work._options.priority <= 0]
+            wall.arm(work, instant.timestamp(), work._id)
+            if wall.might_be_first(work):
                 inbox.ring()
 
     def _timers_of(self, work: Work) -> Timeline[Work]:
         priority = work._options.priority
         if priority not in self.by_priority:
-            timelines = self.by_priority | {priority: HeapTimeline[Work]()}
+            timelines = self.by_priority | {priority: self._timers.new_sibling()}
             self.by_priority = {each: timelines[each] for each in sorted(timelines, reverse=True)}
         return self.by_priority[priority]
 
@@ -168,9 +174,10 @@ class Filing:
         if self.stop is not None and self.stop.is_cancelling:
             self.stop.cancel(job)
             return
+        is_paused = job in self._table.paused  # First: `resume` notes its time, and then ends this.
         if series.is_run_asked or series.resumed_at is not None:
             self._obey_requests(job, series)
-        if (is_paused := job in self._table.paused) and series.unstarted is not None:
+        if is_paused and series.unstarted is not None:
             self._progress.skip_occurrence(series.unstarted)
         if (turn := series.next_in_turn()) is not None and turn._entry is None:
             self.file(turn)

@@ -58,7 +58,7 @@ class Lifecycle:
         """Add the series that `build` makes at every start, and now if it has started."""
         job = build()
         with self._changing:
-            if job.key in self._declared_keys and job._options.on_conflict == "error":
+            if job.key in self._declared_keys and job._options.on_conflict in ("error", "queue"):
                 raise key_conflict(job.key, self._declared_keys[job.key])
             if self.session is not None and not self.session.is_stopping:
                 self._registration.add(job, None, always_fits=True)

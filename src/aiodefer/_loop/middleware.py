@@ -44,7 +44,8 @@ async def await_within(middleware: tuple[Middleware, ...], attempt: Attempt) -> 
     assert callable(work._callback)
     with ExitStack() as stack:
         _enter(stack, middleware, attempt)
-        return await work._callback(*work._args)
+        value = work._callback(*work._args)  # It may be inline, and so sync.
+        return await value if inspect.isawaitable(value) else value
     return None  # One of them has suppressed an error.
 
 

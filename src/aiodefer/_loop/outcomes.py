@@ -55,8 +55,11 @@ class Outcomes:
         if keeper is not None:
             keeper.note_failure(error, is_exit=is_exit)
         elif (snooze := snooze_in(error)) is not None:
-            delay, now = snooze.delay, self._table.monotonic()
-            deadline = WallDeadline(delay) if isinstance(delay, datetime) else now + delay
+            delay, table = snooze.delay, self._table
+            if isinstance(delay, datetime):
+                deadline: float = WallDeadline(max(delay, table.clock.now()))  # It is not late.
+            else:
+                deadline = table.monotonic() + delay
             self._progress.snooze(attempt, deadline, hold_limit=snooze.hold_limit)
             return
         wait = None if is_exit else self._wait_before_retry(attempt, error)

@@ -61,7 +61,11 @@ class Runner:
             self._timeouts_armed += 1
             self.timeouts.arm(attempt, attempt.started_at + options.timeout, self._timeouts_armed)
         if options.place is TASK:
-            self.start_tasks([attempt])
+            self.start_tasks([attempt], self.task_pool)
+            return
+        if options.place is INLINE and self._middleware:
+            # Not in the dispatcher's task, which a cancel scope of theirs would then cancel.
+            self.start_tasks([attempt], self.pools[INLINE])
             return
         self.attempts.add(attempt)
         attempt.context = context = Context() if work._context is None else work._context.copy()
@@ -77,8 +81,8 @@ class Runner:
         else:
             self._take_return(attempt, *context.run(_call_inline, attempt, callback))
 
-    def start_tasks(self, attempts: list[Attempt]) -> None:
-        pool, spawn, run_task = self.task_pool, self._host.spawn, self._run_task
+    def start_tasks(self, attempts: list[Attempt], pool: Pool) -> None:
+        spawn, run_task = self._host.spawn, self._run_task
         self.attempts.update(attempts)
         if self._table.events.undelivered:
             self._table.events.deliver()
@@ -127,7 +131,7 @@ class Runner:
         attempt.is_in_task = True
         work = attempt.work
         try:
-            if attempt.options.place is not TASK:
+            if self.continuations and attempt in self.continuations:
                 value = await self.continuations.pop(attempt).awaitable
             elif attempt.may_begin():
                 CURRENT_ATTEMPT.set(attempt)
@@ -165,7 +169,7 @@ class Runner:
         continuation = self.continuations[attempt] = Continuation(attempt, awaitable)
         pool = self.task_pool
         if pool.has_room() and not pool.backlog.size:
-            self.start_tasks([attempt])
+            self.start_tasks([attempt], pool)
         else:
             rank = rank_of(attempt.options.priority, attempt.deadline)
             pool.backlog.arm(continuation, rank, attempt.work._id)

@@ -42,8 +42,10 @@ class Starter:
             budget = self._release(timeline, now, budget)
             if (deadline := timeline.next_deadline()) <= now:
                 return rank_of(priority, deadline) if deadline > -inf else deadline
-        if self._filing.flushed.size:
-            self._release(self._filing.flushed, inf, budget)
+        while self._filing.flushed.size and budget > 0:
+            budget -= 1
+            if (entry := self._filing.flushed.pop_due(inf)) is not None:
+                self._offer_ranked(entry[2], entry[0], False)
         return inf
 
     def review_groups(self, now: float, budget: int) -> None:
@@ -65,15 +67,15 @@ class Starter:
                 return
             waiter = entry[2]
             if isinstance(waiter, Continuation):
-                self._runner.start_tasks([waiter.attempt])
+                self._runner.start_tasks([waiter.attempt], pool)
             elif isinstance(waiter, Group):
                 first = waiter.backlog.first()
                 if first is not None and first[:2] == entry[:2]:
                     waiter.backlog.pop_due(inf)
-                    self._offer_from_backlog(first[2], first[0])
+                    self._offer_ranked(first[2], first[0], True)
                 self._review(waiter)
             else:
-                self._offer_from_backlog(waiter, entry[0])
+                self._offer_ranked(waiter, entry[0], True)
 
     def _release(self, timeline: Timeline[Work], now: float, budget: int) -> int:
         """Returns what is left of `budget`."""
@@ -106,12 +108,12 @@ class Starter:
         if len(attempts) < len(due):
             for entry in due:
                 self._filing.file(entry[2])  # Those that were postponed or paused.
-        self._runner.start_tasks(attempts)
+        self._runner.start_tasks(attempts, self._runner.task_pool)
 
-    def _offer_from_backlog(self, work: Work, rank: float) -> None:
+    def _offer_ranked(self, work: Work, rank: float, is_next_in_line: bool) -> None:
         deadline = work._deadline
         if rank_of(work._options.priority, deadline) == rank:
-            self._offer(work, deadline, True)
+            self._offer(work, deadline, is_next_in_line)
         else:
             self._filing.file(work)
 

@@ -97,7 +97,11 @@ class Stop:
     def drop(self, work: Work) -> None:
         """Give up on `work`, if it is pending."""
         if isinstance(work, Job):
+            behind = self._table.queued_behind(work)
             self.cancel(work, running_too=False)
+            if work._has_ended():
+                for job in behind:  # They were promised not to overtake it.
+                    self.cancel(job, running_too=False)
         elif type(work) is Occurrence:
             self._progress.drop_occurrence(work)
 

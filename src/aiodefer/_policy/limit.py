@@ -1,11 +1,9 @@
 """How many runs of a group may go at once, and how often one may start."""
 
 import inspect
-from bisect import bisect_left
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from math import inf
-from operator import itemgetter
 from typing import Any
 
 from aiodefer._callbacks import discard
@@ -122,46 +120,31 @@ class Budget:
     starts: list[list[float]] = field(default_factory=list)
     window: float = 0.0  # The longest `per` of the limits that have used it.
     held_until: float = -inf
+    reserved: int = 0  # Runs that have been admitted, and whose start is still to be counted.
 
     def opens_at(self, limit: Limit) -> float:
-        """From when a job under `limit` may start. Infinity if a run has to end first."""
+        """From when a job under `limit` may start. Infinity if a run must begin or end first."""
         if limit.concurrency is not None and self.running >= limit.concurrency:
             return inf
         if limit.rate is not None:
-            room: float = limit.rate
+            room: float = limit.rate - self.reserved
+            if room <= 0:
+                return inf
             for time, count in reversed(self.starts):
                 if (room := room - count) <= 0:
                     return max(self.held_until, time + limit.per)
         return self.held_until
 
     def take(self, limit: Limit, now: float) -> None:
-        """Count a start. Its run's end is the caller's to count, in `running`."""
+        """Count a run that starts now. Its end is the caller's to count, in `running`."""
         self.running += 1
+        self.count_start(limit, now)
+
+    def count_start(self, limit: Limit, now: float) -> None:
         if limit.rate is not None and limit.per > self.window:
             self.window = limit.per
-        if self.window:
-            self._record(limit, now)
-
-    def postpone(self, limit: Limit, admitted_at: float, now: float) -> None:
-        """A start that was counted at `admitted_at` has only happened `now`."""
         if not self.window:
             return
-        starts = self.starts
-        index = bisect_left(starts, admitted_at, key=itemgetter(0))
-        if index < len(starts) and starts[index][1]:
-            starts[index][1] -= 1
-        self._record(limit, now)
-
-    def hold(self, until: float) -> None:
-        self.held_until = max(self.held_until, until)
-
-    def idle_at(self) -> float:
-        """From when it is as good as new, and can be forgotten."""
-        if self.running:
-            return inf
-        return max(self.held_until, self.starts[-1][0] + self.window if self.starts else -inf)
-
-    def _record(self, limit: Limit, now: float) -> None:
         starts = self.starts
         width = (self.window if limit.rate is None else limit.per) / _BUCKETS
         if starts and now // width <= (last := starts[-1])[0] // width:
@@ -172,6 +155,15 @@ class Budget:
         while starts and starts[0][0] + self.window <= now:
             del starts[0]
         starts.append([now, 1])
+
+    def hold(self, until: float) -> None:
+        self.held_until = max(self.held_until, until)
+
+    def idle_at(self) -> float:
+        """From when it is as good as new, and can be forgotten."""
+        if self.running:
+            return inf
+        return max(self.held_until, self.starts[-1][0] + self.window if self.starts else -inf)
 
 
 def check_priority(priority: object) -> int:

@@ -15,6 +15,7 @@ from .groups import Group
 from .job import Occurrence, OwnedOptions, Work, job_of
 from .states import (
     CLOSED,
+    HELD,
     PENDING,
     RUNNING,
 )
@@ -84,8 +85,8 @@ class Admission:
                 return Obstacle.CHANGED  # By a signal handler, just now.
             if line is not None:
                 line.holder = attempts[0]
-            if group is not None and limit is not None:
-                group.budget.take(limit, attempts[0].started_at)
+            if group is not None:
+                table.groups.admit(group, attempts[0])
             return attempts[0]
 
     def start_all(self, due: Iterable[Entry[Work]], executor: Executor) -> list[Attempt]:
@@ -104,9 +105,9 @@ class Admission:
                 if work._state is not PENDING or attempt.deadline != entry[0]:
                     continue
                 if paused and job in paused:
-                    if not paused[job]:
+                    if paused[job] is HELD:
                         continue
-                    paused[job] = False
+                    paused[job] = HELD
                 if job._state is PENDING:
                     job._state = RUNNING
                     counts[PENDING] -= 1

@@ -73,7 +73,7 @@ class Attempt(Timer):
             if options.keeper is not None and not options.keeper.may_begin():
                 self.job.cancel(interrupt=True)
             if options.limit is not None:
-                options.owner.note_begin(options, self.started_at)
+                options.owner.note_begin(self)
         return not self.is_interrupted
 
     @property

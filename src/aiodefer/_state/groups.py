@@ -5,8 +5,9 @@ from typing import Any
 
 from aiodefer._policy.limit import Budget
 from aiodefer.timers._heap import HeapTimeline
-from aiodefer.timers._timeline import Entry, TiedTimer
+from aiodefer.timers._timeline import Entry, TiedTimer, disarm
 
+from .attempt import Attempt
 from .compaction import Compaction
 from .inbox import Inbox
 from .job import OwnedOptions, Work
@@ -49,6 +50,8 @@ class Groups:
         self._inbox = inbox
         self._compaction = Compaction()
         self.by_key: dict[Hashable, Group] = {}
+        self.holders: dict[Attempt, Group] = {}
+        self._unbegun: set[Attempt] = set()
         self.timers: HeapTimeline[Group] = HeapTimeline()
 
     def of(self, options: OwnedOptions) -> Group:
@@ -59,5 +62,53 @@ class Groups:
             group = self.by_key[key] = Group(key, self._inbox)
         return group
 
+    def admit(self, group: Group, attempt: Attempt) -> None:
+        self.holders[attempt] = group
+        self._unbegun.add(attempt)
+        group.budget.running += 1
+        group.budget.reserved += 1
+
+    def begin(self, attempt: Attempt, now: float) -> None:
+        if attempt in self._unbegun:
+            self._unbegun.remove(attempt)
+            group, limit = self.holders[attempt], attempt.options.limit
+            assert limit is not None
+            group.budget.reserved -= 1
+            group.budget.count_start(limit, now)
+            if group.backlog.size and limit.rate is not None:  # It may be waiting for just this.
+                self._inbox.post_group(group.key, is_urgent=True)
+
+    def release(self, attempt: Attempt) -> None:
+        if (group := self.holders.pop(attempt, None)) is not None:
+            if attempt in self._unbegun:
+                self._unbegun.remove(attempt)
+                group.budget.reserved -= 1
+            group.budget.running -= 1
+            self._inbox.post_group(group.key, is_urgent=group.backlog.size > 0)
+
     def forget(self, group: Group) -> None:
         self.by_key = self._compaction.remove(self.by_key, group.key)
+
+    def forget_idle(self, now: float) -> None:
+        """For when nothing waits, and no dispatcher is left to do it."""
+        for group in list(self.by_key.values()):
+            if group.budget.idle_at() <= now:
+                disarm(group)
+                self.forget(group)
+            elif group._entry is None or group._shelf is not self.timers:
+                self._inbox.post_group(group.key, is_urgent=False)
+
+
+class GroupName:
+    """A group's name that is the user's own object, whose hash may change while its jobs wait."""
+
+    __slots__ = ("_hash", "_value")
+
+    def __init__(self, value: Hashable) -> None:
+        self._value, self._hash = value, hash(value)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self._value == (other._value if type(other) is GroupName else other)

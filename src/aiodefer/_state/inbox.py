@@ -7,6 +7,7 @@ from heapq import heappop, heappush
 from math import inf
 from typing import Any
 
+from aiodefer._policy.limit import rank_of
 from aiodefer._runtime import BaseSignal
 
 from .job import Job, Work
@@ -41,6 +42,8 @@ class Inbox:
         if self.is_open:
             if needed_by < self.alarm_at or len(self.arrivals) > _MAX_UNREAD:
                 self.ring()  # First, so that a Ctrl-C cannot leave the mail unannounced.
+            if (priority := work._options.priority) > 0 and needed_by > -inf:
+                needed_by = rank_of(priority, needed_by)  # So that no flood hides it.
             heappush(self.arrivals, (needed_by, work._id, work))
 
     def post_cancellation(self, job: Job[Any], is_urgent: bool) -> None:

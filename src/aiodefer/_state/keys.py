@@ -1,6 +1,7 @@
 """Which jobs share a key, and whose turn it is."""
 
 from collections.abc import Hashable
+from itertools import takewhile
 from typing import Any
 
 from aiodefer._policy import Debounce
@@ -23,6 +24,16 @@ class Line:
         self.jobs: list[Job[Any]] = []
         self.holder: Attempt | None = None
         self.first_call = 0.0  # Of the burst that its pending `Debounce` job stands for.
+
+    def remove(self, job: Job[Any]) -> None:
+        jobs = self.jobs
+        if jobs and jobs[-1] is job:  # So that neither end of a long queue takes a search.
+            del jobs[-1]
+        elif job in jobs:
+            jobs.remove(job)
+
+    def jobs_behind(self, job: object) -> list[Job[Any]]:
+        return list(takewhile(lambda other: other is not job, reversed(self.jobs)))
 
 
 class Keys:

@@ -139,8 +139,8 @@ class Progress:
         table, job, work = self._table, attempt.job, attempt.work
         with table.lock:
             _released = work._callback, work._args, work._context
-            if hold_limit and attempt.options.limit is not None:
-                table.groups.of(attempt.options).budget.hold(to_monotonic(deadline, table.anchor))
+            if hold_limit and (group := table.groups.holders.get(attempt)) is not None:
+                group.budget.hold(to_monotonic(deadline, table.anchor))
             table.record_end("snoozed", attempt)
             attempt.is_last |= self._is_closed  # It called `stop`, and nothing would run it again.
             has_ended = self._put_back(attempt, deadline, attempt.number, CANCELLED) is CANCELLED
@@ -334,6 +334,9 @@ class Progress:
             _released, table.inbox.arrivals = table.inbox.arrivals, []
             cancelled = table.inbox.take_cancellations(len(table.inbox.cancellations))
         self.follow_up(cancelled)
+        with table.lock:
+            table.inbox.groups.clear()
+            table.groups.forget_idle(table.monotonic())
         # An exit can be raised in the loop's own bookkeeping, anywhere after a job's end.
         for jobs in table.walk_in_steps():
             ended = [job for job in jobs if job._has_ended()]

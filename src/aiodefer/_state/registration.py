@@ -98,14 +98,16 @@ class Registration:
             table.phase = OPEN
             table.inbox.is_open = True
             table.inbox.wake_up()  # The last dispatcher's loop may have closed while it slept.
-            holders = table.keys.holders()
+            holders = [*table.keys.holders(), *table.groups.holders]
             for job in table.walk():
                 table.post(job)
             for job in declared:
                 self.add(job, None, True)
         for attempt in holders:
             if attempt.is_interrupted:
-                attempt.executor.interrupt(attempt)  # If its loop has closed, this frees its key.
+                attempt.executor.interrupt(
+                    attempt
+                )  # If its loop has closed, this frees its places.
 
     def _enter_indexes(self, job: Job[Any], always_fits: bool) -> tuple[Job[Any], object]:
         """Returns `job` or the one that stands for it, and what the others have released."""
@@ -170,7 +172,7 @@ class Registration:
 
     def _change_options(self, job: Job[Any], new: OwnedOptions) -> None:
         table, old = self._table, job._options
-        if (old.place, old.priority, old.limit) != (new.place, new.priority, None):
+        if old.limit is not None or (old.place, old.priority) != (new.place, new.priority):
             table.inbox.post(job)  # It may be waiting in the wrong place.
         if new.tag is not None:
             table.tags.add(new.tag, job)

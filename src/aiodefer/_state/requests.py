@@ -9,12 +9,14 @@ from typing import Any
 from aiodefer._clock import Clock, WallAnchor
 from aiodefer._policy import Debounce
 
-from .attempt import attempts_of, calling_attempt
+from .attempt import Attempt, attempts_of, calling_attempt
 from .deadlines import WallDeadline, to_monotonic
-from .job import Job, OwnedOptions
+from .job import Job
 from .series import Series
 from .states import (
     CANCELLED,
+    HELD,
+    ONE_ATTEMPT,
     OPEN,
     PENDING,
     RUNNING,
@@ -85,7 +87,8 @@ class Requests:
         now = table.monotonic()
         return job._timing._deadline(now if job._attempt else job._options.line.first_call, now)
 
-    # Pausing. Each posts before it writes, and so needs no mending.
+    # Pausing. The dispatcher takes its mail under the lock, so a job can be posted before it is
+    # changed, and then needs no mending.
 
     def pause(self, job: Job[Any]) -> bool:
         table = self._table
@@ -93,8 +96,7 @@ class Requests:
             table.inbox.post(job)
             if (state := job._state) is not PENDING and state is not RUNNING:
                 return False
-            if job not in table.paused:
-                table.paused[job] = False
+            table.paused[job] = HELD
             return True
 
     def resume(self, job: Job[Any]) -> bool:
@@ -122,7 +124,7 @@ class Requests:
             elif job in table.paused or to_monotonic(job._deadline, table.anchor) > now:
                 job._deadline = now  # Otherwise it is due already, and keeps its place.
             if job in table.paused:
-                table.paused[job] = True
+                table.paused[job] = ONE_ATTEMPT
             return True
 
     def is_paused(self, job: Job[Any]) -> bool:
@@ -130,15 +132,13 @@ class Requests:
 
     def pause_all(self, is_paused: bool) -> None:
         with self._table.lock:
-            self._table.inbox.ring()
             self._table.is_paused = is_paused
+            self._table.inbox.ring()
 
-    def note_begin(self, options: OwnedOptions, admitted_at: float) -> None:
+    def note_begin(self, attempt: Attempt) -> None:
         """Count a start when its callback is called, which on a busy loop is after admission."""
-        table, limit = self._table, options.limit
-        if limit is not None and limit.rate is not None:
-            with table.lock:
-                table.groups.of(options).budget.postpone(limit, admitted_at, table.monotonic())
+        with self._table.lock:
+            self._table.groups.begin(attempt, self._table.monotonic())
 
     # Cancelling.
 

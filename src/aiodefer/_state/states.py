@@ -34,3 +34,13 @@ class Phase(Enum):
 
 
 OPEN, DRAINING, CLOSED = Phase
+
+
+class Hold(Enum):
+    """What the pause of a job allows."""
+
+    HELD = "nothing"
+    ONE_ATTEMPT = "the one attempt that `run_now` asked for"
+
+
+HELD, ONE_ATTEMPT = Hold

@@ -37,8 +37,10 @@ from .ring import Ring, unlink
 from .series import Series
 from .states import (
     CANCELLED,
+    HELD,
     OPEN,
     PENDING,
+    Hold,
     JobState,
 )
 from .statistics import Counters, Statistics
@@ -83,7 +85,7 @@ class JobTable:
         self.one_shots, self.series = Ring(), Ring()
         self.keys = Keys()
         self.tags = Tags()
-        self.paused: dict[Job[Any], bool] = {}  # Whether `run_now` has allowed it one attempt.
+        self.paused: dict[Job[Any], Hold] = {}
         self.unheard: list[Job[Any]] = []  # Cancelled with no loop to tell the listeners on.
 
     # What every transition is made of. These need the lock.
@@ -119,8 +121,7 @@ class JobTable:
         if options.tag is not None:
             self.tags.remove(options.tag, job)
         if options.key is not None and (line := options.line) is not None:
-            if job in line.jobs:
-                line.jobs.remove(job)
+            line.remove(job)
             self._pass_key_on(line)
 
     def close_attempt(self, attempt: Attempt) -> None:
@@ -136,9 +137,7 @@ class JobTable:
         """Free what `attempt` held besides its place in a pool, now that none of its code runs."""
         options = attempt.options
         if options.limit is not None:
-            group = self.groups.of(options)
-            group.budget.running = max(0, group.budget.running - 1)
-            self.inbox.post_group(group.key, is_urgent=group.backlog.size > 0)
+            self.groups.release(attempt)
         if options.key is not None:
             if options.line.holder is attempt:
                 options.line.holder = None
@@ -172,7 +171,7 @@ class JobTable:
 
     def is_held(self, job: Job[Any]) -> bool:
         """Whether its own pause keeps `job` from starting."""
-        return self.paused.get(job) is False
+        return self.paused.get(job) is HELD
 
     def post(self, work: Work) -> None:
         is_urgent = self.events.undelivered or (type(work) is Job and type(work._timing) is Series)
@@ -224,6 +223,14 @@ class JobTable:
         with self.lock:
             line = self.keys.lines.get(key)
             return line.jobs[-1] if line is not None and line.jobs else None
+
+    def queued_behind(self, job: Job[Any]) -> list[Job[Any]]:
+        """The later jobs of its key that asked for `on_conflict="queue"`, eldest first."""
+        if (line := job._options.line) is None:
+            return []
+        with self.lock:
+            behind = [] if job._has_ended() else line.jobs_behind(job)
+        return [each for each in reversed(behind) if each._options.on_conflict == "queue"]
 
     def live_jobs(self, name: str | None = None, tag: Hashable | None = None) -> list[Job[Any]]:
         """Soonest first."""

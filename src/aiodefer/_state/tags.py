@@ -17,7 +17,11 @@ class Tags:
             self._jobs.setdefault(tag, {})[job] = None
 
     def remove(self, tag: Hashable, job: Job[Any]) -> None:
-        if (jobs := self._jobs.get(tag)) is not None:
+        try:
+            jobs = self._jobs.get(tag)
+        except TypeError:
+            return  # The user has changed the tag, so that nobody can find its jobs any more.
+        if jobs is not None:
             jobs.pop(job, None)
             if not jobs and tag in self._jobs and self._jobs[tag] is jobs:
                 del self._jobs[tag]

@@ -64,6 +64,9 @@ class HeapTimeline(Timeline[T]):
             return -inf
         return self._entries[0][0] if self._entries else inf
 
+    def new_sibling(self) -> Timeline[T]:
+        return HeapTimeline()
+
     def first(self) -> Entry[T] | None:
         """The entry that is next, left in place. As for `pop_due`, None may mean "not yet"."""
         return self._entries[0] if self._surface() and self._entries else None

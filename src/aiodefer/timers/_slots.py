@@ -12,6 +12,7 @@ from itertools import chain
 from math import inf
 
 from ._grid import Grid
+from ._heap import HeapTimeline
 from ._metrics import Tally
 from ._pages import PAGE_SIZE, Lineup, Page
 from ._timeline import Entry, T, Timeline
@@ -20,6 +21,28 @@ from ._timeline import Entry, T, Timeline
 _WORK_PER_CALL = PAGE_SIZE
 _WORK_PER_PAGE = 8
 _PAGES_PER_CLEARING_STEP = 32
+
+
+class _RoundedHeap(HeapTimeline[T]):
+    """Each timer is due on the tick on which it would be in a wheel."""
+
+    __slots__ = ("_grid",)
+
+    def __init__(self, grid: Grid) -> None:
+        super().__init__()
+        self._grid = grid
+
+    def pop_due(self, now: float) -> Entry[T] | None:
+        return super().pop_due(now) if self.next_deadline() <= now else None
+
+    def next_deadline(self) -> float:
+        deadline = super().next_deadline()
+        if deadline in (inf, -inf):
+            return deadline
+        return max(deadline, self._grid.time_of(self._grid.round_up(deadline)))
+
+    def last_tick(self, now: float) -> float:
+        return min(now, self._grid.time_of(self._grid.round_down(now)))
 
 
 class WheelTimeline(Timeline[T]):
@@ -68,6 +91,9 @@ class WheelTimeline(Timeline[T]):
 
     def last_tick(self, now: float) -> float:
         return min(now, self._grid.time_of(self._grid.round_down(now)))
+
+    def new_sibling(self) -> Timeline[T]:
+        return _RoundedHeap(self._grid)
 
     def clear_in_steps(self) -> Iterator[None]:
         pages = [*self._lineup.pages(), *chain.from_iterable(filter(None, self._slots))]

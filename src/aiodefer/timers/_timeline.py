@@ -83,6 +83,10 @@ class Timeline(ABC, Generic[T]):
         If this is not after the time last told, no armed timer has an earlier deadline.
         """
 
+    @abstractmethod
+    def new_sibling(self) -> "Timeline[T]":
+        """Another, empty one that rounds deadlines as this one does."""
+
     def last_tick(self, now: float) -> float:
         """The latest deadline that is due at `now`."""
         return now
