@@ -1,5 +1,6 @@
 """Waiting for a stored job's end, and for what it returned."""
 
+import itertools
 import logging
 import threading
 from contextlib import asynccontextmanager
@@ -319,13 +320,23 @@ async def test_a_mark_that_fails_is_made_later(db, monkeypatch, caplog):
     assert "it is locked" in caplog.text
 
 
-async def test_a_timeout_holds_while_the_store_is_locked(db, monkeypatch):
-    """On SQLite the mark waits, and on PostgreSQL the first look."""
-    monkeypatch.setattr(_history, "_LAST_LOOK", 0.1)
-    async with DurableScheduler(db.url, worker=False) as jobs:
+@pytest.mark.parametrize("answered", range(3), ids=["look", "mark", "poll"])
+async def test_a_timeout_holds_whichever_step_the_store_hangs_in(sqlite, monkeypatch, answered):
+    transaction, steps, is_over = Store.transaction, itertools.count(), threading.Event()
+
+    def hanging(store, *, write=True):
+        if next(steps) >= answered:
+            is_over.wait(PATIENCE)
+        return transaction(store, write=write)
+
+    monkeypatch.setattr(_history, "_LAST_LOOK", 0.05)
+    async with DurableScheduler(sqlite.url, worker=False) as jobs:
         job = await jobs.schedule(3600, invoicing(jobs))
-        with db.locked(), pytest.raises(TimeoutError):
-            await jobs.result(job.id, timeout=0.05)
+        monkeypatch.setattr(Store, "transaction", hanging)
+        with anyio.move_on_after(PATIENCE / 4) as scope, pytest.raises(TimeoutError):
+            await jobs.result(job.id, timeout=0.1)
+        is_over.set()
+    assert not scope.cancelled_caught
 
 
 async def test_waiters_share_their_looks_and_their_polls(db, monkeypatch):
