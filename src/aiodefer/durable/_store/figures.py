@@ -16,7 +16,7 @@ from .paused_tasks import paused_names
 from .sqlite_statements import SqliteStatements
 from .statements import Statements
 from .transactions import read_now
-from .workers import as_text, find_orphans, is_leased, is_time, live_workers
+from .workers import as_text, find_orphans, is_leased, is_time, keep_to_indexes, live_workers
 
 # A task's name as it is stored, and some members of its `TaskFigures`.
 _Part: TypeAlias = tuple[object, dict[str, Any]]
@@ -51,12 +51,7 @@ class _Census:
         # As the indexes on PostgreSQL have them.
         collation = "" if self._is_sqlite else ' COLLATE "C"'
         self._name, self._state = statements.indexed("name") + collation, "state" + collation
-        if not self._is_sqlite:
-            # The planner has no statistics on these indexes. A bitmap would ignore the limit.
-            statements.query(
-                "SELECT set_config(name, 'off', true) FROM unnest("
-                "ARRAY['enable_sort', 'enable_seqscan', 'enable_bitmapscan', 'jit']) AS name"
-            )
+        keep_to_indexes(statements)
         self._orphans = find_orphans(statements, now)
         ids = ", ".join(f"{row.id:d}" for row in self._orphans)
         self._is_wanted = f"id NOT IN ({ids})" if ids else "true"

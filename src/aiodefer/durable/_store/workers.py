@@ -85,6 +85,7 @@ def find_orphans(statements: Statements, now: Micros) -> list[Row]:
 
 def list_workers(store: Store, clock: Clock | None) -> list[WorkerInfo]:
     with store.transaction(write=False) as statements:
+        keep_to_indexes(statements)
         return live_workers(statements, read_now(statements, clock))
 
 
@@ -106,6 +107,15 @@ def live_workers(statements: Statements, now: Micros) -> list[WorkerInfo]:
         )
         for id, host, pid, version, tasks, started_at, seen_at in found
     ]
+
+
+def keep_to_indexes(statements: Statements) -> None:
+    """PostgreSQL has no statistics on these indexes, and a bitmap scan would ignore a limit."""
+    if not isinstance(statements, SqliteStatements):
+        statements.query(
+            "SELECT set_config(name, 'off', true) FROM unnest("
+            "ARRAY['enable_sort', 'enable_seqscan', 'enable_bitmapscan', 'jit']) AS name"
+        )
 
 
 def is_leased(statements: Statements) -> str:
