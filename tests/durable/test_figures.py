@@ -218,6 +218,22 @@ async def test_an_idle_worker_stays_listed_between_long_polls(sqlite):
         await eventually(has_announced_again)
 
 
+async def test_a_worker_that_cannot_announce_itself_says_so_and_works_on(sqlite, clock, caplog):
+    jobs = DurableScheduler(sqlite.url, clock=clock)
+    note, runs = recorder(jobs, clock)
+    await jobs.schedule(45, note)
+    sqlite.execute(
+        "CREATE TRIGGER refuse BEFORE INSERT ON aiodefer_workers"
+        " BEGIN SELECT raise(ABORT, 'refused by a rule'); END"
+    )
+    async with jobs:
+        for _ in range(5):
+            await clock.advance(10)
+    [record] = caplog.records
+    assert "cannot announce itself" in record.getMessage()
+    assert runs == [(45,)]
+
+
 async def test_two_starts_at_once_list_one_worker(jobs, clock):
     async def start_and_wait():
         async with jobs:

@@ -67,8 +67,9 @@ class Heartbeat:
             self._due_at = -inf
 
     def begin_again(self) -> None:
-        """In a store that has replaced the old one, once the series are declared there."""
-        self._marked, self._due_at = None, -inf
+        """For a store that has replaced the old one, and again once the series are in it."""
+        self._thread.call_later(self._forget_marks)  # Behind a beat that is on its way.
+        self._call, self._due_at = None, -inf
 
     def step(self, now: float, running: int) -> float:
         """Returns when it is next due, by the worker's clock."""
@@ -92,6 +93,9 @@ class Heartbeat:
         series = frozenset(each.name for each in self._tasks.declarations)
         tasks = [task.name for task in self._claimed()]
         return partial(self._beat, tasks=tasks, series=series, running=running)
+
+    def _forget_marks(self, store: Store) -> None:
+        self._marked = None
 
     def _try(self, beat: Callable[[Store], None], store: Store) -> None:
         try:

@@ -227,6 +227,8 @@ class Worker:
         if isinstance(reply, StoreReplaced):
             self._leave_old_store(reply.replacements)
             return
+        if turn.declarations:
+            self.heartbeat.begin_again()
         if turn.room:
             self._poll_at = time.monotonic() + self._settings.poll_interval
         if reply.news is not None:
