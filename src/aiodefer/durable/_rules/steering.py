@@ -19,7 +19,7 @@ from .series import _cursor, _wait_for, trigger_of, wait_at
 @dataclass(frozen=True, kw_only=True)
 class Pause(Change[bool]):
     def apply(self, rows: RowSet) -> bool:
-        live = rows.live(self.key)
+        live = _targets(self, rows)
         for row in live:
             rows.put(row._replace(is_paused=True))
         return bool(live)
@@ -28,7 +28,7 @@ class Pause(Change[bool]):
 @dataclass(frozen=True, kw_only=True)
 class Resume(Change[bool]):
     def apply(self, rows: RowSet) -> bool:
-        live = rows.live(self.key)
+        live = _targets(self, rows)
         for row in live:
             if row.is_paused:
                 row = _after_pause(row, rows)._replace(is_paused=False)
@@ -41,7 +41,7 @@ class RunNow(Change[bool]):
     """For the first of the key's pending jobs."""
 
     def apply(self, rows: RowSet) -> bool:
-        row = next((row for row in rows.live(self.key) if row.state == "pending"), None)
+        row = next((row for row in _targets(self, rows) if row.state == "pending"), None)
         if row is None or (row.series is not None and _has_unfinished_run(row, rows)):
             return False
         if row.series is None and not row.is_paused:
@@ -52,6 +52,13 @@ class RunNow(Change[bool]):
             return False
         rows.put(row._replace(due_at=rows.now, run_now_at=rows.now))
         return True
+
+
+def _targets(change: Change[bool], rows: RowSet) -> list[Row]:
+    """The live jobs of its key, or the one that it names."""
+    if change.id is None:
+        return rows.live(change.key)
+    return [row] if (row := rows.get(change.id)) is not None and row.is_live else []
 
 
 def is_snoozed(row: Row, trigger: Recurring) -> bool:
