@@ -2,12 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
-EXTRAS := trio,uvloop,fastapi,aiohttp,prometheus,durable,postgres,rrule,opentelemetry
+EXTRAS := trio,uvloop,fastapi,aiohttp,prometheus,durable,postgres,rrule,opentelemetry,dashboard
 
-.PHONY: demo test lint bench
+.PHONY: demo dashboard test lint bench
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/quickstart.py
+
+# A made-up shop on SQLite. ARGS="--port 8001" moves it.
+dashboard: $(VENV)/.dashboard
+	$(BIN)/python examples/lively_shop.py $(ARGS)
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest --numprocesses 3 $(ARGS)
@@ -24,6 +28,10 @@ bench: $(VENV)/.bench
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) install --editable .
+	touch $@
+
+$(VENV)/.dashboard: $(VENV)/.base
+	$(PIP) install --editable ".[dashboard,durable]"
 	touch $@
 
 # Dependency groups need pip 25.1.

@@ -26,6 +26,7 @@ PUBLIC_NAMES = {
         SchedulerFullError Statistics StopReport SystemClock current_run Limit Snooze
         Calendar RRule parse_trigger
     """,
+    "aiodefer.dashboard": "dashboard",
     "aiodefer.durable": """
         DurableScheduler JobFailedError StoreError StoreStatistics StoredJob StoredRun
         TaskStatistics WorkerInfo
@@ -67,6 +68,24 @@ async def main(scheduler: Scheduler) -> None:
     scheduler.schedule_threadsafe(1, measure, "text")  # wrong
 """
 
+DASHBOARD_CODE = """
+import asyncio, sys
+from aiodefer import Scheduler
+try:
+    from aiodefer.dashboard import dashboard
+except ImportError as error:
+    print(error)
+    sys.exit()
+
+async def send(message):
+    print(message.get("status", ""))
+
+app = dashboard(Scheduler(), authorize=lambda request: True)
+for path in ("/", "/jobs", "/series", "/style.css", "/live.js", "/icon.svg"):
+    scope = {"type": "http", "method": "GET", "path": path, "query_string": b"", "headers": []}
+    asyncio.run(app(scope, None, send))
+"""
+
 
 def run(*command, cwd, check=True):
     # The checkout must not be importable by way of the environment.
@@ -102,11 +121,24 @@ def check_types(python, folder):
     assert refused == {number for number, line in lines if line.endswith("# wrong")}, report
 
 
+def check_dashboard(python, wheel, folder):
+    """With its own extra alone, and so without pydantic."""
+    program = [python, "-W", "error", "-c", DASHBOARD_CODE]
+    assert "aiodefer[dashboard]" in run(*program, cwd=folder)
+    install(f"{wheel}[dashboard]", folder)
+    assert run(*program, cwd=folder).split() == ["200"] * 6
+
+
 def check_contents(sdist, wheel):
     package = ROOT / "src" / "aiodefer"
     sources = {path.relative_to(package.parent).as_posix() for path in package.rglob("*.py")}
     with zipfile.ZipFile(wheel) as archive:
         shipped = {name for name in archive.namelist() if ".dist-info/" not in name}
+    sources |= {
+        path.relative_to(package.parent).as_posix()
+        for folder in ("templates", "static")
+        for path in (package / "dashboard" / folder).iterdir()
+    }
     assert shipped >= sources | {"aiodefer/py.typed"}
     assert all(name.startswith("aiodefer/") for name in shipped)
     with tarfile.open(sdist) as archive:
@@ -125,6 +157,7 @@ def test_the_built_package_works_elsewhere(tmp_path):
     python = install(wheel, tmp_path)
     check_quickstart(python, tmp_path)
     check_types(python, tmp_path)
+    check_dashboard(python, wheel, tmp_path)
 
 
 @pytest.mark.timeout(600)

@@ -1,6 +1,16 @@
 """Every case, by suite and by name."""
 
-from . import calendars, core, durable, limits, scale, stored_limits, structures, triggers
+from . import (
+    calendars,
+    core,
+    dashboard,
+    durable,
+    limits,
+    scale,
+    stored_limits,
+    structures,
+    triggers,
+)
 
 SUITES = {
     "core": core.CASES,
@@ -8,5 +18,6 @@ SUITES = {
     "triggers": triggers.CASES + calendars.CASES,
     "scale": scale.CASES + structures.CASES,
     "durable": [*durable.CASES, *stored_limits.CASES],
+    "dashboard": dashboard.CASES,
 }
 CASES = {case.name: case for cases in SUITES.values() for case in cases}

@@ -138,6 +138,12 @@ def _build_parser() -> argparse.ArgumentParser:
         "--sql", action="store_true", help="change nothing; print the SQL, and the role's grants"
     )
 
+    dashboard = add("dashboard", "serve the dashboard on 127.0.0.1, behind a token in its link")
+    dashboard.add_argument("--port", metavar="N", type=int, default=0, help="default: a free one")
+    dashboard.add_argument(
+        "--allow-changes", action="store_true", help="let it retry, cancel and pause jobs"
+    )
+
     cron = add("cron", "print the next times of a cron expression, a period or a rule", url=False)
     cron.add_argument("expression", metavar="TEXT", help="in quotes, as in '30 2 * * *'")
     cron.add_argument("--tz", metavar="ZONE", default="UTC", help="an IANA name (default: UTC)")
@@ -187,8 +193,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     options = _parse(arguments)
     name = options.pop("command").replace("-", "_")
+    home = "aiodefer.dashboard._command" if name == "dashboard" else "aiodefer.durable._cli"
     try:
-        command = _cron if name == "cron" else getattr(import_module("aiodefer.durable._cli"), name)
+        command = _cron if name == "cron" else getattr(import_module(home), name)
         command(**options)
         sys.stdout.flush()
     except (AiodeferError, ImportError, TypeError, ValueError) as error:

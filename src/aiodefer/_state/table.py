@@ -19,7 +19,7 @@ call, leaves its ring, and wakes its waiters. Callers change jobs through `regis
 5. Only the loop touches timers. Everyone else changes the job and posts it to the inbox.
 """
 
-from collections.abc import Generator, Hashable, Iterator, Sequence
+from collections.abc import Generator, Hashable, Sequence
 from itertools import islice
 from threading import RLock
 from typing import Any
@@ -239,7 +239,7 @@ class JobTable:
             jobs = [job for job in found if not job._has_ended()]
         return sorted((job for job in jobs if name is None or job.name == name), key=Job._sort_key)
 
-    def walk_in_steps(self) -> Iterator[list[Job[Any]]]:
+    def walk_in_steps(self) -> Generator[list[Job[Any]], None, None]:
         """Every job that is not yet retired, a few at a time."""
         walk = self.walk()
         try:

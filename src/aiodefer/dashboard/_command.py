@@ -1,0 +1,72 @@
+"""`aiodefer dashboard`: one store, on loopback, for whoever has the link."""
+
+import re
+import secrets
+import socket
+from contextlib import suppress
+
+from starlette.datastructures import Headers
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from aiodefer._errors import missing_extra
+from aiodefer.durable import DurableScheduler
+from aiodefer.durable._cli.commands import ask
+from aiodefer.durable._cli.errors import CommandError
+
+from . import _app
+
+try:
+    import uvicorn
+except ImportError as error:
+    raise missing_extra("aiodefer dashboard", "uvicorn", "dashboard") from error
+
+# With any port, since an SSH tunnel may have another.
+_LOCAL_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]+)?", re.IGNORECASE)
+
+
+def dashboard(url: str, schema: str | None, port: int, allow_changes: bool) -> None:
+    async def serve(jobs: DurableScheduler) -> None:
+        power = "change" if allow_changes else "see"
+        token = secrets.token_urlsafe(24)
+        app = _app.dashboard(jobs, authorize=lambda request: True, read_only=not allow_changes)
+        config = uvicorn.Config(
+            _behind_token(app, token), lifespan="off", ws="none", log_level="warning"
+        )
+        with _listen(port) as listener:
+            print(
+                f"The dashboard is at http://127.0.0.1:{listener.getsockname()[1]}/{token}/\n"
+                f"Anyone on this machine who has that link can {power} the jobs. Ctrl-C ends it.",
+                flush=True,
+            )
+            await uvicorn.Server(config).serve([listener])
+
+    with suppress(KeyboardInterrupt):
+        ask(url, schema, serve, old_store_lacks="lacks what the dashboard shows")
+
+
+def _listen(port: int) -> socket.socket:
+    if not 0 <= port <= 65_535:
+        raise CommandError(f"a port is from 0 to 65535, not {port}; leave it out for a free one")
+    try:
+        return socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise CommandError(
+            f"cannot listen on port {port}: {error.strerror}; choose another, or leave --port out"
+        ) from None
+
+
+def _behind_token(app: ASGIApp, token: str) -> ASGIApp:
+    """The token is the folder, and no cookie: a browser sends those to every port of a host."""
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        folder = scope["path"].removeprefix("/").partition("/")[0]
+        answer: ASGIApp = app
+        # Another site can point its own name at 127.0.0.1, and then read what that serves.
+        if not _LOCAL_HOST.fullmatch(Headers(scope=scope).get("host", "")):
+            answer = PlainTextResponse("This dashboard answers only to 127.0.0.1.", 400)
+        elif not secrets.compare_digest(folder.encode(errors="replace"), token.encode()):
+            answer = PlainTextResponse("Open the whole link that the command printed.", 403)
+        await answer({**scope, "root_path": f"/{token}"}, receive, send)
+
+    return guarded

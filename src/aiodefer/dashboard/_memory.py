@@ -1,0 +1,328 @@
+"""A `Scheduler` as a source. It has no index by name or time, so most answers are scans."""
+
+import os
+import weakref
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import aclosing, closing
+from dataclasses import replace
+from functools import partial
+from math import inf
+from operator import itemgetter, methodcaller
+from typing import Any, TypeAlias, cast
+
+import anyio.lowlevel
+
+from aiodefer._checks import show
+from aiodefer._policy import Recurring
+from aiodefer._policy.timescales import END_OF_TIME, Micros, span, to_micros
+from aiodefer._scheduler import Scheduler
+from aiodefer._state import inspection
+from aiodefer._state.job import Job
+from aiodefer._state.states import PENDING, RUNNING
+
+from ._recorder import Record, Recorder, summarize, to_text
+from ._scans import Steps, Visit
+from ._source import Source
+from ._text import in_thread
+from ._views import (
+    MAX_SERIES,
+    PAGE_SIZE,
+    TIMELINE_CELL,
+    TIMELINE_CELLS,
+    Action,
+    Cursor,
+    JobCounts,
+    JobView,
+    Reason,
+    RunCounts,
+    RunSelection,
+    RunView,
+    Selection,
+    SeriesView,
+    Situation,
+    TaskCounts,
+    TaskView,
+    WorkerView,
+    describe_limit,
+)
+
+_Soonest: TypeAlias = list[tuple[Cursor, Job[Any]]]
+
+_NEVER = 1e12  # In seconds. It fits a cursor, as infinity does not.
+# For how long a failure is a problem.
+_RECENT = span(3600)
+_CHANGES_PER_STEP = 100
+_CHANGES: dict[Action, Callable[[Job[Any]], bool]] = {
+    "retry": lambda job: False,  # A job that has failed has let go of its call.
+    "cancel": methodcaller("cancel", interrupt=True),
+    "pause": methodcaller("pause"),
+    "resume": methodcaller("resume"),
+    "run": methodcaller("run_now"),
+}
+
+
+class MemorySource(Source):
+    id = "memory"
+    title = "In memory"
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        super().__init__()
+        self.scheduler = scheduler
+        self._table = scheduler._table
+        self._recorder = Recorder(self._table)
+        weakref.finalize(self, scheduler.add_listener(self._recorder.hear))
+
+    @property
+    def label(self) -> str:
+        return f"the Scheduler of process {os.getpid()}"
+
+    async def now(self) -> Micros:
+        return to_micros(self._table.clock.now())
+
+    async def situation(self, visit: Visit) -> Situation:
+        now = await self.now()
+        census = await self.scans.read(visit, "census", JobCounts(), self._count)
+        tasks = {name: TaskView(name=name, counts=each) for name, each in census.tasks.items()}
+        for name, (failed, last_at) in self._recorder.failed().items():
+            counts = replace(census.tasks.get(name) or TaskCounts(), failed=failed)
+            tasks[name] = TaskView(name=name, counts=counts, is_failure_old=now - last_at > _RECENT)
+        return Situation(
+            now=now,
+            tasks=list(tasks.values()),
+            is_paused=self.scheduler.paused,
+            phase=self.scheduler._lifecycle.describe(),
+            lingering=len(self._table.lingering),
+        )
+
+    async def _count(self, census: JobCounts) -> Steps:
+        table = self._table
+        now, wall = table.monotonic(), await self.now()
+        horizon = now + TIMELINE_CELL * TIMELINE_CELLS / span(1)
+        with closing(self._table.walk_in_steps()) as steps:
+            for some in steps:
+                for job in some:
+                    if (state := job.state) is not PENDING and state is not RUNNING:
+                        continue
+                    counts = census.of(to_text(job.name) or "")
+                    is_series, is_paused = inspection.is_series(job), job in table.paused
+                    counts.paused += is_paused
+                    counts.failing_series += is_series and _is_failing(job)
+                    if state is RUNNING:
+                        counts.running += 1
+                        if (since := inspection.running_since(job)) is not None:
+                            counts.running_for = max(counts.running_for, span(now - since))
+                        continue
+                    counts.pending += 1
+                    if is_paused:
+                        continue
+                    if (due := inspection.due_time(table, job)) <= now:
+                        counts.due += 1
+                        if inspection.is_held_back(table, job):
+                            counts.held += 1
+                            counts.held_for = max(counts.held_for, span(now - due))
+                        else:
+                            counts.lateness = max(counts.lateness, span(now - due))
+                    elif due < horizon and not is_series:
+                        counts.timeline[(wall + span(due - now)) // TIMELINE_CELL] += 1
+                yield len(some)
+
+    async def activity(self, visit: Visit, width: Micros, cells: int) -> RunCounts:
+        activity = RunCounts(await self.now(), width, cells)
+        self._recorder.fill(activity)
+        return activity
+
+    async def jobs(
+        self, visit: Visit, wanted: Selection, after: Cursor | None
+    ) -> tuple[list[JobView], Cursor | None]:
+        if wanted.state == "failed":
+            return self._failed_jobs(wanted, after)
+        found: _Soonest = []
+        fill = partial(self._find_soonest, wanted, after or ())
+        found = await self.scans.read(visit, (wanted, after), found, fill)
+        views = [self._view(job) for _, job in found[:PAGE_SIZE] if _accepts(wanted, job)]
+        has_more = len(found) > PAGE_SIZE
+        visit.is_partial |= has_more and not views  # All that a long scan found have ended since.
+        return views, found[PAGE_SIZE - 1][0] if has_more else None
+
+    async def _find_soonest(self, wanted: Selection, after: Cursor, found: _Soonest) -> Steps:
+        with closing(self._table.walk_in_steps()) as steps:
+            for some in steps:
+                entries = (
+                    ((span(min(inspection.due_time(self._table, job), _NEVER)), job.id), job)
+                    for job in some
+                    if _accepts(wanted, job)
+                )
+                later = [entry for entry in entries if entry[0] > after]
+                found[:] = sorted([*found, *later], key=itemgetter(0))[: PAGE_SIZE + 1]
+                yield len(some)
+
+    def _failed_jobs(
+        self, wanted: Selection, after: Cursor | None
+    ) -> tuple[list[JobView], Cursor | None]:
+        found = [
+            record
+            for record in self._recorder.records()
+            if record.is_final
+            and record.outcome == "failed"
+            and wanted.name in (None, record.name)
+            and wanted.tag in (None, record.tag)
+            and wanted.key in (None, record.key)
+            and (after is None or (record.serial,) < after)
+        ]
+        following = (found[PAGE_SIZE - 1].serial,) if len(found) > PAGE_SIZE else None
+        return list(map(_ended_job, found[:PAGE_SIZE])), following
+
+    async def job(self, visit: Visit, id: int) -> JobView | None:
+        if self._recorder.recall(id) is None:
+            last = next((each for each in self._recorder.records() if each.job_id == id), None)
+            if last is not None and last.is_final:
+                return _ended_job(last)
+            await self.jobs(visit, Selection(id=id), None)
+        job = self._recorder.recall(id)
+        return None if job is None or job._has_ended() else self._view(job, is_whole=True)
+
+    async def runs(self, wanted: RunSelection, after: Cursor | None, limit: int) -> list[RunView]:
+        found = [
+            record
+            for record in self._recorder.records()
+            if wanted.outcome in (None, record.outcome)
+            and wanted.name in (None, record.name)
+            and wanted.key in (None, record.key)
+            and wanted.id in (None, record.job_id)
+            and (after is None or (record.serial,) < after)
+        ]
+        is_whole = wanted.id is not None
+        # A traceback reads its lines from their files.
+        return await in_thread(
+            lambda: [record.to_view(with_traceback=is_whole) for record in found[:limit]]
+        )
+
+    async def series(self) -> list[SeriesView]:
+        views = []
+        for index, job in enumerate(inspection.newest_series(self._table, MAX_SERIES)):
+            if index % PAGE_SIZE == 0:
+                await anyio.lowlevel.checkpoint()
+            slot, runs = inspection.next_slot(self._table, job)
+            views.append(
+                SeriesView(
+                    job=self._view(job),
+                    trigger=cast(Recurring, job.trigger),
+                    slot_at=self._to_wall(slot),
+                    runs=runs,
+                    is_failing=_is_failing(job),
+                )
+            )
+        return views
+
+    async def outcomes(self, series: Sequence[JobView]) -> list[list[tuple[str, Micros]]]:
+        return [self._recorder.outcomes(job.id) for job in series]
+
+    async def workers(self) -> list[WorkerView]:
+        return []
+
+    async def matches(self, wanted: Selection) -> Sequence[int]:
+        async with aclosing(self._select(wanted)) as jobs:
+            return [job.id async for job in jobs]
+
+    async def change(self, action: Action, ids: Sequence[int], wanted: Selection) -> int:
+        chosen, changed, seen = set(ids), 0, 0
+        async with aclosing(self._select(wanted)) as jobs:
+            async for job in jobs:
+                if job.id in chosen:
+                    changed += _CHANGES[action](job)
+                    if (seen := seen + 1) % _CHANGES_PER_STEP == 0:
+                        await anyio.lowlevel.checkpoint()
+        return changed
+
+    async def set_paused(self, name: str | None, *, is_paused: bool) -> None:
+        (self.scheduler.pause if is_paused else self.scheduler.resume)()
+
+    async def _select(self, wanted: Selection) -> AsyncGenerator[Job[Any], None]:
+        if wanted.id is not None and (known := self._recorder.recall(wanted.id)) is not None:
+            if _accepts(wanted, known):
+                yield known
+            return
+        with closing(self._table.walk_in_steps()) as steps:
+            for some in steps:
+                for job in some:
+                    if _accepts(wanted, job):
+                        yield job
+                await anyio.lowlevel.checkpoint()
+
+    def _view(self, job: Job[Any], *, is_whole: bool = False) -> JobView:
+        table, state = self._table, job.state
+        self._recorder.remember(job)
+        seen = inspection.inspect_job(table, job)
+        args = job.args if is_whole else job.args[:5]
+        return JobView(
+            id=job.id,
+            name=to_text(job.name) or "",
+            key=to_text(job.key),
+            tag=to_text(job.tag),
+            state=state.value,
+            args=("\n" if is_whole else ", ").join(map(show, args[:100])),
+            due_at=self._to_wall(inspection.due_time(table, job)),
+            attempts=seen.attempts,
+            error=None if seen.error is None else summarize(seen.error),
+            priority=seen.priority,
+            trigger=None if job.trigger is None else show(job.trigger),
+            is_paused=job.paused,
+            started_at=self._to_wall(inspection.running_since(job)),
+            reasons=list(self._reasons(job, seen)) if state is PENDING else (),
+        )
+
+    def _reasons(self, job: Job[Any], seen: inspection.Inspection) -> Iterator[Reason]:
+        if job.paused:
+            yield Reason("paused")
+        if self.scheduler.paused:
+            yield Reason("scheduler")
+        if (phase := self.scheduler._lifecycle.describe()) != "started":
+            yield Reason("stopped", detail=phase)
+        due = inspection.due_time(self._table, job)
+        if is_early := due > self._table.monotonic():
+            yield Reason("time", self._to_wall(due))
+        if (holder := seen.key_holder) is not None:
+            self._recorder.remember(holder)
+            yield Reason("key", job_id=holder.id, detail=holder.state.value)
+        if seen.opens_at is not None and not is_early:
+            limit = None if seen.limit is None else describe_limit(seen.limit)
+            yield Reason("limit", self._to_wall(seen.opens_at), None, limit, to_text(seen.group))
+
+    def _to_wall(self, time: float | None) -> Micros | None:
+        if time is None or time == inf:
+            return None
+        try:
+            return to_micros(self._table.anchor.to_wall(time))
+        except OverflowError:  # Rounding, at the last instant that a datetime can hold.
+            return END_OF_TIME
+
+
+def _accepts(wanted: Selection, job: Job[Any]) -> bool:
+    state, name, tag, key, id = wanted
+    return (
+        (id is None or job.id == id)
+        and (job.state is PENDING or job.state is RUNNING)
+        and (state is None or (job.paused if state == "paused" else job.state == state))
+        and (name is None or to_text(job.name) == name)
+        and (tag is None or to_text(job.tag) == tag)
+        and (key is None or to_text(job.key) == key)
+    )
+
+
+def _is_failing(job: Job[Any]) -> bool:
+    return inspection.last_error(job) is not None
+
+
+def _ended_job(last: Record) -> JobView:
+    return JobView(
+        id=last.job_id,
+        name=last.name,
+        key=last.key,
+        tag=last.tag,
+        state="cancelled" if last.outcome == "snoozed" else last.outcome,
+        args=None,
+        due_at=last.ended_at - span(last.duration),
+        attempts=last.attempt,
+        error=last.error,
+        is_kept=False,
+    )

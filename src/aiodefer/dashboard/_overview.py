@@ -1,0 +1,180 @@
+"""From counts to what the overview says: the problems, the order of tasks, and the timeline."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple, TypeAlias
+
+from aiodefer._policy.slots import Slots
+from aiodefer._policy.timescales import Micros, WallScale
+
+from ._scans import Steps
+from ._text import in_thread
+from ._views import (
+    LATE_AFTER,
+    STUCK_AFTER,
+    TIMELINE_CELL,
+    TIMELINE_CELLS,
+    SeriesView,
+    Situation,
+    TaskView,
+)
+
+# The worst first, each with how alarming it is.
+_KINDS = {
+    "down": "bad",
+    "stopped": "bad",
+    "unserved": "bad",
+    "late": "bad",
+    "lapsed": "bad",
+    "series": "bad",
+    "failed": "bad",
+    "stuck": "warn",
+    "lingering": "warn",
+    "held": "warn",
+    "orphan": "warn",
+    "abandoned": "warn",
+    "scheduler": "held",
+    "task": "held",
+    "paused": "held",
+}
+_RANKS = {kind: rank for rank, kind in enumerate(_KINDS)}
+_TIMELINE_ROWS = 10
+# Following a series through a day costs about as much as looking at this many jobs.
+_WORK_OF_A_SERIES = 250
+
+# For each task, how many runs fall due in each cell, counted since 1970.
+Forecast: TypeAlias = defaultdict[str | None, Counter[int]]
+
+
+class Problem(NamedTuple):
+    kind: str
+    source: str
+    name: str | None = None
+    number: int = 0
+    length: Micros = 0
+    detail: str = ""
+
+    @property
+    def tone(self) -> str:
+        return _KINDS[self.kind]
+
+    @property
+    def rank(self) -> tuple[int, str]:
+        """Not by size, or the list would reorder under its reader."""
+        return _RANKS[self.kind], self.name or ""
+
+
+def find_problems(source: str, situation: Situation) -> Iterator[Problem]:
+    if situation.phase != "started":
+        yield Problem("stopped", source, detail=situation.phase)
+    if situation.is_paused:
+        yield Problem("scheduler", source)
+    if situation.lingering:
+        yield Problem("lingering", source, number=situation.lingering)
+    is_held = situation.is_paused or situation.phase != "started"
+    for task in situation.tasks:
+        for kind, number, length in _troubles(task, is_held=is_held or task.is_paused):
+            yield Problem(kind, source, task.name, number, length)
+
+
+def _troubles(task: TaskView, *, is_held: bool) -> Iterator[tuple[str, int, Micros]]:
+    counts = task.counts
+    # Workers of 0.1 do not announce themselves, but their leases show.
+    is_unserved = task.workers == 0 and counts.running == counts.lapsed
+    if task.is_paused:
+        yield "task", counts.due, 0
+    elif is_unserved and counts.lateness:
+        yield "unserved", counts.due, counts.lateness
+    elif is_unserved and counts.pending > task.orphans + counts.paused:
+        yield "abandoned", counts.pending, 0
+    elif not is_held and counts.lateness >= LATE_AFTER and counts.due:
+        yield "late", counts.due, counts.lateness
+    if not is_held and counts.held_for >= STUCK_AFTER:
+        yield "held", counts.held, counts.held_for
+    if counts.lapsed:
+        yield "lapsed", counts.lapsed, 0
+    elif counts.running_for >= STUCK_AFTER:
+        yield "stuck", counts.running, counts.running_for
+    if counts.failing_series:
+        yield "series", counts.failing_series, 0
+    if counts.failed and not task.is_failure_old:
+        yield "failed", counts.failed, 0
+    if task.orphans:
+        yield "orphan", task.orphans, 0
+    if counts.paused:
+        yield "paused", counts.paused, 0
+
+
+def order_tasks(tasks: Sequence[TaskView], problems: Sequence[Problem]) -> list[TaskView]:
+    """Those with a problem first, and otherwise by name."""
+    troubled = {problem.name for problem in problems}
+    return sorted(tasks, key=lambda task: (task.name not in troubled, task.name or "\uffff"))
+
+
+async def foresee_series(series: Sequence[SeriesView], now: Micros, forecast: Forecast) -> Steps:
+    for each in series:
+        if not (each.job.is_paused or each.slot_at is None):
+            forecast[each.job.name].update(await in_thread(_slots_by_cell, each, now))
+            yield _WORK_OF_A_SERIES
+
+
+def _slots_by_cell(series: SeriesView, now: Micros) -> Counter[int]:
+    """A cell at a time, since a series may have a slot every millisecond."""
+    assert series.slot_at is not None
+    cells: Counter[int] = Counter()
+    if series.trigger is None:
+        return Counter([series.slot_at // TIMELINE_CELL])
+    horizon, left = now, _runs_left(series)
+    slots = Slots(series.trigger, WallScale(lambda: horizon), series.slot_at)
+    with suppress(Exception):  # A trigger may be the user's code, which its scheduler reports.
+        if series.slot_at <= now:
+            slots.catch_up(0)
+            slots.step()
+        while left > 0 and slots.slot is not None:
+            cell = int(slots.slot) // TIMELINE_CELL
+            if cell >= now // TIMELINE_CELL + TIMELINE_CELLS:
+                break
+            horizon = (cell + 1) * TIMELINE_CELL - 1
+            cells[cell] = int(min(left, 1 + slots.catch_up(0)))
+            left -= cells[cell]
+            slots.step()
+    return cells
+
+
+def next_slots(series: SeriesView, now: Micros, count: int) -> list[Micros]:
+    """The slot that it waits for, and those that follow."""
+    if series.slot_at is None or series.trigger is None:
+        return [] if series.slot_at is None else [series.slot_at]
+    found: list[Micros] = []
+    slots = Slots(series.trigger, WallScale(lambda: now), series.slot_at)
+    with suppress(Exception):
+        if series.slot_at <= now and (series.job.state == "running" or series.job.is_paused):
+            slots.catch_up(0)
+            slots.step()
+        while slots.slot is not None and len(found) < min(count, _runs_left(series)):
+            found.append(int(slots.slot))
+            slots.catch_up(0)
+            slots.step()
+    return found
+
+
+def _runs_left(series: SeriesView) -> float:
+    times = None if series.trigger is None else series.trigger.times
+    return float("inf") if times is None else times - series.runs
+
+
+def to_timeline(situation: Situation, forecast: Forecast) -> list[tuple[str | None, list[int]]]:
+    """The tasks that have something due, the soonest first. The last row may sum up the rest."""
+    first = situation.now // TIMELINE_CELL
+    rows = []
+    for task in situation.tasks:
+        one_shots, slots = task.counts.timeline, forecast.get(task.name, Counter())
+        if (one_shots or slots) and not task.is_paused:
+            cells = [one_shots[n] + slots[n] for n in range(first, first + TIMELINE_CELLS)]
+            rows += [(task.name, cells)] if any(cells) else []
+    rows.sort(key=lambda row: (next(n for n, each in enumerate(row[1]) if each), row[0] or ""))
+    if len(rows) > _TIMELINE_ROWS:
+        rest = [cells for _, cells in rows[_TIMELINE_ROWS - 1 :]]
+        rows[_TIMELINE_ROWS - 1 :] = [(None, list(map(sum, zip(*rest, strict=True))))]
+    return rows

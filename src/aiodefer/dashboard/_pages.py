@@ -1,0 +1,167 @@
+"""The pages that only look. Each gathers the data of the template that has its name."""
+
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+from copy import deepcopy
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+from starlette.exceptions import HTTPException
+
+from aiodefer._errors import AiodeferError
+from aiodefer._policy.timescales import span
+
+from ._memory import MemorySource
+from ._overview import (
+    Forecast,
+    Problem,
+    find_problems,
+    foresee_series,
+    next_slots,
+    order_tasks,
+    to_timeline,
+)
+from ._query import OUTCOMES, STATES, Query, cursor_text
+from ._scans import Visit
+from ._source import Source
+from ._text import in_thread
+from ._views import MAX_SERIES, PAGE_SIZE, TIMELINE_CELL, RunSelection
+
+Context: TypeAlias = dict[str, object]
+
+# The width of a bar in the charts, and how many there are.
+_SPANS = {"hour": (span(60), 60), "day": (span(1800), 48)}
+_ATTEMPTS_SHOWN = 20
+_NEXT_SLOTS = 3
+
+
+class Asking(NamedTuple):
+    """What a page is made from."""
+
+    source: Source
+    sources: Sequence[Source]
+    query: Query
+    visit: Visit
+
+
+async def _overview(asking: Asking) -> Context:
+    source, sources, query, visit = asking
+    period = query.choice("span", _SPANS) or "day"
+    offset = max(0, query.number("offset") or 0)
+    situation = await source.situation(visit)
+    own = list(find_problems(source.id, situation))
+    # One look must be enough, so the other source's problems show here as well.
+    problems = own.copy()
+    for other in sources:
+        if other is not source:
+            try:
+                problems += find_problems(other.id, await other.situation(visit))
+            except AiodeferError as error:
+                problems.append(Problem("down", other.id, detail=str(error)))
+
+    forecast: Forecast = defaultdict(Counter)
+    fill = partial(foresee_series, await source.series(), situation.now)
+    timeline = to_timeline(situation, await source.scans.read(visit, "slots", forecast, fill))
+    tasks = order_tasks(situation.tasks, own)
+    return {
+        "now": situation.now,
+        "situation": situation,
+        "problems": sorted(problems, key=lambda problem: problem.rank),
+        "tasks": tasks[offset : offset + PAGE_SIZE],
+        "offset": offset,
+        "following": offset + PAGE_SIZE if len(tasks) > offset + PAGE_SIZE else None,
+        "period": period,
+        "activity": deepcopy(await source.activity(visit, *_SPANS[period])),
+        "timeline": timeline,
+        "cell": TIMELINE_CELL,
+    }
+
+
+async def _jobs(asking: Asking) -> Context:
+    source, _, query, visit = asking
+    wanted, after = query.selection()._replace(id=None), query.cursor()
+    jobs, following = await source.jobs(visit, wanted, after)
+    return {
+        "now": await source.now(),
+        "wanted": wanted._asdict(),
+        "states": STATES,
+        "jobs": jobs,
+        "is_first": after is None,
+        "following": cursor_text(following),
+    }
+
+
+async def _job(asking: Asking) -> Context:
+    source, _, query, visit = asking
+    if (id := query.number("id")) is None:
+        raise HTTPException(400, "This address needs the id of a job.")
+    job = await source.job(visit, id)
+    # A series may have a hundred thousand runs, and only their key's index has them in order.
+    is_by_key = source.id == "store" and job is not None and job.trigger is not None
+    wanted = RunSelection(key=job.key) if job and is_by_key else RunSelection(id=id)
+    runs = await source.runs(wanted, None, _ATTEMPTS_SHOWN + 1)
+    return {
+        "now": await source.now(),
+        "id": id,
+        "job": job,
+        "runs": [run for run in runs[:_ATTEMPTS_SHOWN] if run.job_id == id],
+        "more_runs": wanted._asdict() if len(runs) > _ATTEMPTS_SHOWN else None,
+    }
+
+
+async def _runs(asking: Asking) -> Context:
+    source, _, query, _ = asking
+    outcome, after = query.choice("outcome", OUTCOMES), query.cursor()
+    wanted = RunSelection(outcome, query.text("name"), query.text("key"), query.number("id"))
+    runs = await source.runs(wanted, after, PAGE_SIZE + 1)
+    return {
+        "now": await source.now(),
+        "wanted": wanted._asdict(),
+        "outcomes": OUTCOMES if source.id == "store" else OUTCOMES[:3],
+        "runs": runs[:PAGE_SIZE],
+        "is_first": after is None,
+        "following": cursor_text(runs[PAGE_SIZE - 1].cursor) if len(runs) > PAGE_SIZE else None,
+    }
+
+
+async def _series(asking: Asking) -> Context:
+    source, _, query, _ = asking
+    offset = max(0, query.number("offset") or 0)
+    now, series = await source.now(), await source.series()
+    series.sort(
+        key=lambda each: (not (each.is_failing or each.is_orphan), each.job.name, each.job.id)
+    )
+    page = series[offset : offset + PAGE_SIZE]
+    outcomes = await source.outcomes([each.job for each in page])
+    slots = await in_thread(lambda: [next_slots(each, now, _NEXT_SLOTS) for each in page])
+    return {
+        "now": now,
+        "rows": list(zip(page, outcomes, slots, strict=True)),
+        "cut_at": MAX_SERIES if len(series) >= MAX_SERIES else None,
+        "offset": offset,
+        "following": offset + PAGE_SIZE if len(series) > offset + PAGE_SIZE else None,
+    }
+
+
+async def _workers(asking: Asking) -> Context:
+    source = asking.source
+    context: Context = {"now": await source.now(), "workers": await source.workers()}
+    if isinstance(source, MemorySource):
+        scheduler = source.scheduler
+        context |= {
+            "statistics": scheduler.statistics(),
+            "phase": scheduler._lifecycle.describe(),
+            "is_paused": scheduler.paused,
+        }
+    return context
+
+
+# By path. The overview's is empty.
+PAGES: dict[str, Callable[[Asking], Awaitable[Context]]] = {
+    "": _overview,
+    "jobs": _jobs,
+    "job": _job,
+    "runs": _runs,
+    "series": _series,
+    "workers": _workers,
+}

@@ -1,0 +1,160 @@
+"""A `Scheduler` keeps no history, so the dashboard keeps a short one, through a listener."""
+
+import threading
+from collections import deque
+from collections.abc import Hashable
+from itertools import count
+from traceback import TracebackException
+from typing import Any, NamedTuple
+
+from aiodefer._checks import show
+from aiodefer._policy.timescales import Micros, span, to_micros
+from aiodefer._state.events import JobEvent
+from aiodefer._state.inspection import is_series
+from aiodefer._state.job import Job
+from aiodefer._state.table import JobTable
+
+from ._views import MAX_SERIES, MAX_TASKS, OUTCOMES_OF_A_SERIES, RunCounts, RunView
+
+MAX_RUNS = 1000
+# Apart, so that a flood of successes cannot push out the one failure.
+MAX_FAILURES = 500
+
+_MAX_HANDLES = 5000
+_MINUTE = span(60)
+_MINUTES = 24 * 60
+_OUTCOMES = {
+    "succeeded": "succeeded",
+    "failed": "failed",
+    "retrying": "failed",
+    "snoozed": "snoozed",
+}
+
+
+def to_text(value: Hashable | None) -> str | None:
+    """A name, key or tag, as it is shown and searched for."""
+    if value is None:
+        return None
+    text = value if type(value) is str else show(value)
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def summarize(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}".removesuffix(": ")
+    except Exception:
+        return type(error).__name__
+
+
+class Record(NamedTuple):
+    """An ended attempt. It holds no argument, result or frame."""
+
+    serial: int
+    job_id: int
+    name: str
+    key: str | None
+    tag: str | None
+    attempt: int
+    outcome: str
+    is_final: bool  # It has ended its job.
+    ended_at: Micros
+    duration: float
+    error: str | None
+    traceback: TracebackException | None
+
+    def to_view(self, *, with_traceback: bool) -> RunView:
+        traceback = self.traceback if with_traceback else None
+        return RunView(
+            job_id=self.job_id,
+            name=self.name,
+            key=self.key,
+            attempt=self.attempt,
+            outcome=self.outcome,
+            ended_at=self.ended_at,
+            duration=span(self.duration),
+            cursor=(self.serial,),
+            error=self.error,
+            traceback=None if traceback is None else "".join(traceback.format()),
+        )
+
+
+class Recorder:
+    """It hears on the scheduler's loop, and may be read from any other. All of it is bounded."""
+
+    def __init__(self, table: JobTable) -> None:
+        self._table = table
+        self._lock = threading.Lock()
+        self._serials = count()
+        self._runs: deque[Record] = deque(maxlen=MAX_RUNS)
+        self._failures: deque[Record] = deque(maxlen=MAX_FAILURES)
+        self._minutes: dict[int, list[int]] = {}  # Runs and failures.
+        self._failed: dict[str, tuple[int, Micros]] = {}  # By name: how many, and the last.
+        self._series: dict[int, deque[tuple[str, Micros]]] = {}
+        # The live jobs that pages have listed, since a scheduler cannot find one by its id.
+        self._handles: dict[int, Job[Any]] = {}
+
+    def hear(self, event: JobEvent) -> None:
+        job = event.job
+        if (outcome := _OUTCOMES.get(event.kind)) is not None:
+            self._record(event, outcome)
+        if job._has_ended():
+            with self._lock:
+                self._handles.pop(job.id, None)
+                self._series.pop(job.id, None)
+
+    def _record(self, event: JobEvent, outcome: str) -> None:
+        job, error, now = event.job, event.error, to_micros(self._table.clock.now())
+        record = Record(
+            *(next(self._serials), job.id, to_text(job.name) or "", to_text(job.key)),
+            *(to_text(job.tag), 1 if event.run is None else event.run.attempt, outcome),
+            *(event.kind != "retrying" and job._has_ended(), now, event.duration or 0.0),
+            None if error is None else summarize(error),
+            None if error is None else TracebackException.from_exception(error, lookup_lines=False),
+        )
+        with self._lock:
+            (self._runs if error is None else self._failures).append(record)
+            if (minute := self._minutes.get(now // _MINUTE)) is None:
+                minute = _put(self._minutes, now // _MINUTE, [0, 0], _MINUTES)
+            minute[0] += 1
+            minute[1] += error is not None
+            if error is not None and record.is_final:
+                before, _ = self._failed.get(record.name, (0, 0))
+                _put(self._failed, record.name, (before + 1, now), MAX_TASKS)
+            if is_series(job):
+                outcomes = self._series.get(job.id) or deque(maxlen=OUTCOMES_OF_A_SERIES)
+                _put(self._series, job.id, outcomes, 2 * MAX_SERIES).appendleft((outcome, now))
+
+    def records(self) -> list[Record]:
+        """Newest first."""
+        with self._lock:
+            return sorted([*self._runs, *self._failures], reverse=True)
+
+    def failed(self) -> dict[str, tuple[int, Micros]]:
+        with self._lock:
+            return self._failed.copy()
+
+    def outcomes(self, id: int) -> list[tuple[str, Micros]]:
+        with self._lock:
+            return list(self._series.get(id, ()))
+
+    def fill(self, activity: RunCounts) -> None:
+        with self._lock:
+            for minute, (runs, failures) in self._minutes.items():
+                activity.add((minute * _MINUTE - activity.start) // activity.width, runs, failures)
+
+    def remember(self, job: Job[Any]) -> None:
+        with self._lock:
+            if not job._has_ended():
+                _put(self._handles, job.id, job, _MAX_HANDLES)
+
+    def recall(self, id: int) -> Job[Any] | None:
+        return self._handles.get(id)
+
+
+def _put(kept: dict[Any, Any], key: object, value: Any, limit: int) -> Any:
+    """Make `key` the newest entry, and drop the oldest if there are too many."""
+    kept.pop(key, None)
+    kept[key] = value
+    if len(kept) > limit:
+        del kept[next(iter(kept))]
+    return value

@@ -1,0 +1,440 @@
+"""A store as a source. Its reads share the `DurableScheduler`'s reading thread, in short turns."""
+
+import json
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, TypeVar, cast
+
+from aiodefer._checks import show
+from aiodefer._policy import Recurring
+from aiodefer._policy.timescales import Micros, span, to_micros
+from aiodefer.durable import DurableScheduler
+from aiodefer.durable._inventory import to_filter, to_states
+from aiodefer.durable._rules.figures import StoreFigures
+from aiodefer.durable._rules.requests import Change, Revive
+from aiodefer.durable._rules.row import Row, RowState, to_storable
+from aiodefer.durable._rules.rowset import RowSet
+from aiodefer.durable._rules.runs import RunRow
+from aiodefer.durable._rules.series import trigger_of
+from aiodefer.durable._rules.steering import Pause, Resume, RunNow
+from aiodefer.durable._store import survey
+from aiodefer.durable._store.base import Store
+from aiodefer.durable._store.figures import read_figures
+from aiodefer.durable._store.history import RunFilter, list_runs
+from aiodefer.durable._store.listing import JobFilter, JobPosition, list_positions
+from aiodefer.durable._store.paused_tasks import paused_names
+from aiodefer.durable._store.queries import find_row
+from aiodefer.durable._store.statements import Statements
+from aiodefer.durable._store.survey import BEFORE_ALL_IDS, ROWS_PER_STEP, TimeSpans
+from aiodefer.durable._store.transactions import read_now
+from aiodefer.durable._store.workers import list_workers
+
+from ._scans import Steps, Visit
+from ._source import Source
+from ._views import (
+    MAX_SERIES,
+    OUTCOMES_OF_A_SERIES,
+    PAGE_SIZE,
+    TIMELINE_CELL,
+    TIMELINE_CELLS,
+    Action,
+    Cursor,
+    JobCounts,
+    JobView,
+    Reason,
+    RunCounts,
+    RunSelection,
+    RunView,
+    Selection,
+    SeriesView,
+    Situation,
+    TaskCounts,
+    TaskView,
+    WorkerView,
+    describe_limit,
+)
+
+T = TypeVar("T")
+
+# Counts below this are read afresh for each page. Larger ones come from a scan.
+_COUNT_LIMIT = 1000
+# In seconds. A page must soon say that the database has frozen.
+_PATIENCE = 10.0
+_ALL_STATES: tuple[RowState, ...] = ("pending", "running", "failed", "cancelled")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Remove(Change[bool]):
+    """Ends one job, and cuts its run short, unless it has left these states since it was chosen."""
+
+    id: int
+    wanted: JobFilter
+
+    def apply(self, rows: RowSet) -> bool:
+        if (row := rows.get(self.id)) is None or not self.wanted.accepts(row):
+            return False
+        rows.interrupt(row)
+        return True
+
+
+_CHANGES: dict[Action, Callable[..., Change[bool]]] = {
+    "retry": Revive,
+    "pause": Pause,
+    "resume": Resume,
+    "run": RunNow,
+}
+
+
+class _Surroundings(NamedTuple):
+    """What a row does not say about why it waits."""
+
+    statements: Statements
+    now: Micros
+    paused: set[str]
+    served: set[str]
+
+
+class StoredSource(Source):
+    id = "store"
+    title = "Stored"
+
+    def __init__(self, jobs: DurableScheduler) -> None:
+        super().__init__()
+        self._jobs = jobs
+
+    @property
+    def label(self) -> str:
+        return self._jobs._lifetime.reader.store.label
+
+    async def _read(self, work: Callable[[Store], T]) -> T:
+        return await self._jobs._lifetime.reader.call(work, _PATIENCE)
+
+    async def _query(self, work: Callable[[Statements], T]) -> T:
+        def in_transaction(store: Store) -> T:
+            with store.transaction(write=False) as statements:
+                return work(statements)
+
+        return await self._read(in_transaction)
+
+    async def _figures(self, limit: int) -> StoreFigures:
+        clock = self._jobs._lifetime.settings.clock
+        return await self._read(lambda store: read_figures(store, clock, limit=limit))
+
+    async def now(self) -> Micros:
+        return await self._query(partial(read_now, clock=self._jobs._lifetime.settings.clock))
+
+    async def situation(self, visit: Visit) -> Situation:
+        figures = await self._figures(_COUNT_LIMIT)
+        now = to_micros(figures.now)
+        census = await self.scans.read(visit, "census", JobCounts(), partial(self._count, now))
+        tasks = []
+        for task in figures.tasks:
+            scanned = census.tasks.get(task.name) or TaskCounts()
+            counts = TaskCounts(
+                pending=_beyond_limit(task.pending, scanned.pending),
+                due=_beyond_limit(task.due, scanned.due),
+                running=_beyond_limit(task.running, scanned.running),
+                failed=_beyond_limit(task.failed, scanned.failed + task.failing_series)
+                - task.failing_series,
+                paused=scanned.paused,
+                failing_series=task.failing_series,
+                lapsed=task.lapsed,
+                held=task.due_held,
+                lateness=span(task.lateness),
+                held_for=span(task.held_for),
+                running_for=span(task.running_for),
+                timeline=scanned.timeline,
+            )
+            tasks.append(
+                TaskView(
+                    name=task.name,
+                    counts=counts,
+                    is_paused=task.paused,
+                    workers=task.workers,
+                    orphans=task.orphans,
+                )
+            )
+        return Situation(now=now, tasks=tasks)
+
+    async def _count(self, now: Micros, census: JobCounts) -> Steps:
+        first_cell, after = now // TIMELINE_CELL, BEFORE_ALL_IDS
+        grid = TimeSpans(first_cell * TIMELINE_CELL, TIMELINE_CELL, TIMELINE_CELLS)
+        while tallies := await self._read(
+            partial(survey.tally_jobs, after_id=after, now=now, grid=grid)
+        ):
+            for name, state, is_paused, is_due, cell, jobs, last_id in tallies:
+                after, counts = max(after, last_id), census.of(to_storable(str(name)))
+                counts.running += jobs * (state == "running")
+                counts.failed += jobs * (state == "failed")
+                counts.paused += jobs * bool(is_paused and state in ("pending", "running"))
+                if state == "pending":
+                    counts.pending += jobs
+                    counts.due += jobs * bool(is_due)
+                    if cell is not None and not is_paused:
+                        counts.timeline[first_cell + cell] += jobs
+            yield sum(tally.jobs for tally in tallies)
+
+    async def activity(self, visit: Visit, width: Micros, cells: int) -> RunCounts:
+        empty = RunCounts(await self.now(), width, cells)
+        return await self.scans.read(visit, ("activity", width), empty, self._count_runs)
+
+    async def _count_runs(self, activity: RunCounts) -> Steps:
+        grid = TimeSpans(activity.start, activity.width, len(activity.runs))
+        for name in await self._read(survey.names_with_runs):
+            before = grid.end
+            while before > grid.start:
+                step = partial(survey.tally_runs, name=name, grid=grid, before=before)
+                cells, before = await self._read(step)
+                for cell in cells:
+                    activity.add(*cell)
+                yield sum(runs for _, runs, _ in cells)
+
+    async def jobs(
+        self, visit: Visit, wanted: Selection, after: Cursor | None
+    ) -> tuple[list[JobView], Cursor | None]:
+        found: list[JobPosition] = []
+        position = (after[0], after[1]) if after is not None and len(after) == 2 else None
+        fill = partial(self._find, wanted, _ALL_STATES, position, PAGE_SIZE + 1)
+        found = (await self.scans.read(visit, (wanted, after), found, fill))[: PAGE_SIZE + 1]
+        ids, accepted = [id for _, id in found[:PAGE_SIZE]], _to_filter(wanted, _ALL_STATES)
+        views = await self._views(
+            lambda statements: [*filter(accepted.accepts, survey.preview_rows(statements, ids))]
+        )
+        has_more = len(found) > PAGE_SIZE and type(found[PAGE_SIZE - 1][0]) is int
+        return [view for _, view in views], found[PAGE_SIZE - 1] if has_more else None
+
+    async def _find(
+        self,
+        wanted: Selection,
+        states: Sequence[RowState],
+        after: JobPosition | None,
+        limit: float,
+        found: list[JobPosition],
+    ) -> Steps:
+        """Soonest first. A key's live jobs come before all, in turn, at the time `_IN_TURN`."""
+        listed, key, is_paused = _to_filter(wanted, states), wanted.key, wanted.state == "paused"
+
+        async def sift(page: list[JobPosition]) -> list[JobPosition]:
+            ids = [id for _, id in page]
+            kept = set(
+                await self._read(partial(survey.sift_ids, ids=ids, key=key, is_paused=is_paused))
+            )
+            return [position for position in page if position[1] in kept]
+
+        if key is not None:
+            after = after or (_IN_TURN, BEFORE_ALL_IDS)
+            while after[0] == _IN_TURN and len(found) < limit:
+                read = partial(
+                    survey.ids_of_key,
+                    key=key,
+                    wanted=listed,
+                    after_id=after[1],
+                    limit=ROWS_PER_STEP,
+                )
+                if not (page := [(_IN_TURN, id) for id in await self._query(read)]):
+                    break
+                found += await sift(page)
+                after = page[-1]
+                yield len(page)
+            after = None if after[0] == _IN_TURN else after
+            listed = listed._replace(states=[each for each in listed.states if each == "failed"])
+
+        must_sift = key is not None or is_paused
+        size = ROWS_PER_STEP if must_sift else int(min(limit, ROWS_PER_STEP))
+        while len(found) < limit:
+            page = await self._read(partial(list_positions, wanted=listed, after=after, limit=size))
+            found += await sift(page) if must_sift else page
+            if len(page) < size or type(page[-1][0]) is not int:  # Damage, which sorts last.
+                return
+            after = page[-1]
+            yield len(page)
+
+    async def job(self, visit: Visit, id: int) -> JobView | None:
+        views = await self._views(
+            lambda statements: [row for row in statements.find(id=id) if row.state != "finished"],
+            is_whole=True,
+        )
+        return views[0][1] if views else None
+
+    async def runs(self, wanted: RunSelection, after: Cursor | None, limit: int) -> list[RunView]:
+        position = after if after is not None and len(after) == 3 else None
+        run_filter = RunFilter(wanted.name, wanted.key, wanted.id, wanted.outcome, position)
+        runs = await self._read(lambda store: list_runs(store, run_filter, limit))
+        return list(map(_run_view, runs))
+
+    async def series(self) -> list[SeriesView]:
+        figures = await self._figures(1)
+        orphans, failing = (
+            {note.id for note in each} for each in (figures.orphans, figures.failing)
+        )
+        return [
+            SeriesView(
+                job=view,
+                trigger=self._trigger_of(row),
+                slot_at=row.slot_at if row.state != "failed" else None,
+                runs=row.runs,
+                is_failing=row.state == "failed" or row.id in failing,
+                is_orphan=row.id in orphans,
+            )
+            for row, view in await self._views(partial(survey.series_rows, limit=MAX_SERIES))
+        ]
+
+    async def outcomes(self, series: Sequence[JobView]) -> list[list[tuple[str, Micros]]]:
+        def read(statements: Statements) -> list[list[tuple[str, Micros]]]:
+            statements.avoid_sorting()
+            keys = (job.key or job.name for job in series)
+            return [survey.last_outcomes(statements, key, OUTCOMES_OF_A_SERIES) for key in keys]
+
+        return await self._query(read)
+
+    async def workers(self) -> list[WorkerView]:
+        clock = self._jobs._lifetime.settings.clock
+        return [
+            WorkerView(
+                id=each.id,
+                host=each.host,
+                pid=each.pid,
+                version=each.version,
+                tasks=each.tasks,
+                running=each.running,
+                started_at=to_micros(each.started_at),
+                seen_at=to_micros(each.seen_at),
+            )
+            for each in await self._read(lambda store: list_workers(store, clock))
+        ]
+
+    async def matches(self, wanted: Selection) -> Sequence[int]:
+        states = cast(Sequence[RowState], to_states(None))
+        if (id := wanted.id) is not None:
+            row = await self._read(lambda store: find_row(store, id))
+            return [id] if row is not None and _to_filter(wanted, states).accepts(row) else []
+        ids: list[int] = []
+        found: list[JobPosition] = []
+        async for _ in self._find(wanted, states, None, float("inf"), found):
+            ids += (id for _, id in found)
+            found.clear()
+        return [*ids, *(id for _, id in found)]
+
+    async def change(self, action: Action, ids: Sequence[int], wanted: Selection) -> int:
+        inventory = self._jobs._inventory
+        if action == "retry" and wanted.id is not None:
+            return len(ids) and await self._jobs.retry(wanted.id)  # It says why it refuses.
+        still = _to_filter(wanted, cast(Sequence[RowState], to_states(None)))
+        kind = partial(_Remove, wanted=still) if action == "cancel" else _CHANGES[action]
+        return await inventory.change_ids(
+            action, array("q", ids), lambda id, key, _: kind(id=id, key=key)
+        )
+
+    async def set_paused(self, name: str | None, *, is_paused: bool) -> None:
+        if name is not None:
+            await (self._jobs.pause_task if is_paused else self._jobs.resume_task)(name)
+
+    async def _views(
+        self, select: Callable[[Statements], list[Row]], *, is_whole: bool = False
+    ) -> list[tuple[Row, JobView]]:
+        served = {name for worker in await self.workers() for name in worker.tasks}
+        clock = self._jobs._lifetime.settings.clock
+
+        def read(statements: Statements) -> list[tuple[Row, JobView]]:
+            now = read_now(statements, clock)
+            around = _Surroundings(statements, now, paused_names(statements), served)
+            return [(row, self._view(row, around, is_whole)) for row in select(statements)]
+
+        return await self._query(read)
+
+    def _view(self, row: Row, around: _Surroundings, is_whole: bool) -> JobView:
+        trigger = self._trigger_of(row)
+        return JobView(
+            id=row.id,
+            name=row.name,
+            key=row.key,
+            tag=row.tag,
+            state=row.state,
+            args=_show_args(row.args, is_whole=is_whole),
+            due_at=row.due_at,
+            attempts=row.attempts,
+            error=row.last_error,
+            priority=row.priority,
+            trigger=row.series if trigger is None else show(trigger),
+            is_paused=row.is_paused,
+            started_at=row.started_at if row.is_leased else None,
+            worker=row.worker if row.is_leased else None,
+            has_lapsed=row.is_leased and (row.visible_at or 0) <= around.now,
+            reasons=list(self._reasons(row, around)) if row.state == "pending" else (),
+        )
+
+    def _reasons(self, row: Row, around: _Surroundings) -> Iterator[Reason]:
+        if row.awaits_resume:
+            yield Reason("paused")
+        if row.name in around.paused:
+            yield Reason("task")
+        if row.due_at > around.now:
+            yield Reason("time", row.due_at)
+        if row.name not in around.served:
+            yield Reason("unserved")
+        if row.visible_at is not None:
+            return
+        holders: list[Row] = []
+        if row.key is not None:
+            live = JobFilter(("pending", "running", "cancelled"))
+            first = survey.ids_of_key(around.statements, row.key, live, BEFORE_ALL_IDS, 1)
+            holders = survey.preview_rows(around.statements, [id for id in first if id != row.id])
+        if holders:
+            yield Reason("key", job_id=holders[0].id, detail=holders[0].state)
+        elif row.budget is not None:
+            task = self._jobs._tasks.by_name.get(row.name)
+            limit = None if task is None or task.limit is None else describe_limit(task.limit)
+            yield Reason("limit", detail=limit, group=row.limit_group)
+
+    def _trigger_of(self, row: Row) -> Recurring | None:
+        if row.series is not None:
+            with suppress(Exception):  # It is damaged, or is code that only the workers have.
+                return trigger_of(row, self._jobs._tasks.triggers)
+        return None
+
+
+# Before any time that a job can be due at.
+_IN_TURN = -(2**62)
+
+
+def _to_filter(wanted: Selection, states: Sequence[RowState]) -> JobFilter:
+    if wanted.state is not None:
+        chosen = ("pending", "running") if wanted.state == "paused" else (wanted.state,)
+        states = [each for each in states if each in chosen]
+    return to_filter(states, wanted.name, wanted.tag)
+
+
+def _beyond_limit(counted: int, scanned: int) -> int:
+    return counted if counted < _COUNT_LIMIT else max(counted, scanned)
+
+
+def _show_args(args: str, *, is_whole: bool) -> str:
+    """A preview may have been cut short, and so be no JSON."""
+    indent, between = (2, "\n") if is_whole else (None, ", ")
+    try:
+        values = json.loads(args)
+        return between.join(
+            json.dumps(each, indent=indent, ensure_ascii=False) for each in values[:]
+        )
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return args.removeprefix("[")
+
+
+def _run_view(run: RunRow) -> RunView:
+    return RunView(
+        job_id=run.job_id,
+        name=run.name,
+        key=run.key,
+        attempt=run.attempt,
+        outcome=run.outcome,
+        ended_at=run.ended_at,
+        duration=None if run.started_at is None else run.ended_at - run.started_at,
+        cursor=run.position,
+        worker=run.worker,
+        error=run.error,
+        traceback=run.traceback,
+        result=run.result,
+    )

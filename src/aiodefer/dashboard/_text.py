@@ -1,0 +1,103 @@
+"""Turning a page's data into HTML, in which whatever users wrote stays text."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import TypeVar, TypeVarTuple
+from urllib.parse import urlencode
+
+import anyio
+import anyio.to_thread
+import jinja2
+from markupsafe import Markup
+
+from aiodefer._policy.timescales import Micros, span, to_datetime
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+_PASSWORDS = (
+    re.compile(r"(://[^\s/:@]{0,200}:)[^\s/]{1,500}(?=@)"),
+    re.compile(r"""(?i)(passw(?:or)?d\\?["']?\s?[:=]\s?\\?(["']))(?:\\.|(?!\2).)+"""),
+    re.compile(r"""(?i)(passw(?:or)?d=)[^\s&"'\\,)]+"""),
+)
+_UNITS = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1))
+
+
+async def in_thread(function: Callable[[*Ts], T], *args: *Ts) -> T:
+    """With a limiter of its own: the service's threads may all be taken, and that be the fault."""
+    return await anyio.to_thread.run_sync(function, *args, limiter=anyio.CapacityLimiter(1))
+
+
+def link(page: str, query: Mapping[str, object] | None = None, /, **more: object) -> str:
+    """Every page is in one folder and every link is relative, so any prefix suits them."""
+    given = {name: each for name, each in {**(query or {}), **more}.items() if each is not None}
+    return (page or "./") + (f"?{urlencode(given, errors='backslashreplace')}" if given else "")
+
+
+def render(template: str, context: Mapping[str, object]) -> str:
+    return _environment().get_template(f"{template}.html").render(context)
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("aiodefer.dashboard"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_to_visible,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.filters.update(
+        clip=_clip, number=_number, length_of=_length_of, counted=_counted, instant=_instant
+    )
+    return environment
+
+
+def _to_visible(value: object) -> object:
+    """Control characters could hide or reorder the text around them, so they are spelled out."""
+    if not isinstance(value, str) or isinstance(value, Markup):
+        return value
+    text = _mask(value)
+    if text.replace("\n", "").isprintable():
+        return text
+    return "".join(
+        each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text
+    )
+
+
+def _mask(text: str) -> str:
+    if "://" in text or "passw" in text.lower():
+        for pattern in _PASSWORDS:
+            text = pattern.sub(r"\1***", text)
+    return text
+
+
+def _clip(value: object, length: int) -> str:
+    text = _mask(str(value)[: length + 1000])  # First, or the cut could spoil the pattern.
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def _number(count: int) -> str:
+    return f"{count:,}"
+
+
+def _counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def _length_of(length: Micros) -> str:
+    seconds = abs(length) / span(1)
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    (unit, size), *smaller = [each for each in _UNITS if each[1] <= seconds]
+    whole, rest = divmod(int(seconds), size)
+    if whole < 10 and smaller and rest >= smaller[0][1]:
+        return f"{whole} {unit} {rest // smaller[0][1]} {smaller[0][0]}"
+    return f"{whole:,} {unit}"
+
+
+def _instant(time: Micros) -> str:
+    return to_datetime(time).isoformat(timespec="seconds").replace("+00:00", "Z")

@@ -1,0 +1,191 @@
+"""What the pages show, the same for memory and a store. Plain data, with times in microseconds."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+from aiodefer._policy import Limit, Recurring
+from aiodefer._policy.timescales import Micros, span
+
+PAGE_SIZE = 50
+MAX_SERIES = 500
+MAX_TASKS = 1000
+OUTCOMES_OF_A_SERIES = 10
+
+LATE_AFTER = span(60)
+STUCK_AFTER = span(15 * 60)
+
+TIMELINE_CELL = span(1800)
+TIMELINE_CELLS = 48
+
+# Where the next page begins. Its meaning is the source's own.
+Cursor: TypeAlias = tuple[int, ...]
+Action: TypeAlias = Literal["retry", "cancel", "pause", "resume", "run"]
+
+
+class Selection(NamedTuple):
+    """Which jobs. `paused` counts as a state."""
+
+    state: str | None = None
+    name: str | None = None
+    tag: str | None = None
+    key: str | None = None
+    id: int | None = None
+
+
+class RunSelection(NamedTuple):
+    outcome: str | None = None
+    name: str | None = None
+    key: str | None = None
+    id: int | None = None
+
+
+class Reason(NamedTuple):
+    """One thing that keeps a job from starting."""
+
+    kind: Literal["paused", "task", "scheduler", "stopped", "unserved", "time", "key", "limit"]
+    at: Micros | None = None
+    job_id: int | None = None
+    detail: str | None = None
+    group: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobView:
+    id: int
+    name: str
+    key: str | None
+    tag: str | None
+    state: str
+    args: str | None  # None once memory has let go of them.
+    due_at: Micros | None
+    attempts: int
+    error: str | None
+    priority: int = 0
+    trigger: str | None = None
+    is_paused: bool = False
+    started_at: Micros | None = None
+    worker: str | None = None
+    has_lapsed: bool = False
+    reasons: Sequence[Reason] = ()
+    is_kept: bool = True  # False for a job that is only remembered.
+
+    @property
+    def actions(self) -> list[Action]:
+        if not self.is_kept or self.state == "cancelled":
+            return []
+        if self.state == "failed":
+            return ["retry", "cancel"]
+        hold: Action = "resume" if self.is_paused else "pause"
+        return ["run", hold, "cancel"] if self.state == "pending" else [hold, "cancel"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunView:
+    job_id: int
+    name: str
+    key: str | None
+    attempt: int
+    outcome: str
+    ended_at: Micros
+    duration: Micros | None
+    cursor: Cursor
+    worker: str | None = None
+    error: str | None = None
+    traceback: str | None = None
+    result: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SeriesView:
+    job: JobView
+    trigger: Recurring | None  # None if this process cannot follow it.
+    slot_at: Micros | None
+    runs: int
+    is_failing: bool
+    is_orphan: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerView:
+    id: str
+    host: str
+    pid: int
+    version: str
+    tasks: Sequence[str]
+    running: int
+    started_at: Micros
+    seen_at: Micros
+
+
+@dataclass
+class TaskCounts:
+    pending: int = 0
+    due: int = 0
+    running: int = 0
+    failed: int = 0
+    paused: int = 0
+    failing_series: int = 0
+    lapsed: int = 0
+    held: int = 0  # Those of the due that wait for their key or limit.
+    # The longest that a job has lacked only a worker, has been held, and has run.
+    lateness: Micros = 0
+    held_for: Micros = 0
+    running_for: Micros = 0
+    timeline: Counter[int] = field(default_factory=Counter)  # One-shot jobs, by cell since 1970.
+
+
+class JobCounts:
+    """Every job, counted by task. Past `MAX_TASKS` names, the rest count under None."""
+
+    def __init__(self) -> None:
+        self.tasks: dict[str | None, TaskCounts] = {}
+
+    def of(self, name: str) -> TaskCounts:
+        if (counts := self.tasks.get(name)) is None:
+            is_full = len(self.tasks) >= MAX_TASKS
+            counts = self.tasks.setdefault(None if is_full else name, TaskCounts())
+        return counts
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskView:
+    name: str | None
+    counts: TaskCounts
+    is_paused: bool = False
+    workers: int | None = None  # None in memory.
+    orphans: int = 0
+    is_failure_old: bool = False  # Memory keeps no failed job to deal with, so it is only news.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Situation:
+    """A source as a whole."""
+
+    now: Micros
+    tasks: list[TaskView]
+    is_paused: bool = False
+    phase: str = "started"
+    lingering: int = 0
+
+
+class RunCounts:
+    """Ended attempts in equal spans of time, of which the last holds now."""
+
+    def __init__(self, now: Micros, width: Micros, cells: int) -> None:
+        self.width = width
+        self.start = (now // width - cells + 1) * width
+        self.runs = [0] * cells
+        self.failures = [0] * cells
+
+    def add(self, cell: int, runs: int, failures: int) -> None:
+        if 0 <= cell < len(self.runs):
+            self.runs[cell] += runs
+            self.failures[cell] += failures
+
+
+def describe_limit(limit: Limit) -> str:
+    at_once = f"{limit.concurrency} at once" if limit.concurrency else None
+    rate = f"{limit.rate} in {limit.per:g} s" if limit.rate else None
+    return f"{limit.name} ({', '.join(filter(None, (at_once, rate)))})"

@@ -1,0 +1,115 @@
+"""The buttons, pressed as a reader would."""
+
+import pytest
+
+from aiodefer import Every
+
+pytestmark = pytest.mark.anyio
+
+stores = pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+async def test_one_job_is_paused_resumed_and_run(site, key):
+    job = await site.add(10, "mail", "first", key=key)
+    other = await site.add(500, "mail", "second", key=key, on_conflict="queue")
+    page = await site.press(await site.open("job", id=job.id), "Pause")
+    assert "Paused 1 job" in page.text
+    assert "Why it is waiting Paused." in page.text
+    assert (await site.open("jobs", state="paused")).ids == [job.id]
+    await site.clock.advance(20)
+    assert site.ran == []
+    await site.press(page, "Resume")
+    await site.clock.advance(0)
+    assert site.ran == ["first"]
+    await site.press(await site.open("jobs"), f"Run now: job {other.id}")
+    await site.clock.advance(0)
+    assert site.ran == ["first", "second"]
+
+
+async def test_a_filter_acts_on_all_its_pages_and_on_nothing_else(site):
+    await site.add_many(100, "mail", 60, tag="t")
+    await site.add(100, "mail", "spared")
+    page = await site.press(await site.open("jobs", tag="t"), "Pause: all")
+    assert "Paused 60 jobs" in page.text
+    await site.clock.advance(100)
+    assert site.ran == ["spared"]
+    assert "Resumed 60 jobs" in (await site.press(page, "Resume: all")).text
+    await site.clock.advance(0)
+    assert len(site.ran) == 61
+
+
+async def test_a_cancel_asks_first_and_spares_what_came_later(site):
+    await site.add_many(100, "mail", 3)
+    await site.add(100, "slow")
+    question = await site.press(await site.open("jobs", name="mail"), "Cancel: all")
+    assert "Cancel 3 jobs?" in question.text
+    assert len((await site.open("jobs")).ids) == 4
+    later = await site.add(100, "mail")
+    page = await site.press(question, "destroy")
+    assert "Cancelled 3 jobs" in page.text
+    assert page.ids == [later.id]
+    assert len((await site.open("jobs")).ids) == 2
+
+
+async def test_it_asks_again_if_more_have_come_to_match(site):
+    await site.add(10, "slow")
+    await site.add(0, "slow")
+    await site.clock.advance(1)
+    question = await site.press(await site.open("jobs", state="running"), "Cancel: all")
+    assert "Cancel 1 job?" in question.text
+    await site.clock.advance(10)
+    again = await site.press(question, "destroy")
+    assert "Cancel 2 jobs? More jobs match" in again.text
+    assert len((await site.open("jobs", state="running")).ids) == 2
+    await site.press(again, "destroy")
+    await site.clock.advance(601)
+    assert (await site.open("jobs")).ids == []
+
+
+async def test_a_series_is_run_once_more_and_then_ended(site):
+    job = await site.add(Every(1000), "mail", "tick", key="s")
+    page = await site.press(await site.open("series"), "Run now")
+    await site.clock.advance(0)
+    await site.press(await site.press(page, f"Cancel: job {job.id}"), "destroy")
+    await site.clock.advance(2000)
+    assert site.ran == ["tick"]
+
+
+async def test_a_button_of_a_job_that_has_ended_does_nothing(site):
+    job = await site.add(10, "mail")
+    page = await site.open("job", id=job.id)
+    await site.clock.advance(10)
+    assert "Nothing was changed" in (await site.press(page, "Run now")).text
+    assert "There is nothing to cancel" in (await site.press(page, "Cancel")).text
+
+
+async def test_a_task_or_the_scheduler_is_paused_as_a_whole(site):
+    job = await site.add(10, "mail", "held")
+    page = await site.open("" if site.is_stored else "workers")
+    await site.press(page, "Pause: the task mail" if site.is_stored else "Pause")
+    await site.clock.advance(20)
+    page = await site.open("job", id=job.id)
+    assert ("Its task is paused" if site.is_stored else "The scheduler is paused") in page.text
+    assert site.ran == []
+    await site.press(page, "Resume the")
+    await site.clock.advance(0)
+    assert site.ran == ["held"]
+
+
+@stores
+async def test_failed_jobs_are_retried_or_deleted(site):
+    jobs = [await site.add(0, "broken", text, key=text) for text in "abcd"]
+    await site.clock.advance(20)
+    site.is_broken = False
+    rival = await site.add(999, "mail", key="d")
+    page = await site.open("jobs", state="failed")
+    refused = await site.press(page, f"Retry: job {jobs[3].id}")
+    assert refused.status == 409
+    assert f"now belongs to job {rival.id}" in refused.text
+    await site.press(page, f"Retry: job {jobs[0].id}")
+    await site.press(await site.press(page, f"Delete: job {jobs[1].id}"), "destroy")
+    page = await site.press(await site.open(), "Retry all")
+    assert "Retrying 1 job. 1 other was left" in page.text
+    await site.clock.advance(0)
+    assert sorted(site.ran) == ["a", "c"]
