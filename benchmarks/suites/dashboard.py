@@ -22,7 +22,7 @@ from ..workloads import HOUR
 # Each page's address, and words that it must hold.
 _PAGES = {
     "Overview": ("", "nightly"),
-    "Jobs": ("jobs", "nightly"),
+    "Jobs": ("jobs", "mail"),
     "Jobs of a task": ("jobs?state=pending&name=mail", "mail"),
     "Jobs of a key": ("jobs?key=nightly", "Cron("),
     "A job": ("job?id={id}", "Why it is waiting"),
