@@ -2,10 +2,11 @@
 
 import gc
 import weakref
+from datetime import timedelta
 
 import pytest
 
-from aiodefer import Cron, Every, Scheduler
+from aiodefer import Calendar, Cron, Every, Scheduler
 from aiodefer.dashboard import _scans, dashboard
 from aiodefer.durable import DurableScheduler
 
@@ -177,6 +178,38 @@ async def test_the_timeline_counts_jobs_and_slots_of_the_next_day(site):
         await site.add(delay, "mail")
     labels = {each["aria-label"] for each in (await site.open()).all("svg")}
     assert {"12 runs due", "5,000 runs due", "2 runs due"} <= labels
+
+
+@pytest.mark.parametrize("kind", ["memory", "sqlite"])
+async def test_looking_ahead_at_a_calendar_that_will_fail_harms_nothing(site):
+    end = site.clock.now() + timedelta(hours=5)
+
+    def hourly(moment):
+        if moment >= end:
+            raise LookupError("the rota is not written yet")
+        return moment + timedelta(hours=1)
+
+    @site.scheduler.scheduled(Calendar(hourly), name="rota")
+    async def rota():
+        site.ran.append("rota")
+
+    await site.clock.advance(1)
+    assert len((await site.open("series")).all("time")) == 3
+    assert "5 runs due" in {each["aria-label"] for each in (await site.open()).all("svg")}
+    await site.clock.advance(7200)
+    assert site.ran == ["rota"] * 2
+
+
+@stores
+async def test_a_run_whose_worker_is_gone_is_stuck(request, kind, clock):
+    database = request.getfixturevalue(kind)
+    site = Site(DurableScheduler(database.url, clock=clock, worker=False), clock)
+    async with site.scheduler, site.client:
+        job = await site.add(0, "mail")
+        database.execute("UPDATE aiodefer_jobs SET state = 'running', token = 1, attempts = 1")
+        await clock.advance(1)
+        assert "1 run of mail lost its worker" in (await site.open()).text
+        assert "stopped renewing its lease" in (await site.open("job", id=job.id)).text
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"], indirect=True)

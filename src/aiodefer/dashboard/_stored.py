@@ -1,31 +1,24 @@
 """A store as a source. Its reads share the `DurableScheduler`'s reading thread, in short turns."""
 
-import json
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, TypeVar, cast
+from typing import TypeVar
 
-from aiodefer._checks import show
-from aiodefer._policy import Recurring
 from aiodefer._policy.timescales import Micros, span, to_micros
 from aiodefer.durable import DurableScheduler
-from aiodefer.durable._inventory import to_filter, to_states
+from aiodefer.durable._inventory import to_filter
 from aiodefer.durable._rules.figures import StoreFigures
 from aiodefer.durable._rules.requests import Change, Revive
 from aiodefer.durable._rules.row import Row, RowState, to_storable
 from aiodefer.durable._rules.rowset import RowSet
-from aiodefer.durable._rules.runs import RunRow
-from aiodefer.durable._rules.series import trigger_of
 from aiodefer.durable._rules.steering import Pause, Resume, RunNow
 from aiodefer.durable._store import survey
 from aiodefer.durable._store.base import Store
 from aiodefer.durable._store.figures import read_figures
 from aiodefer.durable._store.history import RunFilter, list_runs
 from aiodefer.durable._store.listing import JobFilter, JobPosition, list_positions
-from aiodefer.durable._store.paused_tasks import paused_names
 from aiodefer.durable._store.queries import find_row
 from aiodefer.durable._store.statements import Statements
 from aiodefer.durable._store.survey import BEFORE_ALL_IDS, ROWS_PER_STEP, TimeSpans
@@ -34,6 +27,7 @@ from aiodefer.durable._store.workers import list_workers
 
 from ._scans import Steps, Visit
 from ._source import Source
+from ._stored_rows import RowViewer, known_trigger, to_run_view
 from ._views import (
     MAX_SERIES,
     OUTCOMES_OF_A_SERIES,
@@ -44,7 +38,6 @@ from ._views import (
     Cursor,
     JobCounts,
     JobView,
-    Reason,
     RunCounts,
     RunSelection,
     RunView,
@@ -54,7 +47,6 @@ from ._views import (
     TaskCounts,
     TaskView,
     WorkerView,
-    describe_limit,
 )
 
 T = TypeVar("T")
@@ -63,7 +55,10 @@ T = TypeVar("T")
 _COUNT_LIMIT = 1000
 # In seconds. A page must soon say that the database has frozen.
 _PATIENCE = 10.0
-_ALL_STATES: tuple[RowState, ...] = ("pending", "running", "failed", "cancelled")
+# Before any time that a job can be due at.
+_IN_TURN = -(2**62)
+_CHANGEABLE: tuple[RowState, ...] = ("pending", "running", "failed")
+_ALL_STATES: tuple[RowState, ...] = (*_CHANGEABLE, "cancelled")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,15 +81,6 @@ _CHANGES: dict[Action, Callable[..., Change[bool]]] = {
     "resume": Resume,
     "run": RunNow,
 }
-
-
-class _Surroundings(NamedTuple):
-    """What a row does not say about why it waits."""
-
-    statements: Statements
-    now: Micros
-    paused: set[str]
-    served: set[str]
 
 
 class StoredSource(Source):
@@ -263,7 +249,7 @@ class StoredSource(Source):
         position = after if after is not None and len(after) == 3 else None
         run_filter = RunFilter(wanted.name, wanted.key, wanted.id, wanted.outcome, position)
         runs = await self._read(lambda store: list_runs(store, run_filter, limit))
-        return list(map(_run_view, runs))
+        return list(map(to_run_view, runs))
 
     async def series(self) -> list[SeriesView]:
         figures = await self._figures(1)
@@ -273,7 +259,7 @@ class StoredSource(Source):
         return [
             SeriesView(
                 job=view,
-                trigger=self._trigger_of(row),
+                trigger=known_trigger(row, self._jobs._tasks),
                 slot_at=row.slot_at if row.state != "failed" else None,
                 runs=row.runs,
                 is_failing=row.state == "failed" or row.id in failing,
@@ -307,13 +293,12 @@ class StoredSource(Source):
         ]
 
     async def matches(self, wanted: Selection) -> Sequence[int]:
-        states = cast(Sequence[RowState], to_states(None))
         if (id := wanted.id) is not None:
             row = await self._read(lambda store: find_row(store, id))
-            return [id] if row is not None and _to_filter(wanted, states).accepts(row) else []
+            return [id] if row is not None and _to_filter(wanted, _CHANGEABLE).accepts(row) else []
         ids: list[int] = []
         found: list[JobPosition] = []
-        async for _ in self._find(wanted, states, None, float("inf"), found):
+        async for _ in self._find(wanted, _CHANGEABLE, None, float("inf"), found):
             ids += (id for _, id in found)
             found.clear()
         return [*ids, *(id for _, id in found)]
@@ -322,7 +307,7 @@ class StoredSource(Source):
         inventory = self._jobs._inventory
         if action == "retry" and wanted.id is not None:
             return len(ids) and await self._jobs.retry(wanted.id)  # It says why it refuses.
-        still = _to_filter(wanted, cast(Sequence[RowState], to_states(None)))
+        still = _to_filter(wanted, _CHANGEABLE)
         kind = partial(_Remove, wanted=still) if action == "cancel" else _CHANGES[action]
         return await inventory.change_ids(
             action, array("q", ids), lambda id, key, _: kind(id=id, key=key)
@@ -340,64 +325,10 @@ class StoredSource(Source):
 
         def read(statements: Statements) -> list[tuple[Row, JobView]]:
             now = read_now(statements, clock)
-            around = _Surroundings(statements, now, paused_names(statements), served)
-            return [(row, self._view(row, around, is_whole)) for row in select(statements)]
+            viewer = RowViewer(statements, now, self._jobs._tasks, served)
+            return [(row, viewer.view(row, is_whole=is_whole)) for row in select(statements)]
 
         return await self._query(read)
-
-    def _view(self, row: Row, around: _Surroundings, is_whole: bool) -> JobView:
-        trigger = self._trigger_of(row)
-        return JobView(
-            id=row.id,
-            name=row.name,
-            key=row.key,
-            tag=row.tag,
-            state=row.state,
-            args=_show_args(row.args, is_whole=is_whole),
-            due_at=row.due_at,
-            attempts=row.attempts,
-            error=row.last_error,
-            priority=row.priority,
-            trigger=row.series if trigger is None else show(trigger),
-            is_paused=row.is_paused,
-            started_at=row.started_at if row.is_leased else None,
-            worker=row.worker if row.is_leased else None,
-            has_lapsed=row.is_leased and (row.visible_at or 0) <= around.now,
-            reasons=list(self._reasons(row, around)) if row.state == "pending" else (),
-        )
-
-    def _reasons(self, row: Row, around: _Surroundings) -> Iterator[Reason]:
-        if row.awaits_resume:
-            yield Reason("paused")
-        if row.name in around.paused:
-            yield Reason("task")
-        if row.due_at > around.now:
-            yield Reason("time", row.due_at)
-        if row.name not in around.served:
-            yield Reason("unserved")
-        if row.visible_at is not None:
-            return
-        holders: list[Row] = []
-        if row.key is not None:
-            live = JobFilter(("pending", "running", "cancelled"))
-            first = survey.ids_of_key(around.statements, row.key, live, BEFORE_ALL_IDS, 1)
-            holders = survey.preview_rows(around.statements, [id for id in first if id != row.id])
-        if holders:
-            yield Reason("key", job_id=holders[0].id, detail=holders[0].state)
-        elif row.budget is not None:
-            task = self._jobs._tasks.by_name.get(row.name)
-            limit = None if task is None or task.limit is None else describe_limit(task.limit)
-            yield Reason("limit", detail=limit, group=row.limit_group)
-
-    def _trigger_of(self, row: Row) -> Recurring | None:
-        if row.series is not None:
-            with suppress(Exception):  # It is damaged, or is code that only the workers have.
-                return trigger_of(row, self._jobs._tasks.triggers)
-        return None
-
-
-# Before any time that a job can be due at.
-_IN_TURN = -(2**62)
 
 
 def _to_filter(wanted: Selection, states: Sequence[RowState]) -> JobFilter:
@@ -409,32 +340,3 @@ def _to_filter(wanted: Selection, states: Sequence[RowState]) -> JobFilter:
 
 def _beyond_limit(counted: int, scanned: int) -> int:
     return counted if counted < _COUNT_LIMIT else max(counted, scanned)
-
-
-def _show_args(args: str, *, is_whole: bool) -> str:
-    """A preview may have been cut short, and so be no JSON."""
-    indent, between = (2, "\n") if is_whole else (None, ", ")
-    try:
-        values = json.loads(args)
-        return between.join(
-            json.dumps(each, indent=indent, ensure_ascii=False) for each in values[:]
-        )
-    except (ValueError, TypeError, KeyError, RecursionError):
-        return args.removeprefix("[")
-
-
-def _run_view(run: RunRow) -> RunView:
-    return RunView(
-        job_id=run.job_id,
-        name=run.name,
-        key=run.key,
-        attempt=run.attempt,
-        outcome=run.outcome,
-        ended_at=run.ended_at,
-        duration=None if run.started_at is None else run.ended_at - run.started_at,
-        cursor=run.position,
-        worker=run.worker,
-        error=run.error,
-        traceback=run.traceback,
-        result=run.result,
-    )
