@@ -3,6 +3,7 @@
 import sys
 from datetime import UTC, datetime, timedelta
 from itertools import islice
+from textwrap import indent
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -60,6 +61,10 @@ def test_nine_stays_nine_in_summer():
             ["01-05 09:00+01", "01-08 09:00+01", "01-11 09:00+01"],
         ),
         (
+            "20260107T090000\nFREQ=WEEKLY;BYDAY=MO,TU,WE,TH,FR;BYSETPOS=1",
+            ["01-12 09:00+01", "01-19 09:00+01", "01-26 09:00+01"],
+        ),
+        (
             "20260101T090000\nFREQ=MONTHLY;BYDAY=MO,1FR",
             ["01-02 09:00+01", "01-05 09:00+01", "01-12 09:00+01"],
         ),
@@ -74,6 +79,14 @@ def test_the_zone_is_tz_or_else_that_of_the_start():
     assert shown(RRule(text), 2) == ["03-16 08:00+00", "04-16 08:00+00"]
     assert shown(RRule(text, tz=BERLIN), 2) == ["03-16 09:00+01", "04-16 09:00+02"]
     assert shown(RRule(text, start=MONDAY + timedelta(1)), 1) == ["04-16 08:00+00"]
+
+
+@pytest.mark.parametrize("line", ["FREQ=MINUTELY;INTERVAL=20", "RDATE:20261025T015000Z"])
+def test_a_start_in_the_second_pass_of_an_hour_has_no_slot_in_the_first(line):
+    rule = RRule(f"DTSTART:20261025T013000Z\n{line}", tz=BERLIN)
+    assert shown(rule, 2) == ["10-25 02:30+01", "10-25 02:50+01"]
+    last = datetime(2026, 10, 25, 1, 50, tzinfo=UTC)
+    assert passed(rule, BEFORE, last) == (2, last)
 
 
 def test_a_start_within_a_second_keeps_its_first_slot():
@@ -143,6 +156,9 @@ def instant_of(wall, zone):
 )
 def test_it_agrees_with_plain_iteration(text, day, seconds, zone):
     start = day + timedelta(seconds=seconds)
+    if "WEEKLY" in text and "BYSETPOS" in text:  # dateutil would cut the first week short.
+        first_day = DAYS.index(text.partition("WKST=")[2][:2] or "MO")
+        start -= timedelta((start.weekday() - first_day) % 7)
     if "COUNT" not in text and text.startswith(("FREQ=HOUR", "FREQ=MINUTE", "FREQ=SECOND")):
         zone = UTC  # Such rules follow real time, which dateutil knows nothing of.
     try:
@@ -203,6 +219,11 @@ LINES = "DTSTART;TZID=Europe/Berlin:20260316T090000\nRRULE:FREQ=WEEKLY;BYDAY=MO,
     [
         *(EVENT, EVENT.lower(), "\ufeff" + EVENT.replace("\n", "\r\n")),
         "".join(f"    {line}\n" for line in LINES.splitlines()),
+        *(indent(EVENT, "    "), indent("\nSUMMARY:Hi\n" + LINES.replace("RRULE:", ""), "\t")),
+        LINES.replace("\n", "\n    "),
+        indent(EVENT.replace("DTEND", "COLOR:red\nDTEND"), "  "),
+        "BEGIN:VEVENT\n" + indent(f"COLOR:red\n{LINES}", "  ") + "\nEND:VEVENT",
+        *(EVENT.replace("about", f"about\n {rest}") for rest in ("Begin: 9", "RRULE:FREQ=DAILY")),
         *(LINES.upper(), f'"{LINES}"', f"\u201c{LINES};\u201d", LINES.replace(",", ", ")),
         *(LINES.replace("\n", joint) for joint in ("\r", " ", "\\n", "\n\n", "\nSUMMARY:Hi\n")),
     ],
@@ -240,6 +261,22 @@ def test_pasted_text(text):
 def test_refusals(text, message):
     with pytest.raises(ValueError, match=message):
         RRule(text, start=MONDAY)
+
+
+OUTLOOK = LINES.replace("Europe/Berlin", '"W. Europe Standard Time"')
+
+
+def test_a_zone_as_outlook_names_it():
+    pytest.importorskip("tzlocal")
+    assert RRule(OUTLOOK) == RRule(OUTLOOK.upper()) == RRule(LINES)
+    with pytest.raises(ValueError, match=r"'W\. Mars Standard Time' is not a known"):
+        RRule(OUTLOOK.replace("Europe", "Mars"))
+
+
+def test_without_tzlocal_a_zone_of_outlook_names_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tzlocal.windows_tz", None)
+    with pytest.raises(ValueError, match="or install tzlocal"):
+        RRule(OUTLOOK)
 
 
 def test_it_needs_a_start_and_a_zone():

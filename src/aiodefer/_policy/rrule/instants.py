@@ -42,7 +42,10 @@ class Instants:
                 )
             end = END_OF_CALENDAR if rule.until is None else self._span_of(rule.until)[1]
             self._rules.append((timetable, min(end, END_OF_CALENDAR)))
-        added = recurrence.added if recurrence.rules else [start, *recurrence.added]
+        # `start` cannot tell which pass through a repeated hour a DTSTART in UTC means.
+        first = recurrence.start or start
+        self._begins = self._instant_of(first, time.min)
+        added = recurrence.added if recurrence.rules else [first, *recurrence.added]
         self._added = sorted({self._instant_of(each, start.time()) for each in added})
         self._removed: list[tuple[int, int]] = []  # In order, and none touches the next.
         for begins, ends in sorted(map(self._span_of, recurrence.removed)):
@@ -57,7 +60,7 @@ class Instants:
         return len(self._rules) <= 1
 
     def first_slot(self, start: int) -> int | None:
-        slots = [self._first_of_rule(*rule, start) for rule in self._rules]
+        slots = [self._first_of_rule(*rule, max(start, self._begins)) for rule in self._rules]
         for index in range(bisect_left(self._added, start), len(self._added)):
             if self._gap_end(self._added[index]) is None:
                 slots.append(self._added[index])
@@ -70,6 +73,7 @@ class Instants:
         count = len(latest)
         # The rule is counted between the gaps, and between the dates that are counted already.
         gaps = sorted([*self._removed, *((each, each + 1) for each in latest), (end, end)])
+        start = max(start, self._begins)
         for timetable, rule_end in self._rules:
             for begins, ends in gaps:
                 more, last = timetable.tally(start, min(begins, end, rule_end))

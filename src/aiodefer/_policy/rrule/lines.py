@@ -5,6 +5,7 @@ import re
 import zoneinfo
 from dataclasses import dataclass, field
 from datetime import date, datetime, tzinfo
+from importlib import import_module
 
 from aiodefer._checks import show
 from aiodefer._policy.cron.zone import to_zone
@@ -24,8 +25,10 @@ _OTHERS = (
 _PROPERTY = re.compile(rf"\s*+({_WHEN}|{_OTHERS})[:;]", re.IGNORECASE)
 _BARE_RULE = re.compile(rf"({'|'.join(PARTS)})\s*=", re.IGNORECASE)
 # A setting has one line, and so has something else between its lines.
-_JOINT = re.compile(rf"(?:\\r)?\\n|[ \t;](?=(?:{_WHEN})[:;])", re.IGNORECASE)
+_JOINT = re.compile(rf"(?:\\r)?\\n|(?<=\S)(?:[ \t]++|;)(?=(?:{_WHEN})[:;])", re.IGNORECASE)
 _LINE = re.compile(r'([^:;]*+)((?:"[^"]*+"|[^:"])*+):(.*)')
+_ANY_PROPERTY = re.compile(r"\s*+([A-Z][A-Z0-9-]*+[:;]|FREQ=)", re.IGNORECASE)
+_NO_PROSE = re.compile(rf"\s*+({_WHEN}|END|{'|'.join(PARTS)})\s*+[:;=]", re.IGNORECASE)
 _EVENTS = ("VEVENT", "VTODO", "VJOURNAL")
 
 
@@ -55,7 +58,7 @@ def read_lines(text: str) -> Recurrence:
             "EXDATE lines, and leave a long list of dates to skip="
         )
     recurrence = Recurrence()
-    for line in _of_the_event(_unfold(unpaste(text))):
+    for line in _of_the_event(_unfold(text)):
         _add(recurrence, line)
     if not recurrence.rules and not recurrence.added:
         raise ValueError("it has no RRULE or RDATE; write, for example, FREQ=WEEKLY;BYDAY=MO")
@@ -67,16 +70,30 @@ def read_lines(text: str) -> Recurrence:
 
 
 def _unfold(text: str) -> list[str]:
+    margin = text[: _indent_of(text)].rpartition("\n")[2]
+    text = margin + unpaste(text)
     if "BEGIN:V" not in text.upper() or len(text.splitlines()) == 1:
         text = _JOINT.sub("\n", text)
     lines: list[list[str]] = []
     for line in re.split(r"[\r\n]+", text):
-        # An indented property, as in a string in Python code, is no continuation.
-        if lines and line[:1].isspace() and not _PROPERTY.match(line):
+        if lines and line[:1].isspace() and _continues(lines[-1][0], line):
             lines[-1].append(line[1:])
         else:
             lines.append([line])
     return [line for pieces in lines if (line := "".join(pieces).strip())]
+
+
+def _continues(head: str, line: str) -> bool:
+    """Whether `line` is folded, and not just indented, as in a string in Python code."""
+    head = head[:200]
+    if _indent_of(line) <= _indent_of(head) or head.lstrip().upper().startswith("BEGIN:"):
+        return not _ANY_PROPERTY.match(line)
+    # A description may be folded just before words such as "Begin: 5pm".
+    return not (_PROPERTY.match(line) and (_NO_PROSE.match(head) or not head.strip()))
+
+
+def _indent_of(line: str) -> int:
+    return len(line) - len(line.lstrip())
 
 
 def _of_the_event(lines: list[str]) -> list[str]:
@@ -144,9 +161,24 @@ def _read_parameters(name: str, text: str) -> tzinfo | None:
 
 
 def _find_zone(name: str) -> tzinfo:
-    if name in (name.lower(), name.upper()) and name.upper() != "UTC":
+    if " " in name:
+        name = _from_windows(name)
+    elif name in (name.lower(), name.upper()) and name.upper() != "UTC":
         name = _spellings().get(name.lower(), name)
     return to_zone(name)
+
+
+def _from_windows(name: str) -> str:
+    """The IANA name for one that Outlook writes, such as `W. Europe Standard Time`."""
+    remedy = "put an IANA name such as Europe/Berlin in its place"
+    try:
+        names: dict[str, str] = import_module("tzlocal.windows_tz").win_tz
+    except ImportError:
+        names, remedy = {}, f"{remedy}, or install tzlocal, which knows the names of Windows"
+    for windows, iana in names.items():
+        if windows.lower() == name.lower():
+            return iana
+    raise ValueError(f"TZID {show(name)} is not a known time zone; {remedy}")
 
 
 @functools.cache

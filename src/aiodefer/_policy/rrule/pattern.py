@@ -126,9 +126,8 @@ class RulePattern:
         if self._unit < DAY:
             return [(day, self._times_on(day)) for day in days]
         if rule.freq == "WEEKLY" and rule.bysetpos:
-            # A week may span two years. As in dateutil, the first has no days before the start.
+            # A week may span two years. The first is whole too, where dateutil would cut it short.
             days = _dates_in(rule, number - 1)[-6:] + days + _dates_in(rule, number + 1)[:6]
-            days = [day for day in days if day >= self._start // DAY]
         if rule.interval > 1:
             first, interval = self._first_period, rule.interval
             days = [day for day in days if (self._period_of(day) - first) % interval == 0]
