@@ -4,10 +4,13 @@ from collections.abc import Iterator
 from time import monotonic
 
 
-def tries(seconds: float, *, at_least: int) -> Iterator[None]:
-    """Yields until `seconds` have passed. `at_least` keeps one pause from using them all up."""
-    deadline = monotonic() + seconds
-    for _ in range(at_least):
+def tries(seconds: float) -> Iterator[None]:
+    """Yields until `seconds` are used up.
+
+    No try uses more than a tenth, so that a pause of the process is not blamed on the trigger.
+    """
+    left, began = seconds, monotonic()
+    while left > 0:
         yield
-    while monotonic() < deadline:
-        yield
+        now = monotonic()
+        left, began = left - min(now - began, seconds / 10), now

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime, tzinfo
 from typing import Any, ClassVar, Literal, Self, TypeAlias, TypedDict
 
-from aiodefer._callbacks import name_of
+from aiodefer._callbacks import discard, name_of
 from aiodefer._checks import Duration, check_choice, check_count, show, to_seconds, to_utc
 
 from .model_fields import core_schema, keep_setting_as_text
@@ -100,12 +100,14 @@ class Recurring:
         This way asks for each in turn, which is all that the user's code allows. Where that would
         stall the loop, the latest is found by halving, and the count falls short.
         """
-        count, end, patience = 0, moment, tries(0.05, at_least=400)
+        count, end, patience = 0, moment, tries(0.05)
         asked = slot
         while True:
-            following = self._slot_after(scale, origin, asked, end)
-            if following is not None and following <= end:
-                count, slot = count + 1, following
+            # A function that adds to the time it is given may have a slot where halving saw none.
+            limit = moment if asked == slot else end
+            following = self._slot_after(scale, origin, asked, limit)
+            if following is not None and following <= limit:
+                count, slot, end = count + 1, following, max(end, following)
             elif asked == slot:
                 return count, slot
             else:
@@ -193,12 +195,19 @@ class Recurring:
         return UTC if self.start is None or self.start.tzinfo is None else self.start.tzinfo
 
     def _removes(self, slot: datetime) -> bool:
-        return self.skip is not None and bool(self.skip(slot))
+        answer = self.skip is not None and self.skip(slot)
+        if type(answer) is not bool and inspect.isawaitable(answer):
+            discard(answer)
+            raise TypeError(
+                f"skip must return True or False, but {name_of(self.skip)} gave {show(answer)}, "
+                "which nothing awaits; load what it needs beforehand"
+            )
+        return bool(answer)
 
     def _patience(self) -> Iterator[None]:
         """Yields for each slot that `skip` may be asked about in one search, and then gives up."""
         count = 0
-        for count, _ in enumerate(tries(0.75, at_least=10), 1):  # noqa: B007
+        for count, _ in enumerate(tries(0.75), 1):  # noqa: B007
             yield
         raise ValueError(
             f"the search for a slot of {self!r} gave up, because skip removed {count:,} in a row; "

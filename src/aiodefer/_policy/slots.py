@@ -62,10 +62,19 @@ class Slots:
             # After the slot, not after now, so that a wall clock set back repeats nothing.
             self._slot = None if self._awaits_run else self._after(slot)
 
-    def peek(self, moment: float) -> float | None:
-        """The first slot after `moment`, without moving. None if there is none."""
-        slot = self._after(moment)
-        return slot if slot is not None and slot <= self._end() else None
+    def revise(self) -> None:
+        """Move from a stored slot that is yet to come to the one that the user's code gives now."""
+        assert self._slot is not None
+        found = self._after(self._slot - 1)
+        if found is not None and self._after(found - 1) != found:
+            return  # It adds to the time that it is given, and so has no slots to compare with.
+        # One that is sooner than this may have run already, if the clock was set back.
+        soonest = self._scale.now() + self._scale.length_of(LONGEST_CLOCK_STEP)
+        if self._trigger._follows_wall_clock and soonest < self._slot:
+            added = self._after(soonest)
+            found = added if added is not None and added < self._slot else found
+        if self.error is None:
+            self._slot = found
 
     def is_behind(self, lag: float) -> bool:
         """Whether the next slot has passed as well."""

@@ -26,6 +26,26 @@ File: TypeAlias = Callable[[Job[Any]], None]
 _NO_CONFLICT: Resolution[Job[Any]] = Resolution()
 
 
+class _UncomparedError(Exception):
+    """Comparing triggers can run the user's code, so the lock is left for it, and taken again."""
+
+    def __init__(self, holder: Job[Any]) -> None:
+        self.holder = holder
+
+
+def _compare_triggers(job: Job[Any], holder: Job[Any]) -> None:
+    if type(series := job._timing) is Series:
+        series.is_like[holder._id] = bool(holder.trigger == series.trigger)
+
+
+def _has_same_trigger(job: Job[Any], holder: Job[Any]) -> bool:
+    if type(series := job._timing) is not Series:
+        return False
+    if holder._id not in series.is_like:
+        raise _UncomparedError(holder)
+    return series.is_like[holder._id]
+
+
 class Registration:
     """Every check comes before the first change, so a refusal changes nothing."""
 
@@ -55,10 +75,15 @@ class Registration:
                     table.post(job)
                     return job
             file(job)
+        except _UncomparedError as error:
+            holder = error.holder
         except BaseException:
             self._requests.mend(job)
             raise
-        return job
+        else:
+            return job
+        _compare_triggers(job, holder)
+        return self.add(job, file, always_fits)
 
     def merge_alike(
         self,
@@ -92,9 +117,11 @@ class Registration:
     def open(self, declared: Sequence[Job[Any]]) -> None:
         """Gain a dispatcher, and these series. Changes nothing if one of their keys is taken."""
         table = self._table
+        self._compare_ahead(declared)
         with table.lock:
             for job in declared:
-                self._resolve(job)
+                if job._options.on_conflict != "update":  # That refuses nothing.
+                    self._resolve(job)
             table.phase = OPEN
             table.inbox.is_open = True
             table.inbox.wake_up()  # The last dispatcher's loop may have closed while it slept.
@@ -108,6 +135,17 @@ class Registration:
                 attempt.executor.interrupt(
                     attempt
                 )  # If its loop has closed, this frees its places.
+
+    def _compare_ahead(self, declared: Sequence[Job[Any]]) -> None:
+        """For `open`, which cannot leave the lock between two of them."""
+        earlier: dict[Hashable, list[Job[Any]]] = {}
+        for job in declared:
+            if (key := job._options.key) is not None:
+                if job._options.on_conflict == "update":
+                    for holder in self._table.newest_with_key(key), *earlier.get(key, ()):
+                        if holder is not None:
+                            _compare_triggers(job, holder)
+                earlier.setdefault(key, []).append(job)
 
     def _enter_indexes(self, job: Job[Any], always_fits: bool) -> tuple[Job[Any], object]:
         """Returns `job` or the one that stands for it, and what the others have released."""
@@ -140,7 +178,7 @@ class Registration:
         return resolve_conflict(
             *(options.key, options.on_conflict, type(job._timing) is Debounce),
             *(line.jobs, standing_of, repr),
-            lambda holder: holder.trigger == job.trigger,
+            lambda holder: _has_same_trigger(job, holder),
         )
 
     def _merge(

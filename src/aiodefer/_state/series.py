@@ -45,6 +45,7 @@ class Series(Generic[T]):
         self.final_state = EXPIRED  # What the job becomes if it ends now.
         self.is_closed = False  # A stop allows no more slots.
         self.has_lost_a_run = False  # A stop dropped one that was due, or its retry.
+        self.is_like: dict[int, bool] = {}  # By a job's id: whether that has an equal trigger.
         self.slots = slots
         self._jitter = trigger._draw_jitter()
         self._runs = 0

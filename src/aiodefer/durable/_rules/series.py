@@ -74,16 +74,15 @@ def begin_series(row: Row, trigger: Recurring, now: Micros) -> Row:
 
 
 def recheck(row: Row, trigger: Recurring, now: Micros) -> Row:
-    """`row`, past its slot if the code that is declared now no longer gives that slot."""
+    """`row`, waiting for the slot that is next by the code that is declared now."""
     is_waiting = row.state == "pending" and not (row.attempts or row.is_behind or row.is_extra_run)
     if trigger._code is None or not is_waiting or row.slot <= now:
         return row
-    # A function that adds to the time it is given has no slots of its own, and two answers here.
     slots = _cursor(row, trigger, now)
-    answers = {slots.peek(row.slot - 1), slots.peek(row.slot - 2)}
-    if len(answers) > 1 or row.slot in answers or slots.error is not None:
+    slots.revise()
+    if slots.slot == row.slot:
         return row
-    return _wait_for(row, trigger, answers.pop(), trigger._draw_jitter())
+    return _wait_for(row, trigger, slots.slot, trigger._draw_jitter())
 
 
 def catch_up(row: Row, trigger: Recurring, now: Micros) -> Row:
