@@ -1,6 +1,6 @@
 """The keyword options of `schedule`, and their checks."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextvars import Context
 from datetime import datetime
 from difflib import get_close_matches
@@ -50,10 +50,10 @@ class Keeper(Protocol):
     It counts the attempts, holds the key and reports the outcome itself.
     """
 
-    subject: Subject
-
     @property
-    def describe(self) -> Callable[[], KeptDetails]: ...
+    def subject(self) -> Subject: ...
+
+    def describe(self) -> KeptDetails: ...
 
     def may_begin(self) -> bool:
         """Asked last thing before the callback, in its task or thread."""
@@ -66,8 +66,7 @@ class Keeper(Protocol):
     def note_stop(self) -> None:
         """A stop is about to interrupt it."""
 
-    @property
-    def note_vacated(self) -> Callable[[], None]:
+    def note_vacated(self) -> None:
         """For when it is over, and none of its code runs. From any thread, and must not block."""
 
 

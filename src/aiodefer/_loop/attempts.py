@@ -3,6 +3,7 @@
 It gets the scheduler's tasks, threads, timeouts, `on_error` and stop, and nothing of its timers.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from datetime import datetime
 from enum import Enum
@@ -12,7 +13,6 @@ from typing import Any, NamedTuple
 
 from aiodefer._callbacks import THREAD
 from aiodefer._clock import Clock
-from aiodefer._errors import SchedulerClosedError
 from aiodefer._log import Subject
 from aiodefer._options import KeptDetails
 from aiodefer._policy.snooze import snooze_in
@@ -48,42 +48,36 @@ class AttemptResult(NamedTuple):
     error: Exception | None = None
 
 
-class KeptAttempt:
-    """One attempt, as its keeper sees it.
+_CANCELLED = AttemptResult(Ending.CANCELLED)
+_RETURNED_NONE = AttemptResult(Ending.SUCCEEDED)
 
-    Args:
-        is_allowed: Asked last thing before the callback, in its task or thread.
-        on_end: Called once, from any thread, when none of the callback's code is still running.
-            It must not block.
-        describe: Called only if the user's code asks for one of its answers.
-    """
 
-    __slots__ = (
-        "_has_begun",
-        "_is_allowed",
-        "_job",
-        "_result",
-        "describe",
-        "note_vacated",
-        "run",
-        "subject",
-    )
+class KeptAttempt(ABC):
+    """One attempt, as its keeper sees it."""
 
-    def __init__(
-        self,
-        subject: Subject,
-        is_allowed: Callable[[], bool],
-        on_end: Callable[[], None],
-        describe: Callable[[], KeptDetails] = KeptDetails,
-    ) -> None:
-        self.subject = subject
-        self.note_vacated = on_end
-        self.describe = describe
+    __slots__ = ("_has_begun", "_job", "_result", "run")
+
+    def __init__(self) -> None:
         self.run: Run | None = None  # From its start until `result`, if `start` was asked for it.
-        self._is_allowed = is_allowed
         self._has_begun = False
         self._job: Job[Any] | None = None
-        self._result = AttemptResult(Ending.CANCELLED)
+        self._result = _CANCELLED
+
+    @property
+    @abstractmethod
+    def subject(self) -> Subject: ...
+
+    @abstractmethod
+    def describe(self) -> KeptDetails:
+        """Called only if the user's code asks for one of its answers."""
+
+    @abstractmethod
+    def is_allowed(self) -> bool:
+        """Asked last thing before the callback, in its task or thread."""
+
+    @abstractmethod
+    def note_vacated(self) -> None:
+        """Called once, from any thread, when none of the callback's code runs. Must not block."""
 
     def interrupt(self) -> bool:
         """From any thread. False if it has ended already."""
@@ -93,7 +87,7 @@ class KeptAttempt:
         return self._job.cancel(interrupt=True)
 
     def result(self) -> AttemptResult:
-        """Only once `on_end` has been called."""
+        """Only once `note_vacated` has been called."""
         self._job = self.run = None  # They lead back here.
         is_unrun = not self._has_begun and self._result.error is None
         return AttemptResult(Ending.NEVER_BEGAN) if is_unrun else self._result
@@ -101,11 +95,11 @@ class KeptAttempt:
     # As the `Keeper` of its job.
 
     def may_begin(self) -> bool:
-        self._has_begun = self._is_allowed()
+        self._has_begun = self.is_allowed()
         return self._has_begun
 
     def note_success(self, value: object) -> None:
-        self._result = AttemptResult(Ending.SUCCEEDED, value)
+        self._result = _RETURNED_NONE if value is None else AttemptResult(Ending.SUCCEEDED, value)
 
     def note_failure(self, error: Exception, *, is_exit: bool) -> None:
         if (snooze := snooze_in(error)) is not None:
@@ -116,6 +110,27 @@ class KeptAttempt:
     def note_stop(self) -> None:
         if self._result.ending is Ending.CANCELLED:
             self._result = AttemptResult(Ending.INTERRUPTED)
+
+
+class _Reported(KeptAttempt):
+    """Stands for an attempt that is over, during its `on_error`."""
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__()
+        self._subject = subject
+
+    @property
+    def subject(self) -> Subject:
+        return self._subject
+
+    def describe(self) -> KeptDetails:
+        return KeptDetails()
+
+    def is_allowed(self) -> bool:
+        return False
+
+    def note_vacated(self) -> None:
+        pass
 
 
 class AttemptRunner:
@@ -134,9 +149,8 @@ class AttemptRunner:
     ) -> None:
         self._table = table = JobTable(clock)
         self._requests = requests = Requests(table)
-        self._registration = Registration(table, requests, inf)
         settings = SessionSettings(inf, inf, None, HeapTimeline(), middleware, after_runs)
-        self._lifecycle = Lifecycle(table, requests, self._registration, settings)
+        self._lifecycle = Lifecycle(table, requests, Registration(table, requests, inf), settings)
 
     async def open(self) -> None:
         await self._lifecycle.enter_block()
@@ -152,6 +166,8 @@ class AttemptRunner:
     def start(
         self,
         keeper: KeptAttempt,
+        name: str,
+        number: int,
         callback: Callable[..., Any],
         args: tuple[Any, ...],
         timeout: float | None,
@@ -161,20 +177,14 @@ class AttemptRunner:
         """On the loop. False, with nothing done, if it is stopping."""
         if (session := self._lifecycle.session) is None:
             return False
-        job = keeper._job = self._build(keeper, callback, args, due_at)
+        job = keeper._job = self._build(keeper, name, callback, args, due_at)
         options = job._options
         options.timeout = timeout
-        try:
-            self._registration.add(job, _leave_unfiled)
-        except SchedulerClosedError:
+        if (attempt := session.admission.start_kept(job, session.runner)) is None:
             return False
-        attempts = session.admission.start_all([(job._deadline, 0, job)], session.runner)
-        if not attempts:
-            return False  # Another thread has begun a stop, which will drop the job.
-        [attempt] = attempts
         if wants_run:
             keeper.run = run_of(attempt)
-        attempt.number = keeper.subject.attempt or 1
+        attempt.number = number
         session.runner.start(attempt)
         if timeout is not None or options.place is THREAD:
             self._table.inbox.ring_from_loop()
@@ -187,7 +197,7 @@ class AttemptRunner:
         session = self._lifecycle.session
         if session is None or session.report is not None or session.host.thread != get_ident():
             return False
-        failed = self._build(KeptAttempt(subject, bool, _ignore), on_error, (), due_at)
+        failed = self._build(_Reported(subject), subject.name, on_error, (), due_at)
         failed._state = FAILED
         attempt = new_attempt(failed, failed, failed._deadline, session.runner)
         attempt.number = subject.attempt or 1
@@ -197,20 +207,17 @@ class AttemptRunner:
     def _build(
         self,
         keeper: KeptAttempt,
+        name: str,
         callback: Callable[..., Any],
         args: tuple[Any, ...],
         due_at: datetime,
     ) -> Job[Any]:
         options = OwnedOptions(callback, {})
-        options.owner, options.keeper, options.name = self._requests, keeper, keeper.subject.name
+        options.owner, options.keeper, options.name = self._requests, keeper, name
         options.is_plain, options.line = False, None
         options.on_stop = "drop"  # It goes back to its keeper, so it is no loss.
         deadline = WallDeadline(due_at, self._table.monotonic())
         return new_job(callback, args, None, options, None, deadline)
-
-
-def _leave_unfiled(job: Job[Any]) -> None:
-    """It starts at once, and so waits in no timer."""
 
 
 def _ignore() -> None:

@@ -12,10 +12,11 @@ from .attempt import Attempt, Executor, new_attempt
 from .deadlines import WallDeadline
 from .events import new_attempt_event
 from .groups import Group
-from .job import Occurrence, OwnedOptions, Work, job_of
+from .job import Job, Occurrence, OwnedOptions, Work, job_of
 from .states import (
     CLOSED,
     HELD,
+    OPEN,
     PENDING,
     RUNNING,
 )
@@ -125,6 +126,17 @@ class Admission:
                 events = [new_attempt_event("started", each, None) for each in attempts]
                 table.events.undelivered += events
         return attempts
+
+    def start_kept(self, job: Job[Any], executor: Executor) -> Attempt | None:
+        """Accept and admit in one step a job that has a keeper. None once a stop has begun."""
+        table = self._table
+        with table.lock:
+            if table.phase is not OPEN:
+                return None
+            attempt = new_attempt(job, job, table.monotonic(), executor)
+            table.enter(job)
+            job._attempt = attempt
+            return attempt if table.move(job, PENDING, RUNNING, None) else None
 
     def pin(self, work: Work, awaited: float, monotonic: float) -> bool:
         """Give a wall deadline its monotonic time. False if `work` no longer has that deadline."""

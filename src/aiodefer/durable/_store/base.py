@@ -16,7 +16,7 @@ from .statements import Execute, Statements
 # How long to wait for a connection or for another process's lock.
 PATIENCE = 5.0
 
-VERSION = "SELECT coalesce(max(version), 0) FROM aiodefer_schema"
+VERSION = "SELECT coalesce((SELECT version FROM aiodefer_schema ORDER BY 1 DESC LIMIT 1), 0)"
 STORE_ID = "SELECT id FROM aiodefer_store"
 
 

@@ -33,15 +33,15 @@ _BEGIN = f"""BEGIN ISOLATION LEVEL READ COMMITTED;
     SET LOCAL idle_in_transaction_session_timeout = '{2 * PATIENCE:g}s';
     SET LOCAL jit = off"""
 # Every other value already waits for the disk, and some for more than `on` does.
-_FLUSH = """SELECT set_config('synchronous_commit', 'on', true)
-    WHERE current_setting('synchronous_commit') = 'off'"""
+_FLUSH = """CASE current_setting('synchronous_commit')
+    WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"""
 # A queue goes from empty to huge faster than its statistics do, so leave the planner no choice.
 _BY_INDEX = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off"
 # A store that was restored from a dump has its old id, but not these.
 _OIDS = """'aiodefer_jobs'::regclass::oid,
     (SELECT oid FROM pg_catalog.pg_database WHERE datname = current_database())"""
 
-_HAS_REQUESTS = """(SELECT min(id) FROM aiodefer_outbox) IS NOT NULL
+_HAS_REQUESTS = """(SELECT id FROM aiodefer_outbox ORDER BY id LIMIT 1) IS NOT NULL
     AND has_table_privilege('aiodefer_outbox', 'DELETE')
     AND NOT current_setting('transaction_read_only')::boolean"""
 _TABLES_WAIT = 6 * PATIENCE
@@ -168,9 +168,10 @@ class PostgresStore(Store):
 
     def _send_begin(self, *, write: bool) -> Any:
         """In one round trip."""
-        begin = f"{self._begin_any}; {_BY_INDEX}; {_FLUSH}" if write else self._begin_any
+        begin = f"{self._begin_any}; {_BY_INDEX}" if write else self._begin_any
         added = "NULL, false" if self.is_old else f"({STORE_ID}), {_HAS_REQUESTS}"
-        return self._execute(f"{begin}; SELECT ({VERSION}), {added}, {_OIDS}")[0]
+        flush = _FLUSH if write else "NULL"
+        return self._execute(f"{begin}; {VERSION}, {added}, {_OIDS}, {flush}")[0][:-1]
 
     def _connect(self) -> Migrator:
         self.close()
@@ -179,7 +180,7 @@ class PostgresStore(Store):
         return Migrator(
             self._execute,
             lambda present: self._is_current(self._execute, present),
-            begin=f"{self._begin_any}; {_FLUSH}",
+            begin=f"{self._begin_any}; SELECT {_FLUSH}",
             schema=self._schema,
             label=self.label,
             backend_pid=self._connection.info.backend_pid,

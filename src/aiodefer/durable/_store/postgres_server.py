@@ -11,7 +11,6 @@ from psycopg.adapt import Loader
 
 from .base import PATIENCE
 from .postgres_url import is_secret
-from .statements import to_text
 
 Connection: TypeAlias = psycopg.Connection[tuple[Any, ...]]
 
@@ -41,7 +40,7 @@ _GRANT_REMEDY = (
 
 class LenientText(Loader):
     def load(self, data: Buffer) -> str:
-        return to_text(bytes(data))
+        return str(data, "utf-8", "surrogateescape")  # As `to_text`, less two calls a value.
 
 
 class Server:

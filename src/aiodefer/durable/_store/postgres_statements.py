@@ -103,10 +103,9 @@ _FIRST_PARKED = f"""SELECT parked.* FROM json_array_elements_text(%s::json) AS w
     ) AS parked ORDER BY 1 DESC, 2, 3 LIMIT %s::bigint"""
 # With no join, the primary key gives the rows in order of id, which is the order of all locks.
 _END_PLAIN = f"""WITH ended AS (
-        DELETE FROM aiodefer_jobs WHERE id = ANY(%s::bigint[]) AND {IS_LEASED}
-        AND token = (%s::bigint[])[array_position(%s::bigint[], id)]
+        DELETE FROM aiodefer_jobs WHERE id = ANY(%s::bigint[]) AND {IS_LEASED} AND token = {{token}}
         RETURNING id, token, name, attempts, slot_at, due_at, started_at, worker, state, is_awaited,
-            (%s::bigint[])[array_position(%s::bigint[], id)] AS ended_at, %s AS is_listed
+            {{ended_at}} AS ended_at, %s AS is_listed
     ), recorded AS (
         INSERT INTO aiodefer_runs ({RUN_COLUMNS}) SELECT {PLAIN_RUN} FROM ended
         WHERE is_listed OR (is_awaited AND state = 'running')
@@ -115,6 +114,13 @@ _END_PLAIN = f"""WITH ended AS (
 
 def _to_array(numbers: Collection[int]) -> str:
     return f"{{{to_json(numbers)[1:-1]}}}"
+
+
+def _by_id(ids: str, numbers: list[int]) -> str:
+    """SQL for a row's own one of `numbers`, which are in the order of the array `ids`."""
+    if len(set(numbers)) == 1:
+        return f"({numbers[0]:d})::bigint"
+    return f"('{_to_array(numbers)}'::bigint[])[array_position('{ids}'::bigint[], id)]"
 
 
 class PostgresStatements(Statements):
@@ -173,9 +179,9 @@ class PostgresStatements(Statements):
 
     def end_plain(self, results: Sequence[ClaimResult], now: Micros, *, listed: bool) -> set[int]:
         ids = _to_array([result.claim.id for result in results])
-        tokens = _to_array([result.claim.token for result in results])
-        ends = _to_array([now if each.ended_at is None else each.ended_at for each in results])
-        [(held,)] = self._execute(_END_PLAIN, ids, tokens, ids, ends, ids, listed)
+        token = _by_id(ids, [result.claim.token for result in results])
+        ended_at = _by_id(ids, [now if r.ended_at is None else r.ended_at for r in results])
+        [(held,)] = self._execute(_END_PLAIN.format(token=token, ended_at=ended_at), ids, listed)
         return set(held)
 
     def _lock_waiting(

@@ -14,9 +14,10 @@ from math import inf
 
 from aiodefer._checks import MAX_SECONDS
 from aiodefer._clock import Clock, VirtualClock, to_clock
-from aiodefer._log import logger
+from aiodefer._log import Subject, logger
 from aiodefer._loop.attempts import AttemptRunner, KeptAttempt
 from aiodefer._loop.middleware import Middleware
+from aiodefer._options import KeptDetails
 from aiodefer._policy.timescales import Micros, to_datetime
 from aiodefer.durable._rules.claims import ClaimResult, Outcome
 from aiodefer.durable._rules.row import Row
@@ -318,30 +319,19 @@ class Worker:
         if isinstance(admitted, ClaimResult):
             return admitted
         task, args = admitted
-        call = KeptAttempt(
-            *(claim.subject, partial(self._holds, lease), partial(self._on_end, lease)),
-            partial(details_of, claim, self._tasks.triggers),
-        )
+        call = _LeasedAttempt(self, lease)
         due_at, is_heard = to_datetime(claim.due_at), bool(self._reporter.events.listeners)
         if is_heard:
             lease.began_at = self._monotonic()
-        if not self.runner.start(call, task.function, args, task.timeout, due_at, is_heard):
+        if not self.runner.start(
+            call, task.name, claim.attempts, task.function, args, task.timeout, due_at, is_heard
+        ):
             self.stop_claiming()
             return ClaimResult(claim, Outcome.RELEASED)
         self._calls[lease] = call
         if call.run is not None:
             self._announcer.note_start(claim, call.run)
         return None
-
-    def _holds(self, lease: Lease) -> bool:
-        """Whether its task may still begin. An earlier one may have blocked the loop since."""
-        return self._table.is_safe(lease, self._monotonic())
-
-    def _on_end(self, lease: Lease) -> None:
-        if lease.began_at is not None:
-            lease.duration = self._monotonic() - lease.began_at
-        self._ended.append(lease)
-        self.wake()
 
     def _end_run(self, lease: Lease, ended_at: Micros | None) -> None:
         if (call := self._calls.pop(lease, None)) is None:
@@ -363,3 +353,32 @@ class Worker:
     def _interrupt(self, lease: Lease, reason: str) -> None:
         if (call := self._calls.get(lease)) is not None and call.interrupt():
             log(WARNING, lease.claim, f"was interrupted, because {reason}")
+
+
+class _LeasedAttempt(KeptAttempt):
+    """The part of a worker that a run calls, from its task or thread."""
+
+    __slots__ = ("_lease", "_worker")
+
+    def __init__(self, worker: Worker, lease: Lease) -> None:
+        super().__init__()
+        self._worker = worker
+        self._lease = lease
+
+    @property
+    def subject(self) -> Subject:
+        return self._lease.claim.subject
+
+    def describe(self) -> KeptDetails:
+        return details_of(self._lease.claim, self._worker._tasks.triggers)
+
+    def is_allowed(self) -> bool:
+        # An earlier run may have blocked the loop since its start.
+        return self._worker._table.is_safe(self._lease, self._worker._monotonic())
+
+    def note_vacated(self) -> None:
+        worker, lease = self._worker, self._lease
+        if lease.began_at is not None:
+            lease.duration = worker._monotonic() - lease.began_at
+        worker._ended.append(lease)
+        worker.wake()
