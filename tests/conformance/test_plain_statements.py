@@ -73,13 +73,15 @@ def play(db, clock, keeps_history, with_suspect):
     rows = [row._replace(key=row.key and f"k{row.id}") for row in rows]
     store, seen = to_store_factory(db.url)(), []
     mishaps = itertools.cycle([*MISHAPS, *["id = id"] * 4])
+    spreads = itertools.cycle([0, 1])  # Runs that end together take a shorter statement.
     try:
         with store.transaction() as transaction:
             transaction.write(rows, ())
         while claims := take_turn(store, clock, new_turn(keeps_history, room=9)).claims:
             seen += [claim._replace(is_awaited=False) for claim in claims]
             seen += db.execute("SELECT * FROM aiodefer_jobs ORDER BY id")
-            results = [ClaimResult(claim, Outcome.SUCCEEDED, NOW + claim.id) for claim in claims]
+            spread = next(spreads)
+            results = [ClaimResult(c, Outcome.SUCCEEDED, NOW + 1 + c.id * spread) for c in claims]
             for claim in claims:
                 db.execute(f"UPDATE aiodefer_jobs SET {next(mishaps)} WHERE id = {claim.id}")
             for group in (
