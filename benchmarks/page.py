@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from .harness.cases import Case, Figure, Readings, Row
 from .harness.tables import to_cell, to_markdown
-from .suites import core, durable, limits, scale, triggers
+from .suites import core, durable, limits, scale, stored_limits, triggers
 from .suites.rows import CPU, CPU_PER_CALL, LATENESS, LOOPS, MEDIAN_LATENESS, MEMORY
 
 
@@ -78,6 +78,11 @@ def _on_postgres(variant: str) -> tuple[str, ...]:
     return (_on_stores(variant)[0], "", "", "")
 
 
+def _against(variant: str, baseline: str = "") -> tuple[str, ...]:
+    pairs = zip(_on_stores(variant, 10_000), _on_stores(baseline, 10_000), strict=True)
+    return tuple(subject and f"{subject} : {other}" for subject, other in pairs)
+
+
 _COSTS = (
     Line("Batches of 100", core.batches, CPU, (*_on_loops(), _TRIO)),
     Line("Batches, callback suspends", core.suspending, CPU, _NOT_ON_TRIO),
@@ -147,6 +152,24 @@ _STORED = (
         durable.drain_at_scale,
         durable.DRAIN_RATE,
         _on_stores("backlog=1000000"),
+    ),
+    Line(
+        "Drain, under a limit",
+        stored_limits.limited_drain,
+        durable.DRAIN_RATE,
+        _against(stored_limits.LIMITED),
+    ),
+    Line(
+        "Drain, past 100,000 of a full group",
+        stored_limits.drain_past_waiting,
+        durable.DRAIN_RATE,
+        _against(f"backlog=100000/{stored_limits.FULL_GROUP}", stored_limits.LIMITED),
+    ),
+    Line(
+        "Drain, past 100,000 of a paused task",
+        stored_limits.drain_past_waiting,
+        durable.DRAIN_RATE,
+        _against(f"backlog=100000/{stored_limits.PAUSED}"),
     ),
     Line("Enqueue", durable.enqueue, durable.ENQUEUE_RATE, _QUEUES),
     Line("Enqueue 100,000 at once", durable.enqueue_many, durable.ENQUEUE_RATE, (*_QUEUES[:3], "")),
