@@ -29,6 +29,28 @@ if sys.version_info >= (3, 12):
     BACKENDS["eager"] = ("asyncio", {"loop_factory": eager_loop})
 
 
+# The heap meets every loop. A wheel is pure, and a store works in a thread, so neither can tell
+# one loop from another: a test needs each of them and each loop, but not each pair.
+LOOPS_FOR = {
+    "wheel": {"uvloop"},
+    "hierarchical": {"trio"},
+    "postgres": {"asyncio"},
+    "sqlite": BACKENDS.keys() - {"asyncio"},
+}
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not is_a_repeat(item)]
+
+
+def is_a_repeat(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    if any(mark.args[0] == "anyio_backend" for mark in item.iter_markers("parametrize")):
+        return False  # It has chosen its loops.
+    kind, loop = params.get("build", params.get("db")), params.get("anyio_backend")
+    return loop is not None and kind in list(LOOPS_FOR) and loop not in LOOPS_FOR[kind]
+
+
 @pytest.fixture(params=BACKENDS)
 def anyio_backend(request):
     return BACKENDS[request.param]

@@ -1,7 +1,5 @@
 """What memory and the stores share. docs/differences.md lists what they do not."""
 
-from pathlib import Path
-
 import pytest
 
 from aiodefer.testing import ManualClock
@@ -10,20 +8,6 @@ from ..durable.conftest import postgres, sqlite  # noqa: F401
 from ..durable.support import START
 from ..scheduler.support import TIMERS, Log
 from .backends import Memory, Stored
-
-
-def pytest_collection_modifyitems(items):
-    items[:] = [item for item in items if not is_a_repeat(item)]
-
-
-def is_a_repeat(item):
-    """A store works in a thread and never meets the loop, so a test needs each, not each pair."""
-    if item.path.parent != Path(__file__).parent or not hasattr(item, "callspec"):
-        return False
-    params = item.callspec.params
-    if params.get("build") not in ("sqlite", "postgres"):
-        return False
-    return (params["build"] == "postgres") != (params["anyio_backend"] == "asyncio")
 
 
 @pytest.fixture

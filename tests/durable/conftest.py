@@ -1,6 +1,5 @@
 import os
 import uuid
-from pathlib import Path
 
 import psycopg
 import pytest
@@ -12,20 +11,6 @@ from aiodefer.testing import ManualClock
 from .bouncer import Bouncer, find_pgbouncer
 from .databases import Postgres, Sqlite
 from .support import START, Workers
-
-
-def pytest_collection_modifyitems(items):
-    items[:] = [item for item in items if not is_a_repeat(item)]
-
-
-def is_a_repeat(item):
-    """A store works in a thread and never meets the loop, so a test needs each, not each pair."""
-    params = item.callspec.params if hasattr(item, "callspec") else {}
-    if item.path.parent != Path(__file__).parent or not {"db", "anyio_backend"} <= params.keys():
-        return False
-    if any(mark.args[0] == "anyio_backend" for mark in item.iter_markers("parametrize")):
-        return False
-    return (params["db"] == "postgres") != (params["anyio_backend"] == "asyncio")
 
 
 def skip_for_want_of(reason):
