@@ -165,6 +165,21 @@ async def test_a_calendar_ends_its_series_with_none(build, clock, runs, errors):
     runs.expect([10, 20])
 
 
+async def test_a_calendar_that_ran_out_goes_on_once_it_has_more_dates(build, clock, runs):
+    work, dates = runs.callback("dates"), []
+
+    def next_date(moment):
+        return next((date for date in dates if date > moment), None)
+
+    for known in [10], [20, 50], [], [40]:
+        dates[:] = map(at, known)
+        jobs = build()
+        jobs.declare(Calendar(next_date), work)
+        async with jobs:
+            await clock.advance(12)
+    runs.expect([10, 20, 40])
+
+
 class Stuck(Cron):
     def next_after(self, moment):
         return moment if moment >= at(20) else next_ten(moment)

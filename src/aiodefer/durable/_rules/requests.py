@@ -19,7 +19,7 @@ from aiodefer._policy.timescales import Micros, span, to_micros
 
 from .row import DAMAGED, Row
 from .rowset import RowSet
-from .series import advance, begin_series, rebase, recheck, trigger_of
+from .series import advance, begin_series, rebase, recheck, reopen, trigger_of
 
 T = TypeVar("T")
 
@@ -186,7 +186,9 @@ class Declare(Enqueue):
         for row in rows.with_key(self.key):
             if row.name == self.name and self._can_continue(row):
                 assert isinstance(self.when, Recurring)
-                return rows.put(recheck(self._with_options(row), self.when, rows.now))
+                # Nothing can follow a series, so it reopens only if no other job has its key.
+                revise = recheck if rows.live(self.key) else reopen
+                return rows.put(revise(self._with_options(row), self.when, rows.now))
         for row in rows.live(self.key):
             if row.series is not None:
                 rows.warn(

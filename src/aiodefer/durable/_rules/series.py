@@ -82,7 +82,17 @@ def recheck(row: Row, trigger: Recurring, now: Micros) -> Row:
     slots.revise()
     if slots.slot == row.slot:
         return row
+    row = row._replace(slot_at=now, due_at=now)  # Where `reopen` goes on, if no slot is left.
     return _wait_for(row, trigger, slots.slot, trigger._draw_jitter())
+
+
+def reopen(row: Row, trigger: Recurring, now: Micros) -> Row:
+    """`row`, which has run out, waiting again if the code that is declared now has more slots."""
+    if trigger._code is None or not trigger._follows_wall_clock:
+        return row
+    slots = Slots(trigger, WallScale(lambda: now), max(now, row.slot))
+    slots.step()
+    return wait_at(row, trigger, slots, trigger._draw_jitter())
 
 
 def catch_up(row: Row, trigger: Recurring, now: Micros) -> Row:
