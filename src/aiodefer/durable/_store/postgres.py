@@ -65,6 +65,7 @@ class PostgresStore(Store):
         if schema is not None:
             self._begin_any += f'; SET LOCAL search_path = "{schema}"'
         self._connection: Connection | None = None
+        self._cursor: psycopg.Cursor[Any] | None = None  # Its only one: each takes time to make.
         self._pid = os.getpid()
         # The id and oids at the last write. A promoted standby has the same.
         self._identity: tuple[object, ...] | None = None
@@ -97,7 +98,7 @@ class PostgresStore(Store):
         return Listener(self._server, on_news).close
 
     def close(self) -> None:
-        connection, self._connection = self._connection, None
+        connection, self._connection, self._cursor = self._connection, None, None
         if connection is not None:
             if self._pid == os.getpid():
                 connection.close()
@@ -176,6 +177,7 @@ class PostgresStore(Store):
     def _connect(self) -> Migrator:
         self.close()
         self._connection, self._pid = self._server.connect(), os.getpid()
+        self._cursor = self._connection.cursor()
         self._check_encoding(self._connection.info.parameter_status("server_encoding"))
         return Migrator(
             self._execute,
@@ -212,8 +214,8 @@ class PostgresStore(Store):
 
     def _execute(self, sql: str, /, *parameters: object) -> list[Any]:
         """Without parameters, `sql` may be several statements. The rows are the last one's."""
-        assert self._connection is not None
-        cursor = self._connection.execute(sql, parameters or None)
+        assert self._cursor is not None
+        cursor = self._cursor.execute(sql, parameters or None)
         while cursor.nextset():
             pass
         return cursor.fetchall() if cursor.rownumber is not None else []

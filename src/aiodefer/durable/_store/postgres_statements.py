@@ -116,11 +116,11 @@ def _to_array(numbers: Collection[int]) -> str:
     return f"{{{to_json(numbers)[1:-1]}}}"
 
 
-def _by_id(ids: str, numbers: list[int]) -> str:
-    """SQL for a row's own one of `numbers`, which are in the order of the array `ids`."""
+def _by_id(ids: str, numbers: list[int]) -> tuple[str, tuple[object, ...]]:
+    """SQL and parameters for a row's own one of `numbers`, which follow the array `ids`."""
     if len(set(numbers)) == 1:
-        return f"({numbers[0]:d})::bigint"
-    return f"('{_to_array(numbers)}'::bigint[])[array_position('{ids}'::bigint[], id)]"
+        return "%s::bigint", (numbers[0],)
+    return "(%s::bigint[])[array_position(%s::bigint[], id)]", (_to_array(numbers), ids)
 
 
 class PostgresStatements(Statements):
@@ -179,9 +179,10 @@ class PostgresStatements(Statements):
 
     def end_plain(self, results: Sequence[ClaimResult], now: Micros, *, listed: bool) -> set[int]:
         ids = _to_array([result.claim.id for result in results])
-        token = _by_id(ids, [result.claim.token for result in results])
-        ended_at = _by_id(ids, [now if r.ended_at is None else r.ended_at for r in results])
-        [(held,)] = self._execute(_END_PLAIN.format(token=token, ended_at=ended_at), ids, listed)
+        token, tokens = _by_id(ids, [result.claim.token for result in results])
+        ended_at, ends = _by_id(ids, [now if r.ended_at is None else r.ended_at for r in results])
+        sql = _END_PLAIN.format(token=token, ended_at=ended_at)
+        [(held,)] = self._execute(sql, ids, *tokens, *ends, listed)
         return set(held)
 
     def _lock_waiting(
