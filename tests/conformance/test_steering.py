@@ -2,7 +2,7 @@
 
 import pytest
 
-from aiodefer import Cron, Every, KeyConflictError, Limit, Retry, current_run
+from aiodefer import Cron, Every, KeyConflictError, Limit, Retry, Snooze, current_run
 
 from ..durable.support import at
 
@@ -203,3 +203,53 @@ async def test_jobs_are_found_by_name_and_tag(jobs, clock, log):
     assert await jobs.live(name="mail", tag="ann") == [made[0]]
     await clock.advance(2)
     assert (await jobs.live(tag="ann"), await jobs.live(tag="nobody")) == ([made[0]], [])
+
+
+@pytest.mark.parametrize("missed", ["coalesce", "all"])
+@pytest.mark.parametrize("trouble", [OSError(), Snooze(5)], ids=["retry", "snooze"])
+async def test_a_series_paused_between_attempts_skips_its_slots(jobs, clock, log, missed, trouble):
+    async def work():
+        await log.note()
+        if len(log.times) == 1:
+            raise trouble
+
+    await jobs.schedule(Every(10, missed=missed), work, key="s", retry=Retry(2, backoff=[5]))
+    await clock.advance(11)
+    await jobs.steer("pause", "s")
+    await clock.advance(44)
+    await jobs.steer("resume", "s")
+    await clock.advance(10)
+    assert log.times == [10, 55, 60]
+
+
+async def test_an_added_run_has_one_slot_queued_behind_it_at_most(jobs, clock, log):
+    async def work():
+        await log.note()
+        if len(log.times) == 1:
+            await clock.sleep(34)
+
+    await jobs.schedule(Every(10, missed="all", overlap="queue"), work, key="s")
+    await clock.advance(1)
+    await jobs.steer("run_now", "s")
+    await clock.advance(40)
+    assert log.times == [1, 35, 40]
+
+
+@pytest.mark.parametrize("when", [100, Every(100)], ids=["one-shot", "series"])
+@pytest.mark.parametrize("was_paused", [False, True])
+async def test_a_pause_holds_what_run_now_has_not_yet_started(jobs, clock, log, when, was_paused):
+    limit = Limit("one", concurrency=1)
+
+    async def occupy():
+        await clock.sleep(5)
+
+    await jobs.schedule(0, occupy, limit=limit)
+    await jobs.schedule(when, log.note, key="k", limit=limit)
+    await clock.advance(1)
+    for verb in ["pause"] * was_paused + ["run_now", "pause"]:
+        assert await jobs.steer(verb, "k")
+        await clock.advance(0)
+    await clock.advance(19)
+    await jobs.steer("resume", "k")
+    await clock.advance(1)
+    assert log.times == [20]

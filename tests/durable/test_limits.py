@@ -2,13 +2,16 @@
 
 import time
 
+import anyio
 import pytest
 
 from aiodefer import Every, Limit, Snooze, current_run
 from aiodefer.durable import DurableScheduler, JobFailedError
 from aiodefer.durable._rules.rowset import RowSet
+from aiodefer.durable._store.postgres_statements import PostgresStatements
+from aiodefer.durable._store.sqlite_statements import SqliteStatements
 
-from .support import ONE_LOOP, at, elapsed, eventually, recorder
+from .support import ONE_LOOP, PATIENCE, at, elapsed, eventually, recorder
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
 
@@ -56,6 +59,21 @@ async def test_rows_from_before_the_limit_are_one_group(deploy, clock):
         await clock.advance(2)
 
     assert runs == [(0, "a"), (1, "b")]
+
+
+async def test_a_limit_can_lose_its_by_and_get_it_back(deploy, clock):
+    plain, grouped = deploy(), deploy()
+    ungrouped, _ = recorder(plain, clock, limit=Limit("host", rate=1, per=10))
+    note, runs = recorder(grouped, clock, limit=Limit("host", rate=1, per=10, by=str))
+    await grouped.schedule_many(0, note, zip("ab"))
+    async with plain:
+        await clock.advance(1)
+    await plain.schedule_many(0, ungrouped, zip("cd"))
+    async with grouped:
+        with anyio.fail_after(PATIENCE):
+            await clock.advance(20)
+
+    assert runs == [(1, "b"), (10, "c"), (20, "d")]
 
 
 async def test_workers_of_different_queues_share_a_group_in_order(deploy, clock):
@@ -228,3 +246,112 @@ async def test_a_run_that_cancel_let_go_on_is_kept_as_failed_if_cut_short(deploy
 
     assert runs == []
     assert "is kept as failed" in caplog.text
+
+
+async def test_a_pause_lasts_through_a_declaration_with_another_trigger(deploy, clock):
+    runs = []
+
+    async def tick():
+        runs.append(elapsed(clock))
+
+    old, changed, renamed = deploy(), deploy(), deploy()
+    old.scheduled(Every(10), name="tick")(tick)
+    changed.scheduled(Every(20), name="tick")(tick)
+    renamed.scheduled(Every(30), name="tock")(renamed.scheduled(Every(30), name="tick")(tick))
+    async with old:
+        await old.pause("tick")
+    for jobs in (changed, renamed):
+        async with jobs:
+            await clock.advance(100)
+    async with renamed:
+        assert await renamed.resume("tock")
+        await clock.advance(30)
+
+    assert runs == [220]
+
+
+async def test_a_pause_ends_with_a_job_that_fails(jobs, clock):
+    runs = []
+
+    @jobs.task("work")
+    async def work():
+        runs.append(elapsed(clock))
+        await clock.sleep(2)
+        raise OSError
+
+    async with jobs:
+        await jobs.schedule(0, work, key="k")
+        await clock.advance(1)
+        await jobs.pause("k")
+        await clock.advance(4)
+        assert [job.paused for job in await jobs.jobs("failed")] == [False]
+        assert await jobs.retry_all() == 1
+        await clock.advance(5)
+
+    assert runs == [0, 5]
+
+
+async def test_get_and_run_now_read_only_the_ends_of_a_queue(jobs, clock, monkeypatch):
+    note, _ = recorder(jobs, clock)
+    await jobs.schedule_many(9, note, zip(range(20)), key=lambda _: "k", on_conflict="queue")
+    sizes = []
+    for dialect in (PostgresStatements, SqliteStatements):
+
+        def select(*args, original=dialect._select, **options):
+            sizes.append(len(rows := original(*args, **options)))
+            return rows
+
+        monkeypatch.setattr(dialect, "_select", select)
+
+    assert (await jobs.get("k")).args == (19,)
+    assert await jobs.run_now("k")
+    assert max(sizes) == 5
+    assert [job.args for job in await jobs.jobs() if job.due_at == at(0)] == [(0,)]
+
+
+def damages_to_limits(db):
+    numbers, texts = ["-9e18", "9223372036854775807"], ["''", "'{'"]
+    if db.kind == "sqlite":
+        anywhere = ["CAST(x'5bff5d' AS TEXT)", "x'00ff'"]
+        numbers, texts = [*numbers, "1.5", "9e999", "-9e999", *anywhere], texts + anywhere
+    starts = ["7", "[[NaN, 1]]", "[[1, 1e999]]", "[[1e999, 1]]", f"[[{10**400}, 1]]", "[" * 5000]
+    starts.append(f"[[{2 * 10**17}, 1]]")  # By a clock that was far ahead.
+    values = {
+        "budgets": dict.fromkeys(["per", "held_until", "idle_at"], numbers)
+        | {"digest": texts, "starts": texts + [f"'{each}'" for each in starts]},
+        "waitlists": dict.fromkeys(["visible_at", "due_at", "job_id"], numbers)
+        | dict.fromkeys(["digest", "budget", "task", "limit_group"], texts)
+        | {"priority": numbers if db.kind == "sqlite" else ["-32768"]},
+    }
+    return [
+        f"UPDATE aiodefer_{table} SET {column} = {value}"
+        for table, columns in values.items()
+        for column, each in columns.items()
+        for value in each
+    ] + ["DELETE FROM aiodefer_waitlists"]
+
+
+async def test_damage_to_the_state_of_limits_stops_no_worker_and_strands_no_job(jobs, clock, db):
+    note, runs = recorder(jobs, clock, limit=Limit("host", rate=1, per=1, by=lambda _: "host"))
+    free, free_runs = recorder(jobs, clock, "free")
+    for damage in damages_to_limits(db):
+        async with jobs:
+            await jobs.schedule_many(0, note, zip("ab"), key=str)
+            await clock.advance(0)
+            assert count_parked(db) == 1
+            db.execute(damage)
+            await jobs.schedule(0, note, "c")
+            await jobs.schedule(1, free)
+            with anyio.fail_after(PATIENCE):
+                await clock.advance(4)
+            assert free_runs, damage
+        if len(runs) < 3:  # Without its waitlist, a parked job waits for a worker's start.
+            assert "aiodefer_waitlists" in damage
+            async with jobs:
+                await clock.advance(4)
+        assert sorted(label for _, label in runs) == list("abc"), damage
+        db.execute("DELETE FROM aiodefer_budgets")
+        runs.clear()
+        free_runs.clear()
+
+    assert db.execute("SELECT 1 FROM aiodefer_waitlists") == []

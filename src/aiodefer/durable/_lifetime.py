@@ -18,8 +18,8 @@ from ._rules.row import Row
 from ._store.base import Store, StoreError
 from ._store.thread import StoreThread
 from ._store.transactions import rebase_series
-from ._store.turns import prepare_waitlists
 from ._store.url import StoreFactory
+from ._store.waitlists import prepare_waitlists
 from ._tasks import TaskRegistry
 from ._worker.driver import WorkerDriver
 from ._worker.peers import tell_peers

@@ -11,14 +11,17 @@ hint, and may come too soon: so a parked row can be changed or deleted without a
 
 import hashlib
 import json
+from collections.abc import Sequence
 from copy import deepcopy
 from functools import lru_cache
 from math import inf
 from typing import Any, NamedTuple, TypeAlias
 
-from aiodefer._checks import show
+from aiodefer._checks import MAX_SECONDS, show
 from aiodefer._policy.limit import Budget, Limit
-from aiodefer._policy.timescales import Micros, span
+from aiodefer._policy.timescales import END_OF_TIME, Micros, span
+
+from .row import START_OF_TIME, to_storable
 
 _SECOND = span(1)
 _MAX_GROUP_LENGTH = 1000
@@ -26,6 +29,11 @@ _MAX_GROUP_LENGTH = 1000
 _LONGEST_WAIT = span(600)
 # For how long a place is left to a job that goes first, but that only other workers can run.
 _COURTESY = span(2)
+
+# What a budget's row can hold.
+_TIMES = range(START_OF_TIME, END_OF_TIME + span(MAX_SECONDS))
+_WINDOWS = range(span(MAX_SECONDS) + 1)
+_COUNTS = range(1, 2**53)
 
 # The lower goes first: the priority, negated, then a time and an id.
 Rank: TypeAlias = tuple[int, Micros, int]
@@ -95,6 +103,14 @@ class Waitlist(NamedTuple):
         """That of its first row."""
         return -self.priority, self.due_at, self.job_id
 
+    @classmethod
+    def from_columns(cls, values: Sequence[Any]) -> "Waitlist":
+        """For a row whose digests are sound. The rest are hints, which the next look rewrites."""
+        digest, budget, task, group, *numbers = values
+        if any(type(each) is not int for each in numbers):
+            numbers = [END_OF_TIME]
+        return cls(digest, budget, task, group and to_storable(str(group)), *numbers)
+
 
 class SharedBudget:
     """A group's `Budget`, as one transaction has locked it.
@@ -102,6 +118,9 @@ class SharedBudget:
     Args:
         running: How many of its leases have not lapsed.
         first_lapse: When the first of those will, unless it is renewed.
+
+    Attributes:
+        is_damaged: Whether its row was unreadable. That costs it its past, and stops no worker.
     """
 
     def __init__(
@@ -114,11 +133,9 @@ class SharedBudget:
         self._now = now
         self._first_lapse = now + _LONGEST_WAIT if first_lapse is None else first_lapse
         try:
-            starts = [[time / _SECOND, int(count)] for time, count in json.loads(row.starts)]
-            held_until = -inf if row.held_until is None else row.held_until / _SECOND
-            self._budget = Budget(running, starts, row.per / _SECOND, held_until)
-        except (TypeError, ValueError):  # Damage costs it its past, and stops no worker.
-            self._budget = Budget(running)
+            self._budget, self.is_damaged = _to_budget(row, running, now), False
+        except (TypeError, ValueError, RecursionError):
+            self._budget, self.is_damaged = Budget(running), True
 
     def opens_at(self, limit: Limit, rank: Rank) -> Micros:
         """When a job is worth judging again. If that is now, it may start."""
@@ -167,6 +184,26 @@ class SharedBudget:
         if time == inf:
             return self._first_lapse
         return self._now if time == -inf else _to_micros(time)
+
+
+def _to_budget(row: BudgetRow, running: int, now: Micros) -> Budget:
+    # A start that seems to lie ahead was counted by a wrong clock, and must not close the group.
+    starts = [
+        [min(_to_seconds(time, _TIMES), now / _SECOND), _checked(count, _COUNTS)]
+        for time, count in json.loads(row.starts)
+    ]
+    held_until = -inf if row.held_until is None else _to_seconds(row.held_until, _TIMES)
+    return Budget(running, starts, _to_seconds(row.per, _WINDOWS), held_until)
+
+
+def _checked(value: object, allowed: range) -> int:
+    if type(value) is not int or value not in allowed:
+        raise ValueError(value)
+    return value
+
+
+def _to_seconds(micros: object, allowed: range) -> float:
+    return _checked(micros, allowed) / _SECOND
 
 
 def _to_micros(seconds: float) -> Micros:

@@ -163,7 +163,7 @@ class Declare(Enqueue):
     """A series from `@scheduled`. It replaces whatever has its key, except its unchanged self.
 
     It also ends the series that was declared under any of its `former_names`, and if that has the
-    same trigger, goes on from where that one was.
+    same trigger, goes on from where that one was. A pause outlasts either change.
     """
 
     former_names: tuple[str, ...] = ()
@@ -189,16 +189,19 @@ class Declare(Enqueue):
                 # Nothing can follow a series, so it reopens only if no other job has its key.
                 revise = recheck if rows.live(self.key) else reopen
                 return rows.put(revise(self._with_options(row), self.when, rows.now))
+        is_paused = any(row.is_paused and row.is_live for row in former)
         for row in rows.live(self.key):
             if row.series is not None:
+                is_paused |= row.is_paused
                 rows.warn(
                     row,
                     f"had the trigger {_show_trigger(row)}, and a declaration has replaced it with "
                     f"{self.when!r}; if these are two series, give each a name of its own",
                 )
         new = super().apply(rows)
-        old = next(filter(self._can_continue, former), None)
-        return new if old is None else rows.put(self._continue(old, new, rows.now))
+        if (old := next(filter(self._can_continue, former), None)) is not None:
+            new = self._continue(old, new, rows.now)
+        return rows.put_or_forget(new._replace(is_paused=is_paused))
 
     def _continue(self, old: Row, new: Row, now: Micros) -> Row:
         if old.is_leased and old.is_extra_run:
@@ -276,7 +279,7 @@ class Revive(Change[bool]):
         due_at = rows.now if row.series is None else row.slot_at or rows.now
         # Whatever damage is left will be found again.
         row = row._replace(last_error=row.last_error and row.last_error.removeprefix(DAMAGED))
-        row = row._replace(run_now_at=None)
+        row = row._replace(is_paused=False, run_now_at=None)  # Those ended with the job.
         rows.put(row._replace(state="pending", due_at=due_at, attempts=0, lapses=0, may_retry=True))
         return True
 
@@ -291,6 +294,21 @@ class Delete(Change[bool]):
             return False
         rows.remove(row)
         return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unpark(Change[None]):
+    """Has the next claim judge a parked row afresh."""
+
+    id: int
+
+    @property
+    def whole_keys(self) -> tuple[str, ...]:
+        return ()
+
+    def apply(self, rows: RowSet) -> None:
+        if (row := rows.get(self.id)) is not None and row.state == "pending":
+            rows.put(row._replace(budget=None))
 
 
 @dataclass(frozen=True, kw_only=True)

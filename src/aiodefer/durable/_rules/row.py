@@ -227,7 +227,7 @@ class StoredJob:
         due_at = to_datetime(row.due_at)
         return cls(
             *(row.id, row.name, row.key, args, state, due_at, row.attempts, row.last_error),
-            *(row.tag, row.priority, row.is_paused),
+            *(row.tag, row.priority, row.is_paused and row.is_live),
         )
 
 

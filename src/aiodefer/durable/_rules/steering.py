@@ -21,7 +21,7 @@ class Pause(Change[bool]):
     def apply(self, rows: RowSet) -> bool:
         live = _targets(self, rows)
         for row in live:
-            rows.put(row._replace(is_paused=True))
+            rows.put(_without_leave(row)._replace(is_paused=True))
         return bool(live)
 
 
@@ -31,7 +31,7 @@ class Resume(Change[bool]):
         live = _targets(self, rows)
         for row in live:
             if row.is_paused:
-                row = _after_pause(row, rows)._replace(is_paused=False)
+                row = _resume_attempt(_after_pause(row, rows), rows)._replace(is_paused=False)
                 rows.put_or_forget(row if row.series else row._replace(run_now_at=None))
         return bool(live)
 
@@ -39,6 +39,10 @@ class Resume(Change[bool]):
 @dataclass(frozen=True, kw_only=True)
 class RunNow(Change[bool]):
     """For the first of the key's pending jobs."""
+
+    @property
+    def whole_keys(self) -> tuple[str, ...]:
+        return ()
 
     def apply(self, rows: RowSet) -> bool:
         row = next((row for row in _targets(self, rows) if row.state == "pending"), None)
@@ -69,12 +73,33 @@ def is_snoozed(row: Row, trigger: Recurring) -> bool:
 def end_extra_run(row: Row, trigger: Recurring, now: Micros) -> Row:
     """`row`, waiting for its slot again. A slot that came meanwhile has met an unfinished run."""
     assert row.run_now_at is not None
-    is_displaced = row.slot > row.run_now_at and trigger._skips_slot(
-        is_busy=True, is_one_waiting=False
-    )
+    came_meanwhile = row.run_now_at < row.slot < now
     row = row._replace(attempts=0, lapses=0, run_now_at=None)
     row = _wait_for(row, trigger, row.slot, trigger._draw_jitter())
-    return _skip_passed(row, trigger, now) if is_displaced else row
+    if not came_meanwhile or row.state != "pending":
+        return row
+    if trigger._skips_slot(is_busy=True, is_one_waiting=False):
+        return _skip_passed(row, trigger, now)
+    slots, lag = _cursor(row, trigger, now), trigger._draw_jitter()
+    slots.catch_up(lag + 1e-6)  # One queued run stands for them all, whatever `missed` says.
+    return wait_at(row, trigger, slots, lag)
+
+
+def _without_leave(row: Row) -> Row:
+    """`row`, without the attempt that `run_now` has allowed it: see `Row.awaits_resume`."""
+    if row.series is None:
+        return row._replace(run_now_at=None)
+    # The added run is still owed, so it keeps its mark.
+    return row._replace(due_at=row.due_at - 1) if row.run_now_at == row.due_at else row
+
+
+def _resume_attempt(row: Row, rows: RowSet) -> Row:
+    """A series' overdue attempt becomes due now, or the pause's slots would count as missed."""
+    if row.series is None or row.state != "pending" or not _has_unfinished_run(row, rows):
+        return row
+    if row.max_lateness is not None and rows.now - row.due_at > row.max_lateness:
+        return row  # It must still expire.
+    return row._replace(due_at=max(row.due_at, rows.now))
 
 
 def _has_unfinished_run(row: Row, rows: RowSet) -> bool:

@@ -6,12 +6,20 @@ to wait for. A budget's lock also covers its waitlists, and the parking of their
 
 from collections.abc import Collection, Mapping
 
+from aiodefer._log import logger
 from aiodefer._policy.timescales import Micros
 from aiodefer.durable._rules.limits import BudgetRow, Rank, SharedBudget, Waitlist
 
 from .statements import Statements, to_json
 
-_WAITLISTS = f"SELECT {', '.join(Waitlist._fields)} FROM aiodefer_waitlists"
+# Claims pass over any other waitlist, and a worker's start frees its rows. A BLOB sorts after text.
+_IS_SOUND = " AND ".join(
+    f"length({column}) = {length} AND ltrim({column}, '0123456789abcdef') = ''"
+    f" AND coalesce({column}, '') < 'g'"
+    for column, length in (("digest", 32), ("budget", 32), ("task", 64))
+)
+_SOUND_WAITLISTS = f"FROM aiodefer_waitlists WHERE {_IS_SOUND}"
+_WAITLISTS = f"SELECT {', '.join(Waitlist._fields)} {_SOUND_WAITLISTS}"
 _HEADS = "ORDER BY priority DESC, due_at, job_id"
 
 
@@ -27,28 +35,35 @@ def load_budgets(
         *(to_json([row.digest for row in rows]), now),
     )
     in_use = {digest: (running, first_lapse) for digest, running, first_lapse in found}
-    return {row.digest: SharedBudget(row, *in_use.get(row.digest, (0, None)), now) for row in rows}
+    loaded = {r.digest: SharedBudget(r, *in_use.get(r.digest, (0, None)), now) for r in rows}
+    if damaged := [digest for digest, budget in loaded.items() if budget.is_damaged]:
+        logger.warning(
+            "The rows %s of aiodefer_budgets are damaged, so those groups' recent starts and holds "
+            "are forgotten",
+            damaged,
+        )
+    return loaded
 
 
 def due_waitlists(
     statements: Statements, tasks: Collection[str], now: Micros, limit: int
 ) -> list[Waitlist]:
     found = statements.query(
-        f"{_WAITLISTS} WHERE task {statements.in_texts} AND visible_at <= ? {_HEADS} LIMIT ?",
+        f"{_WAITLISTS} AND task {statements.in_texts} AND visible_at <= ? {_HEADS} LIMIT ?",
         *(to_json(tasks), now, limit),
     )
-    return list(map(Waitlist._make, found))
+    return list(map(Waitlist.from_columns, found))
 
 
 def waitlists_of(statements: Statements, budgets: Collection[str]) -> list[Waitlist]:
-    found = statements.query(f"{_WAITLISTS} WHERE budget {statements.in_texts}", to_json(budgets))
-    return list(map(Waitlist._make, found))
+    found = statements.query(f"{_WAITLISTS} AND budget {statements.in_texts}", to_json(budgets))
+    return list(map(Waitlist.from_columns, found))
 
 
 def next_waitlist(statements: Statements, tasks: Collection[str], horizon: Micros) -> Micros | None:
     [(time,)] = statements.query(
-        "SELECT min(visible_at) FROM aiodefer_waitlists"
-        f" WHERE task {statements.in_texts} AND visible_at <= ?",
+        f"SELECT CAST(min(visible_at) AS bigint) {_SOUND_WAITLISTS}"
+        f" AND task {statements.in_texts} AND visible_at <= ?",
         *(to_json(tasks), horizon),
     )
     return None if time is None else int(time)
@@ -98,6 +113,23 @@ def reopen_waitlists(statements: Statements, tasks: Collection[str], now: Micros
         ),
         *(now, to_json(tasks), now),
     )
+
+
+def delete_damaged_waitlists(statements: Statements) -> None:
+    damaged = f"SELECT digest FROM aiodefer_waitlists WHERE NOT ({_IS_SOUND})"
+    statements.query(
+        f"DELETE FROM aiodefer_waitlists WHERE digest {statements.in_unlocked(damaged)}"
+    )
+
+
+def stranded_ids(statements: Statements) -> list[int]:
+    """The parked rows that are on no sound waitlist."""
+    found = statements.query(
+        "SELECT id FROM aiodefer_jobs AS job"
+        " WHERE budget IS NOT NULL AND state || '' = 'pending' AND visible_at + 0 IS NULL"
+        f" AND NOT EXISTS (SELECT 1 {_SOUND_WAITLISTS} AND digest = job.budget)"
+    )
+    return [id for (id,) in found]
 
 
 def forget_idle_budgets(statements: Statements, now: Micros, limit: int) -> bool:

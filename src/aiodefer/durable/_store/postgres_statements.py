@@ -42,7 +42,6 @@ _IDS_OF_KEYS = """ARRAY(
         WHERE left(key, 500) = left(wanted, 500) AND key = wanted AND state <> 'failed'
         OFFSET 0
     ) AS found)"""
-_BY_IDS_AND_KEYS = f"id = ANY({_NUMBERS} || {_IDS_OF_KEYS}) ORDER BY id"
 _ENDS = FIRST_OF_KEY + LAST_OF_KEY
 _INDEXED_BYTES = 500
 
@@ -284,7 +283,8 @@ class PostgresStatements(Statements):
 
     def find(self, *, id: int | None = None, key: str | None = None) -> list[Row]:
         ids, keys = [] if id is None else [id], [] if key is None else [key]
-        return self._select(_BY_IDS_AND_KEYS, to_json(ids), to_json(keys))
+        found = f"id = ANY({_NUMBERS} || {_ENDS_OF_KEYS}) ORDER BY id"
+        return self._select(found, to_json(ids), to_json(keys))
 
     def announce(self, visible_at: Micros) -> None:
         self._execute("SELECT pg_notify(%s, %s)", CHANNEL, str(visible_at))

@@ -221,7 +221,7 @@ class SqliteStatements(Statements):
         self._execute(f"{_INSERT_RUNS} {_unpack(len(RunRow._fields))}", to_json(runs))
 
     def find(self, *, id: int | None = None, key: str | None = None) -> list[Row]:
-        rows = self.lock([] if id is None else [id], [] if key is None else [key])
+        rows = self.lock([] if id is None else [id], [] if key is None else [key], whole_keys=())
         return sorted(rows, key=lambda row: row.id)
 
     def announce(self, visible_at: Micros) -> None:

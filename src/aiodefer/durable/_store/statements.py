@@ -273,7 +273,7 @@ class Statements(ABC):
 
     @abstractmethod
     def find(self, *, id: int | None = None, key: str | None = None) -> list[Row]:
-        """The row with this id, or the unfailed rows with this key, oldest first."""
+        """The row with this id, or the unfailed rows at the ends of this key, oldest first."""
 
     @abstractmethod
     def announce(self, visible_at: Micros) -> None:

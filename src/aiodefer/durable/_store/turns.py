@@ -5,14 +5,12 @@ from collections.abc import Sequence
 from aiodefer._clock import Clock, SystemClock
 from aiodefer._policy.timescales import END_OF_TIME, Micros, to_micros
 from aiodefer.durable._rules.claims import ClaimResult, end_of_snooze, renew, settle, settle_again
-from aiodefer.durable._rules.limits import task_digest
 from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.rowset import RowSet
 from aiodefer.durable._rules.runs import RunRow
 from aiodefer.durable._rules.turn import StoreReplaced, Turn, TurnReply
 
 from .base import Store
-from .budgets import reopen_waitlists
 from .claiming import Claim, write_runs
 from .statements import RUN_COLUMNS, Statements
 from .transactions import commit_changes, log_warnings, read_now, tick_of, write_rows
@@ -73,15 +71,6 @@ def take_turn(store: Store, clock: Clock | None, turn: Turn) -> TurnReply | Stor
         *(_earliest([news, claim.news]), now, before_now, after_now),
         *(claim.has_moved_on, to_interrupt),
     )
-
-
-def prepare_waitlists(store: Store, clock: Clock | None, names: Sequence[str]) -> None:
-    """For a worker's start: its limits may differ from those that the rows were parked under."""
-    with store.transaction(write=False) as statements:
-        if not statements.survey().has_waitlists:
-            return
-    with store.transaction() as statements:
-        reopen_waitlists(statements, list(map(task_digest, names)), read_now(statements, clock))
 
 
 def _find_repeat(
