@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from importlib import import_module
 from typing import Any, NoReturn
 
+from ._checks import printable
 from ._errors import AiodeferError
 from ._policy import Cron, parse_trigger
 from ._policy.cron.dialects import DIALECTS, DialectName
@@ -200,8 +201,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except (AiodeferError, ImportError, TypeError, ValueError) as error:
         # A database's message can quote stored text, which must not command the terminal.
-        text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(error))
-        print(f"aiodefer: {text}", file=sys.stderr)
+        print(f"aiodefer: {printable(str(error))}", file=sys.stderr)
         return 1
     except BrokenPipeError:
         # As in `aiodefer jobs URL | head`. Python flushes again at exit, so that must succeed.

@@ -26,6 +26,11 @@ def show(value: object) -> str:
         return f"<{type(value).__name__}>"
 
 
+def printable(text: str) -> str:
+    """`text` on one line, with whatever could command a terminal or break an encoder escaped."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def to_seconds(value: object, name: str, *, positive: bool = False) -> float:
     """The duration `value` in seconds. `name` is what the user calls it."""
     if (type(value) is float or type(value) is int) and 0 < value <= MAX_SECONDS:

@@ -76,6 +76,13 @@ async def test_the_warning_stays_short(scheduler, caplog):
     assert "job-4 and more" in warning
 
 
+async def test_a_name_cannot_forge_a_line_of_the_warning(scheduler, caplog):
+    await scheduler.schedule(60, noop, name="a\nERROR \x1b[2J\ud800")
+    await scheduler.stop()
+    [warning] = messages(caplog, "WARNING")
+    assert r"(a\nERROR \x1b[2J\ud800)" in warning
+
+
 async def test_cancel_drops_and_interrupts_everything(build, clock, log):
     async with build(max_concurrency=1) as scheduler:
         running = await scheduler.schedule(0, log.work, 1)

@@ -7,7 +7,7 @@ from math import inf
 from typing import Any
 
 from aiodefer._callbacks import TASK, THREAD
-from aiodefer._checks import MAX_SECONDS
+from aiodefer._checks import MAX_SECONDS, printable
 from aiodefer._log import logger
 from aiodefer._policy import Debounce
 from aiodefer._state.admission import Admission
@@ -173,7 +173,7 @@ class Stop:
                 "on_stop='flush', or store the jobs of the StopReport; set on_stop='drop' on jobs "
                 "that may be lost",
                 *(self._losses, len(interrupted), len(abandoned)),
-                ", ".join(names[:_NAMES_IN_WARNING]),
+                printable(", ".join(names[:_NAMES_IN_WARNING])),
                 " and more" if len(names) > _NAMES_IN_WARNING else "",
             )
         return StopReport(
