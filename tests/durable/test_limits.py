@@ -1,12 +1,15 @@
 """What only a store has to get right about limits, priorities, queued keys and steering."""
 
 import time
+from collections import Counter
+from itertools import product
 
 import anyio
 import pytest
 
 from aiodefer import Every, Limit, Snooze, current_run
 from aiodefer.durable import DurableScheduler, JobFailedError
+from aiodefer.durable._rules.limits import budget_digest
 from aiodefer.durable._rules.rowset import RowSet
 from aiodefer.durable._store.postgres_statements import PostgresStatements
 from aiodefer.durable._store.sqlite_statements import SqliteStatements
@@ -310,6 +313,7 @@ async def test_get_and_run_now_read_only_the_ends_of_a_queue(jobs, clock, monkey
 
 
 def damages_to_limits(db):
+    """Statements that lack only the digest of a group."""
     numbers, texts = ["-9e18", "9223372036854775807"], ["''", "'{'"]
     if db.kind == "sqlite":
         anywhere = ["CAST(x'5bff5d' AS TEXT)", "x'00ff'"]
@@ -323,35 +327,33 @@ def damages_to_limits(db):
         | dict.fromkeys(["digest", "budget", "task", "limit_group"], texts)
         | {"priority": numbers if db.kind == "sqlite" else ["-32768"]},
     }
+    group = {"budgets": "digest", "waitlists": "budget"}
     return [
-        f"UPDATE aiodefer_{table} SET {column} = {value}"
+        f"UPDATE aiodefer_{table} SET {column} = {value} WHERE {group[table]}"
         for table, columns in values.items()
         for column, each in columns.items()
         for value in each
-    ] + ["DELETE FROM aiodefer_waitlists"]
+    ] + ["DELETE FROM aiodefer_waitlists WHERE budget"]
 
 
 async def test_damage_to_the_state_of_limits_stops_no_worker_and_strands_no_job(jobs, clock, db):
-    note, runs = recorder(jobs, clock, limit=Limit("host", rate=1, per=1, by=lambda _: "host"))
-    free, free_runs = recorder(jobs, clock, "free")
-    for damage in damages_to_limits(db):
+    limit = Limit("host", rate=1, per=1, by=lambda group, _: group)
+    note, runs = recorder(jobs, clock, limit=limit)
+    damages = damages_to_limits(db)  # Each is done to a group of its own.
+    groups = range(len(damages))
+    with anyio.fail_after(PATIENCE):
         async with jobs:
-            await jobs.schedule_many(0, note, zip("ab"), key=str)
+            await jobs.schedule_many(0, note, product(groups, "ab"), key="{}{}".format)
             await clock.advance(0)
-            assert count_parked(db) == 1
-            db.execute(damage)
-            await jobs.schedule(0, note, "c")
-            await jobs.schedule(1, free)
-            with anyio.fail_after(PATIENCE):
-                await clock.advance(4)
-            assert free_runs, damage
-        if len(runs) < 3:  # Without its waitlist, a parked job waits for a worker's start.
-            assert "aiodefer_waitlists" in damage
-            async with jobs:
-                await clock.advance(4)
-        assert sorted(label for _, label in runs) == list("abc"), damage
-        db.execute("DELETE FROM aiodefer_budgets")
-        runs.clear()
-        free_runs.clear()
+            assert count_parked(db) == len(damages)
+            digests = (budget_digest(limit, str(group)) for group in groups)
+            db.run_script(";".join(map("{} = '{}'".format, damages, digests)))
+            await jobs.schedule_many(0, note, product(groups, "c"))
+            await clock.advance(4)
+        counts = Counter(damages[group] for _, group, _ in runs)
+        assert all(counts[each] == 3 for each in damages if "aiodefer_budgets" in each)
+        async with jobs:  # Without its waitlist, a parked job waits for a worker's start.
+            await clock.advance(4)
 
+    assert Counter(damages[group] for _, group, _ in runs) == dict.fromkeys(damages, 3)
     assert db.execute("SELECT 1 FROM aiodefer_waitlists") == []

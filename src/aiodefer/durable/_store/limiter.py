@@ -114,9 +114,9 @@ class Limiter:
         """At `close`, by when its row must be pending."""
         budget = budget_digest(self._turn.limits[job.name], job.limit_group)
         digest = self._parking[job.id] = waitlist_digest(budget, job.name)
-        if digest not in self._waitlists:
-            task = task_digest(job.name)
-            self._waitlists[digest] = Waitlist(digest, budget, task, job.limit_group, self._now)
+        # Even over one that is there: if its group is stale, each turn would un-park these rows.
+        task = task_digest(job.name)
+        self._waitlists[digest] = Waitlist(digest, budget, task, job.limit_group, self._now)
         self.has_moved_on = True
 
     def sweep(self, name: str, priority: int) -> None:
