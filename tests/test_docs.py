@@ -1,6 +1,8 @@
 """Every Python block in the manual is a whole program that runs, and every link leads somewhere."""
 
+import dataclasses
 import importlib
+import inspect
 import os
 import re
 import subprocess
@@ -13,10 +15,13 @@ import pytest
 from .test_packaging import PUBLIC_NAMES
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 FENCED = re.compile(r"^( *)```(?P<language>\w*).*\n(?P<code>(?:.*\n)*?)\1```$", re.MULTILINE)
 LINK = re.compile(r"\]\((?![a-z]+:)([^)\s]+)\)")
+
+# Prometheus calls the first two. The last is where a Calendar keeps its argument.
+NOT_FOR_CALLERS = {"collect", "describe", "function"}
 
 # Loading every installed plugin would cost more than the block itself.
 PYTEST = """
@@ -74,8 +79,46 @@ def test_relative_links_resolve(page):
     assert broken == []
 
 
+def parameters_of(function):
+    parameters = inspect.signature(function).parameters.values()
+    # The reference chooses its own names for those that cannot be passed by name.
+    by_name = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    return {each.name for each in parameters if each.kind in by_name} - {"self"}
+
+
+def words_of(public):
+    """What a caller may have to type: parameters, members, and the parameters of methods."""
+    if inspect.isfunction(public):
+        return parameters_of(public)
+    if not inspect.isclass(public) or issubclass(public, (BaseException, str)):
+        return set()
+    words = parameters_of(public.__init__)
+    if dataclasses.is_dataclass(public):
+        words |= {field.name for field in dataclasses.fields(public)}
+    for name, method in inspect.getmembers(public):
+        if not name.startswith("_"):
+            words |= {name, *(parameters_of(method) if inspect.isfunction(method) else ())}
+    return {word for word in words if not word.startswith("_")}
+
+
 @pytest.mark.parametrize("module", PUBLIC_NAMES)
-def test_the_reference_has_every_public_name(module):
+def test_the_reference_has_every_public_name_and_parameter(module):
     reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    names = importlib.import_module(module).__all__
-    assert [name for name in names if not re.search(rf"`{name}\b", reference)] == []
+    package = importlib.import_module(module)
+    assert [name for name in package.__all__ if not re.search(rf"`{name}\b", reference)] == []
+
+    code = " ".join(re.findall("```[^`]*```|`[^`]*`", reference))
+    words = set().union(*(words_of(getattr(package, name)) for name in package.__all__))
+    assert words - set(re.findall(r"\w+", code)) - NOT_FOR_CALLERS == set()
+
+
+def test_the_files_of_the_design_page_exist():
+    text = (ROOT / "docs" / "design.md").read_text(encoding="utf-8")
+    in_diagram = [f"{name}.py" for name in re.findall(r" (_\w+/\w+) ", text)]
+    in_prose = re.findall(r"`([\w/]+(?:\.py|/))`", text)
+    assert in_diagram
+    assert in_prose
+    source = ROOT / "src" / "aiodefer"
+    folders = ROOT, source, source / "durable"
+    paths = in_diagram + in_prose
+    assert [path for path in paths if not any((each / path).exists() for each in folders)] == []
