@@ -101,6 +101,7 @@ async def _filled(entrant: Entrant) -> AsyncIterator[tuple[httpx.AsyncClient, in
     ],
     rounds=1,
     setting=shared_cluster,
+    is_opt_in=True,
 )
 async def pages(entrant: Entrant) -> Reading:
     """How long the dashboard's pages take, with a million jobs and runs against ten thousand.

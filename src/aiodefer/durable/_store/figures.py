@@ -12,17 +12,16 @@ from aiodefer.durable._rules.limits import task_digest
 from aiodefer.durable._rules.row import Row, row_from_columns
 
 from .base import Store
+from .indexes import IS_UNLEASED, JobIndexes
 from .paused_tasks import paused_names
-from .sqlite_statements import SqliteStatements
 from .statements import Statements
 from .transactions import read_now
-from .workers import as_text, find_orphans, is_leased, is_time, keep_to_indexes, live_workers
+from .workers import as_text, find_orphans, is_time, live_workers
 
 # A task's name as it is stored, and some members of its `TaskFigures`.
 _Part: TypeAlias = tuple[object, dict[str, Any]]
 
 _MAX_NOTES = 100
-_IS_UNLEASED = "state NOT IN ('running', 'cancelled')"
 _PRIORITIES = ", ".join(f"({each})" for each in range(-MAX_PRIORITY, MAX_PRIORITY + 1))
 
 # `last_error` is that of the last attempt. Once a slot has had one, only the history can tell
@@ -40,6 +39,16 @@ def read_figures(store: Store, clock: Clock | None, limit: int = MAX_COUNT) -> S
         return _Census(statements, read_now(statements, clock), limit).figures()
 
 
+def failing_ids(statements: Statements, limit: int) -> list[int]:
+    """Of the first series whose last slot failed."""
+    statements.avoid_sorting()
+    return [id for (id,) in statements.query(_first_failing("id", limit))]
+
+
+def _first_failing(columns: str, limit: int) -> str:
+    return f"SELECT {columns} FROM aiodefer_jobs WHERE {_IS_FAILING} ORDER BY id LIMIT {limit:d}"
+
+
 class _Census:
     """The statements of one look. On PostgreSQL a job that moves meanwhile may count twice."""
 
@@ -47,17 +56,13 @@ class _Census:
         self._statements = statements
         self._now = now
         self._limit = limit
-        self._is_sqlite = isinstance(statements, SqliteStatements)
-        # As the indexes on PostgreSQL have them.
-        collation = "" if self._is_sqlite else ' COLLATE "C"'
-        self._name, self._state = statements.indexed("name") + collation, "state" + collation
-        keep_to_indexes(statements)
+        self._indexes = JobIndexes(statements)
         self._orphans = find_orphans(statements, now)
         ids = ", ".join(f"{row.id:d}" for row in self._orphans)
         self._is_wanted = f"id NOT IN ({ids})" if ids else "true"
 
     def figures(self) -> StoreFigures:
-        workers = live_workers(self._statements, self._now)
+        workers = live_workers(self._statements, self._indexes, self._now)
         served = Counter(name for worker in workers for name in worker.tasks)
         parts: list[_Part] = [
             *((name, {"workers": count}) for name, count in served.items()),
@@ -76,7 +81,7 @@ class _Census:
             tasks=[self._to_task(name, **members[name]) for name in sorted(members)],
             workers=workers,
             orphans=list(map(_to_note, self._orphans)),
-            failing=list(map(_to_note, self._first_failing())),
+            failing=list(map(_to_note, self._failing_rows())),
         )
 
     def _to_task(
@@ -95,8 +100,8 @@ class _Census:
             return f"(SELECT count(*) FROM (SELECT 1 {rows}) AS few)"
 
         counts = (
-            count(f"{self._state} = 'pending'", self._limit),
-            count(f"{self._state} = 'failed'", self._limit),
+            count(f"{self._indexes.state} = 'pending'", self._limit),
+            count(f"{self._indexes.state} = 'failed'", self._limit),
             count(self._is_due(), 1),
         )
         found = self._statements.query(
@@ -112,29 +117,24 @@ class _Census:
 
     def _tasks(self) -> str:
         """Defines `tasks`: each name as it is indexed, at one probe each, and in full."""
-        first = f"SELECT {self._name} FROM aiodefer_jobs WHERE {_IS_UNLEASED}"
         in_full = "SELECT found, found FROM names WHERE found IS NOT NULL"
-        if not self._is_sqlite:
+        if not self._indexes.is_sqlite:
             in_full += (
                 " AND length(found) < 500 UNION ALL SELECT found, name FROM names, LATERAL ("
-                f"SELECT DISTINCT name FROM aiodefer_jobs WHERE {self._name} = found"
-                f" AND {_IS_UNLEASED}) AS long WHERE length(found) = 500"
+                f"SELECT DISTINCT name FROM aiodefer_jobs WHERE {self._indexes.name} = found"
+                f" AND {IS_UNLEASED}) AS long WHERE length(found) = 500"
             )
-        return (
-            f"WITH RECURSIVE names (found) AS (SELECT ({first} ORDER BY 1 LIMIT 1) UNION ALL"
-            f" SELECT ({first} AND {self._name} > found ORDER BY 1 LIMIT 1)"
-            f" FROM names WHERE found IS NOT NULL), tasks (found, task) AS ({in_full})"
-        )
+        return f"{self._indexes.with_names()}, tasks (found, task) AS ({in_full})"
 
     def _in_order(self, indexed: str, name: str, condition: str, limit: int) -> str:
         """The first of a task's rows in one state. The order keeps it to that index."""
         return (
-            f"FROM aiodefer_jobs WHERE {self._name} = {indexed} AND name = {name}"
-            f" AND {condition} AND {_IS_UNLEASED} ORDER BY due_at, id LIMIT {limit:d}"
+            f"FROM aiodefer_jobs WHERE {self._indexes.name} = {indexed} AND name = {name}"
+            f" AND {condition} AND {IS_UNLEASED} ORDER BY due_at, id LIMIT {limit:d}"
         )
 
     def _is_due(self) -> str:
-        return f"{self._state} = 'pending' AND due_at <= {self._now:d}"
+        return f"{self._indexes.state} = 'pending' AND due_at <= {self._now:d}"
 
     def _due(self, name: str) -> dict[str, Any]:
         rows = self._in_order(self._statements.indexed("?"), "?", self._is_due(), self._limit)
@@ -150,14 +150,12 @@ class _Census:
         return {"due": due, "due_paused": paused, "due_held": held, "held_for": held_for}
 
     def _first_claimable(self, name: str) -> Micros | None:
-        since, index = f"CASE WHEN {_IS_UNLEASED} THEN visible_at END", ""
-        if self._is_sqlite:
-            since, index = "visible_at", "INDEXED BY aiodefer_jobs_waiting"
+        since = self._indexes.waits_until
         [(first,)] = self._statements.query(
             f"WITH priorities (wanted) AS (VALUES {_PRIORITIES}) SELECT min(("
-            f"SELECT visible_at FROM aiodefer_jobs {index}"
-            f" WHERE {self._name} = {self._statements.indexed('?')} AND name = ?"
-            f" AND priority = wanted AND {is_time(since)} AND {_IS_UNLEASED} AND {self._is_wanted}"
+            f"SELECT visible_at FROM {self._indexes.jobs_by('waiting')}"
+            f" WHERE {self._indexes.name} = {self._statements.indexed('?')} AND name = ?"
+            f" AND priority = wanted AND {is_time(since)} AND {IS_UNLEASED} AND {self._is_wanted}"
             f" ORDER BY {since}, id LIMIT 1)) FROM priorities",
             *(name, name),
         )
@@ -182,26 +180,22 @@ class _Census:
             f" min(CASE WHEN {has_lapsed} AND NOT is_paused AND {self._is_wanted}"
             " THEN visible_at END),"
             f" min(CASE WHEN NOT ({has_lapsed}) AND {is_time('started_at')} THEN started_at END)"
-            f" FROM aiodefer_jobs WHERE {is_leased(self._statements)} GROUP BY name"
+            f" FROM aiodefer_jobs WHERE {self._indexes.is_leased} GROUP BY name"
         )
         for name, running, lapsed, lapsed_at, started_at in found:
             yield name, {"running": running, "running_for": self._since(started_at)}
             yield name, {"lapsed": lapsed, "lapsed_for": self._since(lapsed_at)}
 
     def _failing(self) -> Iterator[_Part]:
+        failing = _first_failing("name", self._limit)
         found = self._statements.query(
-            f"SELECT name, count(*) FROM (SELECT name FROM aiodefer_jobs WHERE {_IS_FAILING}"
-            f" ORDER BY id LIMIT {self._limit:d}) AS failing GROUP BY name"
+            f"SELECT name, count(*) FROM ({failing}) AS failing GROUP BY name"
         )
         return ((name, {"failing_series": count}) for name, count in found)
 
-    def _first_failing(self) -> Iterator[Row]:
+    def _failing_rows(self) -> Iterator[Row]:
         columns = ", ".join("''" if each == "args" else each for each in Row._fields)
-        found = self._statements.query(
-            f"SELECT {columns} FROM aiodefer_jobs WHERE {_IS_FAILING}"
-            f" ORDER BY id LIMIT {_MAX_NOTES:d}"
-        )
-        return map(row_from_columns, found)
+        return map(row_from_columns, self._statements.query(_first_failing(columns, _MAX_NOTES)))
 
     def _since(self, moment: Micros | None) -> float:
         return 0.0 if moment is None else max(0, self._now - moment) / span(1)

@@ -13,12 +13,11 @@ from aiodefer.durable._rules.row import Row, RowState, row_from_columns
 
 from .base import Store
 from .history import Condition
-from .sqlite_statements import SqliteStatements
-from .statements import IS_LEASED, MAX_INTEGER, STATE, Statements
+from .indexes import IS_UNLEASED, JobIndexes
+from .statements import MAX_INTEGER, STATE, Statements
 
 JobPosition: TypeAlias = tuple[Micros, int]
 
-_IS_UNLEASED = "state NOT IN ('running', 'cancelled')"
 _SOONEST = "ORDER BY due_at, id LIMIT {:d}"
 # Around the two states that are listed by task. A damaged state there reads as pending.
 _GAPS = (
@@ -81,14 +80,11 @@ class _PageQuery:
         self._statements = statements
         self._wanted = wanted
         self._is_indexed = is_indexed
-        self._is_sqlite = isinstance(statements, SqliteStatements)
+        self._indexes = JobIndexes(statements)
         self._soonest = _SOONEST.format(min(limit, MAX_INTEGER))
-        # As the index on PostgreSQL has them.
-        collation = "" if self._is_sqlite else ' COLLATE "C"'
-        self._name, self._state = statements.indexed("name") + collation, "state" + collation
         if after is None:
             self._rests = [Condition("true")]
-        elif self._is_sqlite:  # Given a pair, it would walk all the rows that are due at that time.
+        elif self._indexes.is_sqlite:  # Given a pair, it would walk all that are due at that time.
             self._rests = [
                 Condition("due_at = ? AND id > ?", after),
                 Condition("due_at > ?", after[:1]),
@@ -102,17 +98,10 @@ class _PageQuery:
     def read(self, columns: str) -> list[Any]:
         if not self._wanted.states or not (self._is_indexed or self._wanted.tag is None):
             return []
-        if not self._is_sqlite:
-            # The planner has no statistics on these indexes. The last sort is of a page or so,
-            # but would now seem costly enough to compile.
-            self._statements.query(
-                "SELECT set_config(name, 'off', true)"
-                " FROM unnest(ARRAY['enable_sort', 'enable_seqscan', 'jit']) AS name"
-            )
         names, ranges = self._names(), list(self._ranges())
         merged = " UNION ALL ".join(each.sql for each in ranges)
         ids = f"{names.sql} SELECT id FROM ({merged}) AS merged {self._soonest}"
-        is_in_page = f"id IN ({ids})" if self._is_sqlite else f"id = ANY(ARRAY({ids}))"
+        is_in_page = f"id IN ({ids})" if self._indexes.is_sqlite else f"id = ANY(ARRAY({ids}))"
         return self._statements.query(
             f"SELECT {columns} FROM aiodefer_jobs WHERE {is_in_page} {self._soonest}",
             *(value for each in (names, *ranges) for value in each.parameters),
@@ -123,12 +112,7 @@ class _PageQuery:
         if self._wanted.name is not None:
             only = self._statements.indexed("CAST(? AS text)")
             return Condition(f"WITH names (found) AS (SELECT {only})", (self._wanted.name,))
-        first = f"SELECT {self._name} FROM aiodefer_jobs WHERE {_IS_UNLEASED}"
-        return Condition(
-            f"WITH RECURSIVE names (found) AS (SELECT ({first} ORDER BY 1 LIMIT 1) UNION ALL"
-            f" SELECT ({first} AND {self._name} > found ORDER BY 1 LIMIT 1)"
-            " FROM names WHERE found IS NOT NULL)"
-        )
+        return Condition(self._indexes.with_names())
 
     def _ranges(self) -> Iterator[Condition]:
         """Queries for `due_at, id`, which together hold the page."""
@@ -140,33 +124,25 @@ class _PageQuery:
                 yield self._first("aiodefer_jobs", where.also(has_state))
             elif tag is not None:
                 of_tag = where.also(f"{indexed('tag')} = {indexed('?')} AND tag = ?", tag, tag)
-                yield self._first(self._by("tag"), of_tag.also(has_state))
+                yield self._first(self._indexes.jobs_by("tag"), of_tag.also(has_state))
             else:
                 if "running" in states or "cancelled" in states:
-                    leased = where.also(f"{self._is_leased()} AND {has_state}")
-                    yield self._first(self._by("leased"), leased)
+                    leased = where.also(f"{self._indexes.is_leased} AND {has_state}")
+                    yield self._first(self._indexes.jobs_by("leased"), leased)
                 if "failed" in states:
-                    yield self._first_of_each_task(where, f"{self._state} = 'failed'")
+                    yield self._first_of_each_task(where, f"{self._indexes.state} = 'failed'")
                 if "pending" in states:
                     for state in ("{0} = 'pending'", *_GAPS):
-                        yield self._first_of_each_task(where, state.format(self._state))
-
-    def _is_leased(self) -> str:
-        if self._is_sqlite:
-            return IS_LEASED
-        return f"CASE WHEN {IS_LEASED} THEN visible_at END IS NOT NULL"
-
-    def _by(self, index: str) -> str:
-        return "aiodefer_jobs" + (f" INDEXED BY aiodefer_jobs_{index}" if self._is_sqlite else "")
+                        yield self._first_of_each_task(where, state.format(self._indexes.state))
 
     def _first(self, table: str, where: Condition) -> Condition:
         first = f"SELECT due_at, id FROM {table} WHERE {where.sql} {self._soonest}"
         return Condition(f"SELECT due_at, id FROM ({first}) AS part", where.parameters)
 
     def _first_of_each_task(self, where: Condition, has_state: str) -> Condition:
-        where = where.also(f"{self._name} = found AND {has_state} AND {_IS_UNLEASED}")
-        rows = f"FROM {self._by('listed')} WHERE {where.sql} {self._soonest}"
-        if self._is_sqlite:
+        where = where.also(f"{self._indexes.name} = found AND {has_state} AND {IS_UNLEASED}")
+        rows = f"FROM {self._indexes.jobs_by('listed')} WHERE {where.sql} {self._soonest}"
+        if self._indexes.is_sqlite:
             joined = f"CROSS JOIN aiodefer_jobs AS job WHERE job.id IN (SELECT id {rows})"
         else:
             joined = f"CROSS JOIN LATERAL (SELECT due_at, id {rows}) AS job"

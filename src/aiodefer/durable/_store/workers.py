@@ -12,8 +12,8 @@ from aiodefer.durable._rules.limits import task_digest
 from aiodefer.durable._rules.row import START_OF_TIME, Row, to_storable
 
 from .base import Store
-from .sqlite_statements import SqliteStatements
-from .statements import IS_LEASED, Statements, to_json
+from .indexes import JobIndexes
+from .statements import Statements, to_json
 from .transactions import read_now
 
 # So long that no worker which is only stalled is writing its row while another deletes it.
@@ -85,11 +85,10 @@ def find_orphans(statements: Statements, now: Micros) -> list[Row]:
 
 def list_workers(store: Store, clock: Clock | None) -> list[WorkerInfo]:
     with store.transaction(write=False) as statements:
-        keep_to_indexes(statements)
-        return live_workers(statements, read_now(statements, clock))
+        return live_workers(statements, JobIndexes(statements), read_now(statements, clock))
 
 
-def live_workers(statements: Statements, now: Micros) -> list[WorkerInfo]:
+def live_workers(statements: Statements, indexes: JobIndexes, now: Micros) -> list[WorkerInfo]:
     """The eldest first."""
     found = statements.query(
         "SELECT id, host, pid, version, tasks, started_at, seen_at FROM aiodefer_workers"
@@ -97,7 +96,7 @@ def live_workers(statements: Statements, now: Micros) -> list[WorkerInfo]:
         " ORDER BY started_at, id"
     )
     held = statements.query(
-        f"SELECT worker, count(*) FROM aiodefer_jobs WHERE {is_leased(statements)} GROUP BY worker"
+        f"SELECT worker, count(*) FROM aiodefer_jobs WHERE {indexes.is_leased} GROUP BY worker"
     )
     leases = Counter(dict(held))
     return [
@@ -107,22 +106,6 @@ def live_workers(statements: Statements, now: Micros) -> list[WorkerInfo]:
         )
         for id, host, pid, version, tasks, started_at, seen_at in found
     ]
-
-
-def keep_to_indexes(statements: Statements) -> None:
-    """PostgreSQL has no statistics on these indexes, and a bitmap scan would ignore a limit."""
-    if not isinstance(statements, SqliteStatements):
-        statements.query(
-            "SELECT set_config(name, 'off', true) FROM unnest("
-            "ARRAY['enable_sort', 'enable_seqscan', 'enable_bitmapscan', 'jit']) AS name"
-        )
-
-
-def is_leased(statements: Statements) -> str:
-    """As the index of leases has it."""
-    if isinstance(statements, SqliteStatements):
-        return IS_LEASED
-    return f"CASE WHEN {IS_LEASED} THEN visible_at END IS NOT NULL"
 
 
 def is_time(column: str) -> str:
