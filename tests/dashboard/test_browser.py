@@ -126,12 +126,12 @@ def test_a_refresh_keeps_the_readers_place(page, service, expect):
 def test_details_stay_as_the_reader_left_them_and_a_frozen_page_stays_still(page, service, expect):
     job = service.scheduler.schedule_threadsafe(0, fail, "x", retry=Retry(5, backoff=[999]))
     page.goto(f"{service.url}job?id={job.id}")
-    expect(page.locator("details")).to_have_attribute("open", "")
-    page.locator("summary").click()
+    expect(page.locator(".attempt")).to_have_attribute("open", "")
+    page.locator(".attempt summary").click()
     job.run_now()
     refresh(page)
-    expect(page.locator("details")).to_have_count(2)
-    assert page.locator("details").evaluate_all("all => all.map(each => each.open)") == [
+    expect(page.locator(".attempt")).to_have_count(2)
+    assert page.locator(".attempt").evaluate_all("all => all.map(each => each.open)") == [
         True,
         False,
     ]
@@ -216,6 +216,10 @@ def test_an_outage_leaves_the_last_page_up_and_ends_by_itself(page, service, clu
     try:
         refresh(page)
         expect(alert).to_contain_text("The database cannot be used")
+        expect(page).to_have_title("(stale) Jobs · aiodefer")
+        expect(alert.locator("pre")).to_be_hidden()
+        alert.get_by_text("The error").click()
+        expect(alert.locator("pre")).to_contain_text("Cannot use the store")
         expect(page.locator("tbody")).to_contain_text("mail")
         page.reload()
         expect(page.locator("h1")).to_have_text("The database cannot be used")
@@ -228,3 +232,4 @@ def test_an_outage_leaves_the_last_page_up_and_ends_by_itself(page, service, clu
         service.is_admitted = is_admitted
         refresh(page)
         expect(alert).to_be_visible(visible=not is_admitted)
+    expect(page).to_have_title("Jobs · aiodefer")

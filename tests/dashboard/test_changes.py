@@ -3,6 +3,7 @@
 import pytest
 
 from aiodefer import Every
+from aiodefer.dashboard import _changes
 
 pytestmark = pytest.mark.anyio
 
@@ -113,3 +114,37 @@ async def test_failed_jobs_are_retried_or_deleted(site):
     assert "Retrying 1 job. 1 other was left" in page.text
     await site.clock.advance(0)
     assert sorted(site.ran) == ["a", "c"]
+
+
+async def test_running_many_at_once_asks_first(site):
+    await site.add_many(9000, "mail", 2)
+    page = await site.open("jobs", name="mail")
+    token = page.all("input")[-1]["value"]
+    unasked = await site.client.post("change?do=run&name=mail", data={"token": token})
+    assert "Run 2 jobs now?" in unasked.text
+    question = await site.press(page, "Run now: all")
+    await site.add(9000, "mail", "later")
+    await site.clock.advance(0)
+    assert site.ran == []
+    assert "Asked to run 2 jobs" in (await site.press(question, "destroy")).text
+    await site.clock.advance(0)
+    assert site.ran == ["", ""]
+
+
+async def test_cancelling_the_paused_spares_one_that_is_resumed_meanwhile(site, monkeypatch):
+    resumed, _ = [await site.add(100, "mail", key=key) for key in "ab"]
+    await site.press(await site.open("jobs", name="mail"), "Pause: all")
+    question = await site.press(await site.open("jobs", state="paused"), "Cancel: all")
+    assert "interrupted. A series ends" in question.text
+    confirmed = _changes._confirmed
+
+    async def resume_one(*args):
+        if site.is_stored:
+            await site.scheduler.resume("a")
+        else:
+            resumed.resume()
+        return await confirmed(*args)
+
+    monkeypatch.setattr(_changes, "_confirmed", resume_one)
+    assert "Cancelled 1 job. 1 other was left" in (await site.press(question, "destroy")).text
+    assert (await site.open("jobs")).ids == [resumed.id]

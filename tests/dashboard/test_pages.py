@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 import pytest
 
@@ -171,6 +171,47 @@ async def test_a_series_shows_its_last_outcomes_and_its_next_times(site):
     assert hours == [hour, (hour + 1) % 24, (hour + 2) % 24]
 
 
+async def test_a_series_that_waits_to_retry_gives_that_as_its_next_time(site):
+    await site.add(Every(600), "broken", key="s")
+    start = site.clock.now()
+
+    async def next_times():
+        times = (await site.open("series")).all("time")
+        return [(datetime.fromisoformat(each["datetime"]) - start).seconds for each in times]
+
+    assert await next_times() == [600, 1200, 1800]
+    await site.clock.advance(601)
+    assert await next_times() == [610, 1200, 1800]
+
+
+async def test_failing_series_are_listed_however_many_others_there_are(site, monkeypatch):
+    for module in ("_pages", "_memory", "_stored"):
+        monkeypatch.setattr(f"aiodefer.dashboard.{module}.MAX_SERIES", 3)
+    monkeypatch.setattr("aiodefer.durable._store.figures._MAX_NOTES", 1)
+    failing = []
+    for key in "abcdefgh":  # Neither the oldest, the newest nor the soonest.
+        if key in "de":
+            failing.append(await site.add(Every(9000, first=0), "broken", key=key))
+        else:
+            await site.add(Every(500), "mail", key=key)
+    await site.clock.advance(20)
+    page = await site.open("series")
+    assert (page.ids[:2], len(page.ids)) == ([job.id for job in failing], 3)
+    assert page.text.count(" failing ") == 2
+    assert "only 3 of the series" in (await site.open()).text
+
+
+@stores
+async def test_a_retried_job_names_the_later_run_that_holds_its_key(site):
+    failed = await site.add(0, "broken", key="k")
+    await site.clock.advance(20)
+    holder = await site.add(0, "slow", key="k")
+    await site.clock.advance(1)
+    await site.scheduler.cancel("k")
+    await site.scheduler.retry(failed.id)
+    assert f"Its key is held by job {holder.id}" in (await site.open("job", id=failed.id)).text
+
+
 async def test_the_timeline_counts_jobs_and_slots_of_the_next_day(site):
     await site.add(Every(7200, first=100), "slow", key="a")
     await site.add(Every(1, times=5000), "broken", key="b")
@@ -208,7 +249,9 @@ async def test_a_run_whose_worker_is_gone_is_stuck(request, kind, clock):
         job = await site.add(0, "mail")
         database.execute("UPDATE aiodefer_jobs SET state = 'running', token = 1, attempts = 1")
         await clock.advance(1)
-        assert "1 run of mail lost its worker" in (await site.open()).text
+        text = (await site.open()).text
+        assert "1 run of mail lost its worker" in text
+        assert "No worker serves mail 1 job has been due" in text
         assert "stopped renewing its lease" in (await site.open("job", id=job.id)).text
 
 

@@ -99,6 +99,16 @@ async def test_a_series_fails_from_the_end_of_a_slot_until_a_success(jobs, clock
     assert seen == {time: int(first_end <= time <= 302) for time in seen}
 
 
+async def test_the_failing_series_of_one_task_do_not_hide_those_of_another(jobs, clock):
+    for name, count in (("many", 3), ("nightly", 1)):
+        task = jobs.task(name)(lambda: 1 / 0)
+        for number in range(count):
+            await jobs.schedule(Every(100), task, key=f"{name}:{number}")
+    async with jobs:
+        await clock.advance(101)
+    assert [task.failing_series for task in (await details(jobs, limit=2)).values()] == [3, 1]
+
+
 async def test_an_interruption_is_no_failure(jobs, clock):
     @jobs.scheduled(Every(100), name="nightly", max_lateness=5)
     async def nightly():

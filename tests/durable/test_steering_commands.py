@@ -64,6 +64,17 @@ def test_pause_and_resume_a_key_or_a_task(db, run, jobs, clock):
         assert (status, "no pending or running job has the key 'k'" in complaint) == (1, True)
 
 
+def test_a_command_says_if_a_tasks_pause_still_holds(db, run, jobs, clock):
+    jobs.schedule_blocking(100, recorder(jobs, clock)[0], key="k")
+    run("pause", db.url, "--task", "note")
+    assert "'ntoe' was not paused" in run("resume", db.url, "--task", "ntoe")[1]
+    for command in ("resume", "run-now"):
+        status, _, warning = run(command, db.url, "k")
+        assert (status, "Its task 'note' is paused" in warning) == (0, True)
+    assert run("resume", db.url, "--task", "note") == (0, "Resumed the task 'note'.\n", "")
+    assert run("resume", db.url, "k") == (0, "Resumed 'k'.\n", "")
+
+
 def test_run_now(db, run, deploy):
     jobs, runs = deploy(clock=None), []
     jobs.schedule_blocking(Every(9000), jobs.task("note")(lambda: runs.append(1)), key="k")

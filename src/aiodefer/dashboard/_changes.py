@@ -1,33 +1,33 @@
-"""The buttons: what each does, and the question that comes before any work is destroyed."""
+"""The buttons: what each does, and the question that comes before one that cannot be undone."""
 
+from array import array
 from collections.abc import Sequence
 from typing import cast, get_args
 
-import anyio.lowlevel
 from starlette.exceptions import HTTPException
 
 from aiodefer._log import logger
 
 from ._pages import Asking, Context
+from ._scans import in_steps
 from ._views import Action
 
 ACTIONS = (*get_args(Action), "pause-all", "resume-all")
 
-_IDS_PER_STEP = 20_000
-
 
 class UnconfirmedError(Exception):
-    """More would be destroyed than the operator has agreed to. Nothing was done."""
+    """More jobs match than the operator has agreed to. Nothing was done."""
 
 
 async def ask_to_confirm(asking: Asking) -> Context:
     source, _, query, visit = asking
-    wanted = query.selection()
+    action, wanted = query.choice("do", ("cancel", "run")) or "cancel", query.selection()
     ids = await source.matches(wanted)
     return {
+        "action": action,
         "wanted": wanted._asdict(),
         "count": len(ids),
-        "up_to": max(ids, default=0),
+        "up_to": max([max(some) async for some in in_steps(ids)], default=0),
         "job": None if wanted.id is None else await source.job(visit, wanted.id),
         "has_grown": query.number("count") is not None,
     }
@@ -47,7 +47,7 @@ async def carry_out(asking: Asking) -> tuple[str, int, int]:
             changed = chosen = 1
         else:
             ids = await source.matches(wanted)
-            if action == "cancel":
+            if action == "cancel" or (action == "run" and wanted.id is None):
                 ids = await _confirmed(ids, query.number("up_to"), query.number("count"))
             changed, chosen = await source.change(cast(Action, action), ids, wanted), len(ids)
     finally:
@@ -59,14 +59,13 @@ async def carry_out(asking: Asking) -> tuple[str, int, int]:
     return action, changed, chosen - changed
 
 
-async def _confirmed(ids: Sequence[int], up_to: int | None, count: int | None) -> list[int]:
+async def _confirmed(ids: Sequence[int], up_to: int | None, count: int | None) -> Sequence[int]:
     """Jobs that were added after the question are spared. Older ones may have come to match."""
     if up_to is None or count is None:
         raise UnconfirmedError
-    kept: list[int] = []
-    for start in range(0, len(ids), _IDS_PER_STEP):
-        kept += [id for id in ids[start : start + _IDS_PER_STEP] if id <= up_to]
-        await anyio.lowlevel.checkpoint()
+    kept = array("q")
+    async for some in in_steps(ids):
+        kept.extend(id for id in some if id <= up_to)
     if len(kept) > count:
         raise UnconfirmedError
     return kept

@@ -1,5 +1,6 @@
 """`aiodefer dashboard`: one store, on loopback, for whoever has the link."""
 
+import os
 import re
 import secrets
 import socket
@@ -51,8 +52,9 @@ def _listen(port: int) -> socket.socket:
     try:
         return socket.create_server(("127.0.0.1", port))
     except OSError as error:
+        reason = os.strerror(error.errno or 0)
         raise CommandError(
-            f"cannot listen on port {port}: {error.strerror}; choose another, or leave --port out"
+            f"cannot listen on port {port}: {reason}; choose another, or leave --port out"
         ) from None
 
 

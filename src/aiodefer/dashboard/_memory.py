@@ -21,7 +21,7 @@ from aiodefer._state.job import Job
 from aiodefer._state.states import PENDING, RUNNING
 
 from ._recorder import Record, Recorder, summarize, to_text
-from ._scans import Steps, Visit
+from ._scans import Steps, Visit, in_steps
 from ._source import Source
 from ._text import in_thread
 from ._views import (
@@ -199,9 +199,12 @@ class MemorySource(Source):
 
     async def series(self) -> list[SeriesView]:
         views = []
-        for index, job in enumerate(inspection.newest_series(self._table, MAX_SERIES)):
+        jobs = *self._recorder.failing_series(), *inspection.newest_series(self._table, MAX_SERIES)
+        for index, job in enumerate(list(dict.fromkeys(jobs))[:MAX_SERIES]):
             if index % PAGE_SIZE == 0:
                 await anyio.lowlevel.checkpoint()
+            if job._has_ended():
+                continue
             slot, runs = inspection.next_slot(self._table, job)
             views.append(
                 SeriesView(
@@ -225,7 +228,10 @@ class MemorySource(Source):
             return [job.id async for job in jobs]
 
     async def change(self, action: Action, ids: Sequence[int], wanted: Selection) -> int:
-        chosen, changed, seen = set(ids), 0, 0
+        chosen: set[int] = set()
+        async for some in in_steps(ids):
+            chosen.update(some)
+        changed = seen = 0
         async with aclosing(self._select(wanted)) as jobs:
             async for job in jobs:
                 if job.id in chosen:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
 from aiodefer._policy.slots import Slots
-from aiodefer._policy.timescales import Micros, WallScale
+from aiodefer._policy.timescales import Micros, WallScale, span
 
 from ._scans import Steps
 from ._text import in_thread
@@ -42,6 +42,8 @@ _RANKS = {kind: rank for rank, kind in enumerate(_KINDS)}
 _TIMELINE_ROWS = 10
 # Following a series through a day costs about as much as looking at this many jobs.
 _WORK_OF_A_SERIES = 250
+# Memory's times are monotonic, and each is turned into a wall time by itself.
+_ROUNDING = span(0.001)
 
 # For each task, how many runs fall due in each cell, counted since 1970.
 Forecast: TypeAlias = defaultdict[str | None, Counter[int]]
@@ -85,7 +87,7 @@ def _troubles(task: TaskView, *, is_held: bool) -> Iterator[tuple[str, int, Micr
     if task.is_paused:
         yield "task", counts.due, 0
     elif is_unserved and counts.lateness:
-        yield "unserved", counts.due, counts.lateness
+        yield "unserved", counts.due + counts.lapsed, counts.lateness
     elif is_unserved and counts.pending > task.orphans + counts.paused:
         yield "abandoned", counts.pending, 0
     elif not is_held and counts.lateness >= LATE_AFTER and counts.due:
@@ -143,16 +145,21 @@ def _slots_by_cell(series: SeriesView, now: Micros) -> Counter[int]:
 
 
 def next_slots(series: SeriesView, now: Micros, count: int) -> list[Micros]:
-    """The slot that it waits for, and those that follow."""
-    if series.slot_at is None or series.trigger is None:
-        return [] if series.slot_at is None else [series.slot_at]
-    found: list[Micros] = []
-    slots = Slots(series.trigger, WallScale(lambda: now), series.slot_at)
+    """When its next attempts are due: that of an unfinished run, if one waits, and its slots."""
+    job, slot_at, trigger = series.job, series.slot_at, series.trigger
+    due_at = job.due_at if job.state == "pending" and not job.is_paused else None
+    found = [] if due_at is None else [due_at]
+    if slot_at is None or trigger is None:
+        return found or ([] if slot_at is None else [slot_at])
+    horizon = now if due_at is None else max(now, due_at + _ROUNDING)
+    slots = Slots(trigger, WallScale(lambda: horizon), slot_at)
+    # A retry or an added run that comes before the slot uses up none of `times`.
+    is_extra = bool(found) and slot_at > horizon
     with suppress(Exception):
-        if series.slot_at <= now and (series.job.state == "running" or series.job.is_paused):
+        if slot_at <= horizon:
             slots.catch_up(0)
             slots.step()
-        while slots.slot is not None and len(found) < min(count, _runs_left(series)):
+        while slots.slot is not None and len(found) < min(count, _runs_left(series) + is_extra):
             found.append(int(slots.slot))
             slots.catch_up(0)
             slots.step()

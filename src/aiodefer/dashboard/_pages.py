@@ -60,7 +60,8 @@ async def _overview(asking: Asking) -> Context:
                 problems.append(Problem("down", other.id, detail=str(error)))
 
     forecast: Forecast = defaultdict(Counter)
-    fill = partial(foresee_series, await source.series(), situation.now)
+    series = await source.series()
+    fill = partial(foresee_series, series, situation.now)
     timeline = to_timeline(situation, await source.scans.read(visit, "slots", forecast, fill))
     tasks = order_tasks(situation.tasks, own)
     return {
@@ -74,6 +75,7 @@ async def _overview(asking: Asking) -> Context:
         "activity": deepcopy(await source.activity(visit, *_SPANS[period])),
         "timeline": timeline,
         "cell": TIMELINE_CELL,
+        "cut_at": MAX_SERIES if len(series) >= MAX_SERIES else None,
     }
 
 

@@ -90,6 +90,7 @@ class Recorder:
         self._minutes: dict[int, list[int]] = {}  # Runs and failures.
         self._failed: dict[str, tuple[int, Micros]] = {}  # By name: how many, and the last.
         self._series: dict[int, deque[tuple[str, Micros]]] = {}
+        self._failing: dict[int, Job[Any]] = {}  # Series, which may be too many to search.
         # The live jobs that pages have listed, since a scheduler cannot find one by its id.
         self._handles: dict[int, Job[Any]] = {}
 
@@ -101,6 +102,7 @@ class Recorder:
             with self._lock:
                 self._handles.pop(job.id, None)
                 self._series.pop(job.id, None)
+                self._failing.pop(job.id, None)
 
     def _record(self, event: JobEvent, outcome: str) -> None:
         job, error, now = event.job, event.error, to_micros(self._table.clock.now())
@@ -123,6 +125,10 @@ class Recorder:
             if is_series(job):
                 outcomes = self._series.get(job.id) or deque(maxlen=OUTCOMES_OF_A_SERIES)
                 _put(self._series, job.id, outcomes, 2 * MAX_SERIES).appendleft((outcome, now))
+                if error is not None:
+                    _put(self._failing, job.id, job, MAX_SERIES)
+                elif outcome == "succeeded":
+                    self._failing.pop(job.id, None)
 
     def records(self) -> list[Record]:
         """Newest first."""
@@ -132,6 +138,10 @@ class Recorder:
     def failed(self) -> dict[str, tuple[int, Micros]]:
         with self._lock:
             return self._failed.copy()
+
+    def failing_series(self) -> list[Job[Any]]:
+        with self._lock:
+            return list(self._failing.values())
 
     def outcomes(self, id: int) -> list[tuple[str, Micros]]:
         with self._lock:

@@ -7,7 +7,7 @@ looking, and no task has to outlive its request.
 """
 
 import time
-from collections.abc import AsyncGenerator, Callable, Hashable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable, Sequence
 from math import inf
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -28,6 +28,14 @@ _REST = 20
 # An older result would mislead more than a partial one. In seconds, beyond that rest.
 _SHELF_LIFE = 30
 _MAX_KEPT = 32
+_IDS_PER_STEP = 20_000
+
+
+async def in_steps(ids: Sequence[int]) -> AsyncIterator[Sequence[int]]:
+    """Even `max` of a million would hold up the loop."""
+    for start in range(0, len(ids), _IDS_PER_STEP):
+        yield ids[start : start + _IDS_PER_STEP]
+        await anyio.lowlevel.checkpoint()
 
 
 class Scan(Generic[T]):

@@ -59,7 +59,7 @@ class Source(ABC):
 
     @abstractmethod
     async def series(self) -> list[SeriesView]:
-        """Up to `MAX_SERIES`."""
+        """Up to `MAX_SERIES`. Those that are failing or orphaned have the first claim."""
 
     @abstractmethod
     async def outcomes(self, series: Sequence[JobView]) -> list[list[tuple[str, Micros]]]:

@@ -6,24 +6,24 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+from aiodefer._clock import Clock
 from aiodefer._policy.timescales import Micros, span, to_micros
 from aiodefer.durable import DurableScheduler
 from aiodefer.durable._inventory import to_filter
-from aiodefer.durable._rules.figures import StoreFigures
 from aiodefer.durable._rules.requests import Change, Revive
 from aiodefer.durable._rules.row import Row, RowState, to_storable
 from aiodefer.durable._rules.rowset import RowSet
 from aiodefer.durable._rules.steering import Pause, Resume, RunNow
 from aiodefer.durable._store import survey
 from aiodefer.durable._store.base import Store
-from aiodefer.durable._store.figures import read_figures
+from aiodefer.durable._store.figures import failing_ids, read_figures
 from aiodefer.durable._store.history import RunFilter, list_runs
 from aiodefer.durable._store.listing import JobFilter, JobPosition, list_positions
 from aiodefer.durable._store.queries import find_row
 from aiodefer.durable._store.statements import Statements
 from aiodefer.durable._store.survey import BEFORE_ALL_IDS, ROWS_PER_STEP, TimeSpans
 from aiodefer.durable._store.transactions import read_now
-from aiodefer.durable._store.workers import list_workers
+from aiodefer.durable._store.workers import find_orphans, list_workers
 
 from ._scans import Steps, Visit
 from ._source import Source
@@ -63,13 +63,13 @@ _ALL_STATES: tuple[RowState, ...] = (*_CHANGEABLE, "cancelled")
 
 @dataclass(frozen=True, kw_only=True)
 class _Remove(Change[bool]):
-    """Ends one job, and cuts its run short, unless it has left these states since it was chosen."""
+    """Ends one job, and cuts its run short, unless it has ceased to match since it was chosen."""
 
     id: int
-    wanted: JobFilter
+    wanted: Selection
 
     def apply(self, rows: RowSet) -> bool:
-        if (row := rows.get(self.id)) is None or not self.wanted.accepts(row):
+        if (row := rows.get(self.id)) is None or not _accepts(self.wanted, _CHANGEABLE, row):
             return False
         rows.interrupt(row)
         return True
@@ -95,6 +95,10 @@ class StoredSource(Source):
     def label(self) -> str:
         return self._jobs._lifetime.reader.store.label
 
+    @property
+    def _clock(self) -> Clock | None:
+        return self._jobs._lifetime.settings.clock
+
     async def _read(self, work: Callable[[Store], T]) -> T:
         return await self._jobs._lifetime.reader.call(work, _PATIENCE)
 
@@ -105,15 +109,11 @@ class StoredSource(Source):
 
         return await self._read(in_transaction)
 
-    async def _figures(self, limit: int) -> StoreFigures:
-        clock = self._jobs._lifetime.settings.clock
-        return await self._read(lambda store: read_figures(store, clock, limit=limit))
-
     async def now(self) -> Micros:
-        return await self._query(partial(read_now, clock=self._jobs._lifetime.settings.clock))
+        return await self._query(partial(read_now, clock=self._clock))
 
     async def situation(self, visit: Visit) -> Situation:
-        figures = await self._figures(_COUNT_LIMIT)
+        figures = await self._read(partial(read_figures, clock=self._clock, limit=_COUNT_LIMIT))
         now = to_micros(figures.now)
         census = await self.scans.read(visit, "census", JobCounts(), partial(self._count, now))
         tasks = []
@@ -122,7 +122,7 @@ class StoredSource(Source):
             counts = TaskCounts(
                 pending=_beyond_limit(task.pending, scanned.pending),
                 due=_beyond_limit(task.due, scanned.due),
-                running=_beyond_limit(task.running, scanned.running),
+                running=task.running,
                 failed=_beyond_limit(task.failed, scanned.failed + task.failing_series)
                 - task.failing_series,
                 paused=scanned.paused,
@@ -153,7 +153,6 @@ class StoredSource(Source):
         ):
             for name, state, is_paused, is_due, cell, jobs, last_id in tallies:
                 after, counts = max(after, last_id), census.of(to_storable(str(name)))
-                counts.running += jobs * (state == "running")
                 counts.failed += jobs * (state == "failed")
                 counts.paused += jobs * bool(is_paused and state in ("pending", "running"))
                 if state == "pending":
@@ -185,9 +184,9 @@ class StoredSource(Source):
         position = (after[0], after[1]) if after is not None and len(after) == 2 else None
         fill = partial(self._find, wanted, _ALL_STATES, position, PAGE_SIZE + 1)
         found = (await self.scans.read(visit, (wanted, after), found, fill))[: PAGE_SIZE + 1]
-        ids, accepted = [id for _, id in found[:PAGE_SIZE]], _to_filter(wanted, _ALL_STATES)
+        ids, accepts = [id for _, id in found[:PAGE_SIZE]], partial(_accepts, wanted, _ALL_STATES)
         views = await self._views(
-            lambda statements: [*filter(accepted.accepts, survey.preview_rows(statements, ids))]
+            lambda statements: [*filter(accepts, survey.preview_rows(statements, ids))]
         )
         has_more = len(found) > PAGE_SIZE and type(found[PAGE_SIZE - 1][0]) is int
         return [view for _, view in views], found[PAGE_SIZE - 1] if has_more else None
@@ -252,10 +251,17 @@ class StoredSource(Source):
         return list(map(to_run_view, runs))
 
     async def series(self) -> list[SeriesView]:
-        figures = await self._figures(1)
-        orphans, failing = (
-            {note.id for note in each} for each in (figures.orphans, figures.failing)
-        )
+        orphans: set[int] = set()
+        failing: set[int] = set()
+
+        def select(statements: Statements) -> list[Row]:
+            now = read_now(statements, self._clock)
+            orphans.update(row.id for row in find_orphans(statements, now))
+            failing.update(failing_ids(statements, MAX_SERIES))
+            troubled = survey.preview_rows(statements, [*sorted(orphans), *sorted(failing)])
+            rows = {row.id: row for row in (*troubled, *survey.series_rows(statements, MAX_SERIES))}
+            return list(rows.values())[:MAX_SERIES]
+
         return [
             SeriesView(
                 job=view,
@@ -265,7 +271,7 @@ class StoredSource(Source):
                 is_failing=row.state == "failed" or row.id in failing,
                 is_orphan=row.id in orphans,
             )
-            for row, view in await self._views(partial(survey.series_rows, limit=MAX_SERIES))
+            for row, view in await self._views(select)
         ]
 
     async def outcomes(self, series: Sequence[JobView]) -> list[list[tuple[str, Micros]]]:
@@ -277,7 +283,6 @@ class StoredSource(Source):
         return await self._query(read)
 
     async def workers(self) -> list[WorkerView]:
-        clock = self._jobs._lifetime.settings.clock
         return [
             WorkerView(
                 id=each.id,
@@ -289,26 +294,26 @@ class StoredSource(Source):
                 started_at=to_micros(each.started_at),
                 seen_at=to_micros(each.seen_at),
             )
-            for each in await self._read(lambda store: list_workers(store, clock))
+            for each in await self._read(partial(list_workers, clock=self._clock))
         ]
 
     async def matches(self, wanted: Selection) -> Sequence[int]:
         if (id := wanted.id) is not None:
             row = await self._read(lambda store: find_row(store, id))
-            return [id] if row is not None and _to_filter(wanted, _CHANGEABLE).accepts(row) else []
-        ids: list[int] = []
+            return [id] if row is not None and _accepts(wanted, _CHANGEABLE, row) else []
+        ids = array("q")
         found: list[JobPosition] = []
         async for _ in self._find(wanted, _CHANGEABLE, None, float("inf"), found):
-            ids += (id for _, id in found)
+            ids.extend(id for _, id in found)
             found.clear()
-        return [*ids, *(id for _, id in found)]
+        ids.extend(id for _, id in found)
+        return ids
 
     async def change(self, action: Action, ids: Sequence[int], wanted: Selection) -> int:
         inventory = self._jobs._inventory
         if action == "retry" and wanted.id is not None:
             return len(ids) and await self._jobs.retry(wanted.id)  # It says why it refuses.
-        still = _to_filter(wanted, _CHANGEABLE)
-        kind = partial(_Remove, wanted=still) if action == "cancel" else _CHANGES[action]
+        kind = partial(_Remove, wanted=wanted) if action == "cancel" else _CHANGES[action]
         return await inventory.change_ids(
             action, array("q", ids), lambda id, key, _: kind(id=id, key=key)
         )
@@ -321,10 +326,9 @@ class StoredSource(Source):
         self, select: Callable[[Statements], list[Row]], *, is_whole: bool = False
     ) -> list[tuple[Row, JobView]]:
         served = {name for worker in await self.workers() for name in worker.tasks}
-        clock = self._jobs._lifetime.settings.clock
 
         def read(statements: Statements) -> list[tuple[Row, JobView]]:
-            now = read_now(statements, clock)
+            now = read_now(statements, self._clock)
             viewer = RowViewer(statements, now, self._jobs._tasks, served)
             return [(row, viewer.view(row, is_whole=is_whole)) for row in select(statements)]
 
@@ -336,6 +340,10 @@ def _to_filter(wanted: Selection, states: Sequence[RowState]) -> JobFilter:
         chosen = ("pending", "running") if wanted.state == "paused" else (wanted.state,)
         states = [each for each in states if each in chosen]
     return to_filter(states, wanted.name, wanted.tag)
+
+
+def _accepts(wanted: Selection, states: Sequence[RowState], row: Row) -> bool:
+    return _to_filter(wanted, states).accepts(row) and (row.is_paused or wanted.state != "paused")
 
 
 def _beyond_limit(counted: int, scanned: int) -> int:

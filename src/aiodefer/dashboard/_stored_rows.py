@@ -71,8 +71,10 @@ class RowViewer:
         holders: list[Row] = []
         if row.key is not None:
             live = JobFilter(("pending", "running", "cancelled"))
-            first = survey.ids_of_key(self._statements, row.key, live, BEFORE_ALL_IDS, 1)
-            holders = survey.preview_rows(self._statements, [id for id in first if id != row.id])
+            first = survey.ids_of_key(self._statements, row.key, live, BEFORE_ALL_IDS, 2)
+            others = survey.preview_rows(self._statements, [id for id in first if id != row.id])
+            # A failed job that is retried can be older than a cancelled run that has its key.
+            holders = [each for each in others if each.id < row.id or each.is_leased]
         if holders:
             yield Reason("key", job_id=holders[0].id, detail=holders[0].state)
         elif row.budget is not None:

@@ -21,7 +21,7 @@ from ._rules.rowset import RowSet
 from ._store.base import Store, StoreError
 from ._store.figures import read_figures
 from ._store.listing import JobFilter, JobPosition, list_positions, list_rows
-from ._store.paused_tasks import set_task_paused
+from ._store.paused_tasks import paused_names, set_task_paused
 from ._store.queries import find_keys, find_row, newest_live_row
 from ._store.transactions import commit_changes
 from ._store.workers import list_workers
@@ -85,6 +85,13 @@ class Inventory:
 
     async def workers(self) -> list[WorkerInfo]:
         return await self._read(lambda store: list_workers(store, self._lifetime.settings.clock))
+
+    async def paused_tasks(self) -> set[str]:
+        def read(store: Store) -> set[str]:
+            with store.transaction(write=False) as statements:
+                return paused_names(statements)
+
+        return await self._read(read)
 
     async def change_key(self, kind: type[Change[bool]], key: str) -> bool:
         check_text(key, "key")

@@ -94,15 +94,22 @@ function keepingPlace(main, change) {
 function keepRefreshing(main, toggle) {
   const outage = document.getElementById("outage");
   let shownAt = new Date();
+  let title = document.title;
   let aimedAt = -Infinity;
   const isOn = () => toggle.getAttribute("aria-pressed") === "true";
   const isReaderBusy = () => performance.now() - aimedAt < AIMING || !getSelection().isCollapsed;
 
-  function report(trouble) {
-    const text = trouble && `${trouble} What you see is from ${forms.full.format(shownAt)}.`;
-    if (outage.textContent !== text) outage.textContent = text;
+  // Only what differs is written, or a screen reader would announce it at each try.
+  function report(trouble, error = "") {
+    const age = `This page keeps trying. What you see is from ${forms.full.format(shownAt)}.`;
+    for (const [name, text] of Object.entries({ strong: trouble, span: age, pre: error })) {
+      const part = outage.querySelector(name);
+      if (part.textContent !== text) part.textContent = text;
+    }
+    outage.querySelector("details").hidden = !error;
     outage.hidden = !trouble;
     main.classList.toggle("stale", Boolean(trouble));
+    document.title = trouble ? `(stale) ${title}` : title;
   }
 
   async function refresh() {
@@ -113,20 +120,21 @@ function keepRefreshing(main, toggle) {
     if (!fresh) {
       report(`The server answered ${response.status} with another page. Reload to see it.`);
     } else if (trouble && !document.getElementById("trouble")) {
-      report(`The database cannot be used, and this page keeps trying. ${trouble.textContent}.`);
+      report("The database cannot be used.", trouble.textContent);
     } else {
       report("");
+      toggle.classList.toggle("waiting", isReaderBusy());
       if (!isOn() || isReaderBusy()) return;
       localize(fresh);
       keepingPlace(main, () => morph(main, fresh));
-      document.title = page.title;
+      document.title = title = page.title;
       shownAt = new Date();
     }
   }
 
   async function turn() {
     if (isOn() && !document.hidden) {
-      await refresh().catch(() => report("The server does not answer, and this page keeps trying."));
+      await refresh().catch(() => report("The server does not answer."));
     }
     setTimeout(turn, Number(main.dataset.refresh));
   }

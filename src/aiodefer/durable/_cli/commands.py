@@ -65,20 +65,26 @@ def pause(url: str, schema: str | None, key: str | None, task: str | None) -> No
 
 
 def resume(url: str, schema: str | None, key: str | None, task: str | None) -> None:
-    async def release(store: DurableScheduler) -> None:
-        if task is not None:
-            await store.resume_task(task)
-        elif key is not None and not await store.resume(key):
-            raise _no_such_key(key)
+    async def release(store: DurableScheduler) -> str:
+        if task is None:
+            assert key is not None
+            if not await store.resume(key):
+                raise _no_such_key(key)
+            await _warn_if_task_is_paused(store, key)
+            return f"Resumed {key!r}."
+        was_paused = task in await store._inventory.paused_tasks()
+        await store.resume_task(task)
+        if was_paused:
+            return f"Resumed the task {task!r}."
+        return f"The task {task!r} was not paused. `aiodefer stats` shows those that are."
 
-    ask(url, schema, release, old_store_lacks="knows no pauses")
-    print(f"Resumed {key!r}." if task is None else f"Resumed the task {task!r}.")
+    print(ask(url, schema, release, old_store_lacks="knows no pauses"))
 
 
 def run_now(url: str, schema: str | None, key: str) -> None:
     async def run_or_explain(store: DurableScheduler) -> None:
         if await store.run_now(key):
-            return
+            return await _warn_if_task_is_paused(store, key)
         if (job := await store.get(key)) is not None:
             raise CommandError(f"job {job.id} has a run that is unfinished; wait for its end")
         raise _no_such_key(key)
@@ -141,6 +147,15 @@ def delete(
     else:
         raise CommandError(
             f"there is no pending, running or failed job with id {id}; list the ids with jobs"
+        )
+
+
+async def _warn_if_task_is_paused(store: DurableScheduler, key: str) -> None:
+    job = await store.get(key)
+    if job is not None and job.name in await store._inventory.paused_tasks():
+        print(
+            f"Its task {job.name!r} is paused, so it will not start; end that with resume --task.",
+            file=sys.stderr,
         )
 
 

@@ -187,7 +187,8 @@ class _Census:
             yield name, {"lapsed": lapsed, "lapsed_for": self._since(lapsed_at)}
 
     def _failing(self) -> Iterator[_Part]:
-        failing = _first_failing("name", self._limit)
+        # This bound is on all tasks together, so a low one would let one task hide another.
+        failing = _first_failing("name", MAX_COUNT)
         found = self._statements.query(
             f"SELECT name, count(*) FROM ({failing}) AS failing GROUP BY name"
         )
