@@ -125,6 +125,31 @@ async def test_a_job_shows_its_arguments_attempts_and_tracebacks(site):
     assert "no good" not in (await site.open("runs", name="mail")).text
 
 
+@in_memory
+async def test_only_as_much_of_an_argument_is_read_as_is_shown(site):
+    class Part:
+        looks = 0
+
+        def __repr__(self):
+            Part.looks += 1
+            return "part"
+
+    class Broken:
+        def __repr__(self):
+            raise ValueError
+
+    cycle = []
+    cycle.append(cycle)
+    url = f"postgresql://app:{'secret' * 20}@db/{'x' * 200}"
+    args = url, Broken(), (set(),), cycle, {"file": b"x" * 9}, dict.fromkeys(range(50_000), Part())
+    job = await site.scheduler.schedule(999, print, *args)
+    assert "secret" not in (await site.open("jobs")).text
+    text = (await site.open("job", id=job.id)).text
+    assert "secret" not in text
+    assert "<Broken> (set(),) [[[[[[[[…]]]]]]]] {'file': b'xxxxxxxxx'} {0: part, 1: part," in text
+    assert 100 < Part.looks < 1000
+
+
 async def test_filters_narrow_the_jobs(site):
     failed = await site.add(0, "broken", key="a", tag="x")
     await site.clock.advance(20)

@@ -20,6 +20,7 @@ from aiodefer._state import inspection
 from aiodefer._state.job import Job
 from aiodefer._state.states import PENDING, RUNNING
 
+from ._arguments import show_arguments
 from ._recorder import Record, Recorder, summarize, to_text
 from ._scans import Steps, Visit, in_steps
 from ._source import Source
@@ -52,6 +53,7 @@ _NEVER = 1e12  # In seconds. It fits a cursor, as infinity does not.
 # For how long a failure is a problem.
 _RECENT = span(3600)
 _CHANGES_PER_STEP = 100
+_BRIEF_ARGS, _WHOLE_ARGS = 100, 5000  # In characters.
 _CHANGES: dict[Action, Callable[[Job[Any]], bool]] = {
     "retry": lambda job: False,  # A job that has failed has let go of its call.
     "cancel": methodcaller("cancel", interrupt=True),
@@ -139,7 +141,11 @@ class MemorySource(Source):
         found: _Soonest = []
         fill = partial(self._find_soonest, wanted, after or ())
         found = await self.scans.read(visit, (wanted, after), found, fill)
-        views = [self._view(job) for _, job in found[:PAGE_SIZE] if _accepts(wanted, job)]
+        found, views = found.copy(), []
+        for _, job in found[:PAGE_SIZE]:
+            if _accepts(wanted, job):
+                views.append(self._view(job))
+                await anyio.lowlevel.checkpoint()  # An argument's `repr` may have been slow.
         has_more = len(found) > PAGE_SIZE
         visit.is_partial |= has_more and not views  # All that a long scan found have ended since.
         return views, found[PAGE_SIZE - 1][0] if has_more else None
@@ -259,14 +265,14 @@ class MemorySource(Source):
         table, state = self._table, job.state
         self._recorder.remember(job)
         seen = inspection.inspect_job(table, job)
-        args = job.args if is_whole else job.args[:5]
+        between, length = ("\n", _WHOLE_ARGS) if is_whole else (", ", _BRIEF_ARGS)
         return JobView(
             id=job.id,
             name=to_text(job.name) or "",
             key=to_text(job.key),
             tag=to_text(job.tag),
             state=state.value,
-            args=("\n" if is_whole else ", ").join(map(show, args[:100])),
+            args=show_arguments(job.args, between, length),
             due_at=self._to_wall(inspection.due_time(table, job)),
             attempts=seen.attempts,
             error=None if seen.error is None else summarize(seen.error),

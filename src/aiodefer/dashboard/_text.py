@@ -51,7 +51,7 @@ def _environment() -> jinja2.Environment:
         auto_reload=False,
     )
     environment.filters.update(
-        clip=_clip, number=_number, length_of=_length_of, counted=_counted, instant=_instant
+        clip=clip, number=_number, length_of=_length_of, counted=_counted, instant=_instant
     )
     return environment
 
@@ -75,7 +75,7 @@ def _mask(text: str) -> str:
     return text
 
 
-def _clip(value: object, length: int) -> str:
+def clip(value: object, length: int) -> str:
     text = _mask(str(value)[: length + 1000])  # First, or the cut could spoil the pattern.
     return text if len(text) <= length else text[: length - 1] + "…"
 
