@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 EXTRAS := trio,uvloop,fastapi,aiohttp,prometheus,durable,postgres,rrule,opentelemetry,dashboard
 
+# The tests and the benchmark start hundreds of processes, which would each compile the source.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo dashboard test lint bench
 
 demo: $(VENV)/.base
@@ -14,7 +17,7 @@ dashboard: $(VENV)/.dashboard
 	$(BIN)/python examples/lively_shop.py $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses 3 $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

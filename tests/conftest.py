@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import sys
 
 import pytest
@@ -41,6 +42,12 @@ LOOPS_FOR = {
 
 def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if not is_a_repeat(item)]
+
+
+def pytest_collection_finish():
+    # Many tests collect garbage. Walking every module and test each time would take minutes.
+    gc.collect()
+    gc.freeze()
 
 
 def is_a_repeat(item):
