@@ -141,7 +141,8 @@ async def drain(entrant: Entrant) -> Reading:
     reading = {DRAIN_RATE: entrant.size / duration}
     if has_old_runs:
         require(new_runs == entrant.size, f"{new_runs} of {entrant.size} runs are in the history")
-        require(old_runs < entrant.backlog, "nothing was pruned")
+        # A drain of a few turns can be over before the pruner's first deletion.
+        require(old_runs < entrant.backlog or entrant.size < 1000, "nothing was pruned")
         reading[PRUNING_RATE] = (entrant.backlog - old_runs) / duration
     return reading
 
