@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from datetime import datetime
 
+from aiodefer._checks import printable
 from aiodefer.durable._rules.row import StoredJob
 from aiodefer.durable._rules.runs import StoredRun
 
@@ -59,7 +60,6 @@ def print_table(headings: list[str], body: Iterable[Iterable[object]]) -> None:
 def _to_cell(value: object) -> str:
     """Stored text comes from anywhere, and must not be able to command the terminal."""
     text = "-" if value is None else str(value)[: _MAX_CELL_WIDTH + 1]
-    text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
     encoding = sys.stdout.encoding or "ascii"
-    text = text.encode(encoding, "backslashreplace").decode(encoding)
+    text = printable(text).encode(encoding, "backslashreplace").decode(encoding)
     return text if len(text) <= _MAX_CELL_WIDTH else f"{text[: _MAX_CELL_WIDTH - 3]}..."

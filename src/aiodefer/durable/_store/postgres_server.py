@@ -87,7 +87,7 @@ class Server:
             remedy = _GRANT_REMEDY
         elif "unsupported startup parameter" in reason:
             remedy = "PgBouncer refuses that option, so set it with ALTER ROLE ... SET instead"
-        return f"cannot use the store at {self.label}: {reason}; {remedy}"
+        return f"cannot use the store at {self.label}: {reason.rstrip('?.')}; {remedy}"
 
 
 def _to_label(settings: dict[str, str]) -> str:
