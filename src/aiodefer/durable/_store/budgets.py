@@ -5,6 +5,7 @@ to wait for. A budget's lock also covers its waitlists, and the parking of their
 """
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from aiodefer._log import logger
 from aiodefer._policy.timescales import Micros
@@ -19,7 +20,7 @@ _IS_SOUND = " AND ".join(
     for column, length in (("digest", 32), ("budget", 32), ("task", 64))
 )
 _SOUND_WAITLISTS = f"FROM aiodefer_waitlists WHERE {_IS_SOUND}"
-_WAITLISTS = f"SELECT {', '.join(Waitlist._fields)} {_SOUND_WAITLISTS}"
+_COLUMNS = ", ".join(Waitlist._fields)
 _HEADS = "ORDER BY priority DESC, due_at, job_id"
 
 
@@ -48,25 +49,35 @@ def load_budgets(
 def due_waitlists(
     statements: Statements, tasks: Collection[str], now: Micros, limit: int
 ) -> list[Waitlist]:
-    found = statements.query(
-        f"{_WAITLISTS} AND task {statements.in_texts} AND visible_at <= ? {_HEADS} LIMIT ?",
-        *(to_json(tasks), now, limit),
-    )
+    found = _first_sound(statements, _COLUMNS, tasks, now, f"{_HEADS} LIMIT {limit:d}")
     return list(map(Waitlist.from_columns, found))
 
 
 def waitlists_of(statements: Statements, budgets: Collection[str]) -> list[Waitlist]:
-    found = statements.query(f"{_WAITLISTS} AND budget {statements.in_texts}", to_json(budgets))
+    found = statements.query(
+        f"SELECT {_COLUMNS} {_SOUND_WAITLISTS} AND budget {statements.in_texts}", to_json(budgets)
+    )
     return list(map(Waitlist.from_columns, found))
 
 
 def next_waitlist(statements: Statements, tasks: Collection[str], horizon: Micros) -> Micros | None:
-    [(time,)] = statements.query(
-        f"SELECT CAST(min(visible_at) AS bigint) {_SOUND_WAITLISTS}"
-        f" AND task {statements.in_texts} AND visible_at <= ?",
-        *(to_json(tasks), horizon),
+    time = "CAST(visible_at AS bigint)"
+    found = _first_sound(statements, time, tasks, horizon, "ORDER BY visible_at LIMIT 1")
+    return int(found[0][0]) if found else None
+
+
+def _first_sound(
+    statements: Statements, columns: str, tasks: Collection[str], by: Micros, first: str
+) -> list[Any]:
+    """Of the waitlists that are due `by` then. To test them all would cost more than the sort."""
+    due = f"task {statements.in_texts} AND visible_at <= ? {first}"
+    found = statements.query(
+        f"SELECT {_IS_SOUND}, {columns} FROM (SELECT * FROM aiodefer_waitlists WHERE {due}) AS due",
+        *(to_json(tasks), by),
     )
-    return None if time is None else int(time)
+    if all(row[0] for row in found):
+        return [row[1:] for row in found]
+    return statements.query(f"SELECT {columns} {_SOUND_WAITLISTS} AND {due}", to_json(tasks), by)
 
 
 def first_parked(
