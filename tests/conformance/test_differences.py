@@ -5,7 +5,7 @@ from contextvars import ContextVar
 
 import pytest
 
-from aiodefer import Debounce, Every, Retry, SchedulerClosedError, current_run
+from aiodefer import Debounce, Every, Limit, Retry, SchedulerClosedError, current_run
 
 from ..durable.support import START
 
@@ -85,3 +85,31 @@ async def test_a_store_neither_flushes_nor_drops_nor_refuses_at_a_stop(jobs, log
     await jobs.expect_state(late, "pending" if jobs.is_stored else "cancelled")
     with nullcontext() if jobs.is_stored else pytest.raises(SchedulerClosedError):
         await jobs.schedule(0, log.note)
+
+
+async def test_only_in_a_store_does_a_wider_limit_overtake_a_narrower(jobs, clock, log):
+    async def wider(seconds, name):
+        await log.work(seconds, name)
+
+    await jobs.schedule(0, log.work, 10, "first", limit=Limit("one", concurrency=1))
+    await jobs.schedule(1, log.work, 1, "narrow", limit=Limit("one", concurrency=1))
+    await jobs.schedule(2, wider, 1, "wider", limit=Limit("one", concurrency=2))
+    await clock.advance(20)
+    assert (10, "narrow began") in log.entries
+    assert (2 if jobs.is_stored else 10, "wider began") in log.entries
+
+
+async def test_slots_that_pass_while_a_series_is_paused_between_attempts(jobs, clock, log):
+    async def work():
+        await log.note()
+        await clock.sleep(1)
+        if len(log.times) == 1:
+            raise OSError
+
+    await jobs.schedule(Every(10, overlap="queue"), work, key="s", retry=Retry(2, backoff=[2]))
+    await clock.advance(12)
+    await jobs.steer("pause", "s")
+    await clock.advance(20)
+    await jobs.steer("resume", "s")
+    await clock.advance(9)
+    assert log.times == ([10, 32, 33, 40] if jobs.is_stored else [10, 32, 40])

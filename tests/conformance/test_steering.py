@@ -253,3 +253,25 @@ async def test_a_pause_holds_what_run_now_has_not_yet_started(jobs, clock, log, 
     await jobs.steer("resume", "k")
     await clock.advance(1)
     assert log.times == [20]
+
+
+@pytest.mark.parametrize("obstacle", ["limit", "key", "slot"])
+async def test_run_now_adds_nothing_to_a_run_that_waits(build, clock, log, obstacle):
+    shared = {"limit": {"limit": Limit("one", concurrency=1)}, "key": {"key": "s"}}.get(
+        obstacle, {}
+    )
+
+    async def occupy():
+        await clock.sleep(15)
+
+    async with build(max_concurrency=1 if obstacle == "slot" else 9) as jobs:
+        await jobs.schedule(0, occupy, **shared)
+        await clock.advance(0)
+        await jobs.schedule(Every(10), log.note, **{"key": "s"} | shared)
+        await clock.advance(11)
+        if jobs.is_stored:
+            assert not await jobs.steer("run_now", "s")
+        else:
+            assert not any(job.run_now() for job in await jobs.live())
+        await clock.advance(10)
+    assert log.times == [15, 20]

@@ -48,6 +48,8 @@ class RunNow(Change[bool]):
         row = next((row for row in _targets(self, rows) if row.state == "pending"), None)
         if row is None or (row.series is not None and _has_unfinished_run(row, rows)):
             return False
+        if row.series is not None and row.due_at <= rows.now and not row.is_paused:
+            return False  # The run of its slot is waiting, and a series keeps one at most.
         if row.series is None and not row.is_paused:
             rows.put(row._replace(due_at=min(row.due_at, rows.now)))
             return True
