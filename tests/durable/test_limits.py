@@ -14,6 +14,7 @@ from aiodefer.durable._rules.rowset import RowSet
 from aiodefer.durable._store.postgres_statements import PostgresStatements
 from aiodefer.durable._store.sqlite_statements import SqliteStatements
 
+from ..scheduler.support import Gate
 from .support import ONE_LOOP, PATIENCE, at, elapsed, eventually, recorder
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
@@ -145,6 +146,70 @@ async def test_an_idle_group_is_forgotten_and_a_held_one_is_not(jobs, clock, db)
         assert len(db.execute("SELECT * FROM aiodefer_budgets")) == 1
 
     assert [run.outcome for run in await jobs.history()] == ["snoozed", "succeeded"]
+
+
+async def test_a_start_forgets_the_waitlist_of_a_task_that_is_gone(deploy, clock, db):
+    old, new = deploy(), deploy()
+    for name in ("deleted", "kept"):
+        note, runs = recorder(old, clock, name, limit=HOURLY)
+        await old.schedule_many(0, note, zip("ab"))
+    async with old:
+        await clock.advance(0)
+    assert await new.delete_all(state="pending", name="deleted") == 1
+    async with new:
+        assert len(db.execute("SELECT * FROM aiodefer_waitlists")) == 1
+    async with old:
+        await clock.advance(7200)
+
+    assert runs == [(3600, "a"), (7200, "b")]
+
+
+async def test_a_thread_keeps_its_place_past_its_timeout(deploy, clock, db):
+    jobs, gate = deploy(), Gate()
+    jobs.task("stuck", limit=ONE, timeout=1)(stuck := lambda: gate())
+    note, runs = recorder(jobs, clock, limit=ONE)
+    async with jobs:
+        await jobs.schedule(0, stuck)
+        await eventually(gate.entered.is_set)
+        clock.jump(2)
+        await jobs.schedule(0, note)
+        await eventually(lambda: count_parked(db) == 1)
+        assert runs == []
+        gate.open()
+        await eventually(lambda: runs)
+
+
+async def test_a_stored_job_follows_its_task_to_another_queue(deploy, clock):
+    old, left, joined = deploy(worker=False), deploy(queues=["mail"]), deploy(queues=["bulk"])
+    note, _ = recorder(old, clock, queue="mail")
+    recorder(left, clock, "other", queue="mail")
+    _, left_runs = recorder(left, clock, queue="bulk")
+    _, runs = recorder(joined, clock, queue="bulk")
+    await old.schedule(0, note)
+    for jobs in (left, joined):
+        async with jobs:
+            await clock.advance(5)
+
+    assert (left_runs, runs) == ([], [(5,)])
+
+
+async def test_the_pause_of_a_task_lasts_through_a_restart_and_a_declaration(deploy, clock):
+    runs = []
+
+    async def tick():
+        runs.append(elapsed(clock))
+
+    await deploy(worker=False).pause_task("tick")
+    for period in (10, 20):
+        jobs = deploy()
+        jobs.scheduled(Every(period), name="tick")(tick)
+        async with jobs:
+            await clock.advance(50)
+    async with jobs:
+        await jobs.resume_task("tick")
+        await clock.advance(10)
+
+    assert runs == [100, 110]
 
 
 async def test_a_pause_holds_a_row_that_an_older_release_has_made_visible(jobs, clock, db):

@@ -20,6 +20,10 @@ _IS_SOUND = " AND ".join(
     for column, length in (("digest", 32), ("budget", 32), ("task", 64))
 )
 _SOUND_WAITLISTS = f"FROM aiodefer_waitlists WHERE {_IS_SOUND}"
+# These two are never joined: with stale statistics, PostgreSQL would scan one for each row.
+_LISTED = f"SELECT digest {_SOUND_WAITLISTS}"
+_PARKED = """FROM aiodefer_jobs
+    WHERE budget IS NOT NULL AND state || '' = 'pending' AND visible_at + 0 IS NULL"""
 _COLUMNS = ", ".join(Waitlist._fields)
 _HEADS = "ORDER BY priority DESC, due_at, job_id"
 
@@ -133,14 +137,24 @@ def delete_damaged_waitlists(statements: Statements) -> None:
     )
 
 
+def budgets_of_empty_waitlists(statements: Statements) -> list[str]:
+    empty = {each for (each,) in statements.query(f"{_LISTED} EXCEPT SELECT budget {_PARKED}")}
+    found = statements.query(f"SELECT digest, budget {_SOUND_WAITLISTS}") if empty else []
+    return list({budget for digest, budget in found if digest in empty})
+
+
+def delete_empty_waitlists(statements: Statements, budgets: Collection[str]) -> None:
+    statements.lock_budgets(sorted(budgets))
+    each_one = {each.digest: 1 for each in waitlists_of(statements, budgets)}
+    heads = first_parked(statements, each_one, len(each_one), suspects=True)
+    write_waitlists(statements, (), each_one.keys() - {digest for _, digest in heads})
+
+
 def stranded_ids(statements: Statements) -> list[int]:
     """The parked rows that are on no sound waitlist."""
-    found = statements.query(
-        "SELECT id FROM aiodefer_jobs AS job"
-        " WHERE budget IS NOT NULL AND state || '' = 'pending' AND visible_at + 0 IS NULL"
-        f" AND NOT EXISTS (SELECT 1 {_SOUND_WAITLISTS} AND digest = job.budget)"
-    )
-    return [id for (id,) in found]
+    lost = {each for (each,) in statements.query(f"SELECT budget {_PARKED} EXCEPT {_LISTED}")}
+    found = statements.query(f"SELECT id, budget {_PARKED}") if lost else []
+    return [id for id, waitlist in found if waitlist in lost]
 
 
 def forget_idle_budgets(statements: Statements, now: Micros, limit: int) -> bool:

@@ -12,20 +12,25 @@ from .base import Store
 from .queries import find_keys
 from .transactions import commit_changes, read_now
 
-_JOBS_PER_COMMIT = 250
+_ROWS_PER_COMMIT = 250
 
 
 def prepare_waitlists(store: Store, clock: Clock | None, names: Sequence[str]) -> None:
     with store.transaction(write=False) as statements:
         has_waitlists = statements.survey().has_waitlists
         stranded = budgets.stranded_ids(statements)
+        # A turn drops only those of its own tasks, and any waitlist makes every turn slower.
+        emptied = budgets.budgets_of_empty_waitlists(statements)
+    for start in range(0, len(emptied), _ROWS_PER_COMMIT):
+        with store.transaction() as statements:
+            budgets.delete_empty_waitlists(statements, emptied[start : start + _ROWS_PER_COMMIT])
     if has_waitlists:
         with store.transaction() as statements:
             budgets.delete_damaged_waitlists(statements)
             tasks = list(map(task_digest, names))
             budgets.reopen_waitlists(statements, tasks, read_now(statements, clock))
-    for start in range(0, len(stranded), _JOBS_PER_COMMIT):
-        keys = find_keys(store, stranded[start : start + _JOBS_PER_COMMIT])
+    for start in range(0, len(stranded), _ROWS_PER_COMMIT):
+        keys = find_keys(store, stranded[start : start + _ROWS_PER_COMMIT])
         commit_changes(store, clock, [Unpark(id=id, key=key) for id, key in keys.items()])
     if stranded:
         logger.warning(
