@@ -275,3 +275,17 @@ async def test_run_now_adds_nothing_to_a_run_that_waits(build, clock, log, obsta
             assert not any(job.run_now() for job in await jobs.live())
         await clock.advance(10)
     assert log.times == [15, 20]
+
+
+async def test_a_delay_that_begins_during_a_pause_counts_from_the_end_of_its_run(jobs, clock, log):
+    async def work():
+        await log.note()
+        await clock.sleep(2)
+
+    await jobs.schedule(Every(10, mode="delay"), work, key="s")
+    await clock.advance(11)
+    await jobs.steer("pause", "s")
+    await clock.advance(9)
+    await jobs.steer("resume", "s")
+    await clock.advance(17)
+    assert log.times == [10, 22, 34]

@@ -181,7 +181,8 @@ class Filing:
             self._progress.skip_occurrence(series.unstarted)
         if (turn := series.next_in_turn()) is not None and turn._entry is None:
             self.file(turn)
-        if not is_paused and (due := series.next_due()) is not None:
+        due = series.next_due()  # Even if paused: a delay counts from the end of the last run.
+        if due is not None and not is_paused:
             self._progress.await_slot(job, to_deadline(due))
             self._file_under_deadline(job)
             return
