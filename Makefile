@@ -40,7 +40,7 @@ $(VENV)/.dashboard: $(VENV)/.base
 # Dependency groups need pip 25.1.
 $(VENV)/.test: $(VENV)/.base
 	$(PIP) install "pip>=25.1"
-	$(PIP) install --editable ".[$(EXTRAS)]" --group test
+	$(PIP) install --no-compile --editable ".[$(EXTRAS)]" --group test
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.test
