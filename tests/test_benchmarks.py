@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import subprocess
 import sys
 import time
 from dataclasses import replace
@@ -131,6 +132,16 @@ def test_before_imports_the_other_source_for_our_contenders_alone(tmp_path, caps
     assert median_before.strip() == "failed"
     assert printed.err.count("ImportError: the other source") == 1
     assert f"aiodefer/none/10000 from {tmp_path.resolve()} failed" in printed.err
+
+
+def test_the_cases_load_without_extras_and_without_the_names_that_0_1_lacks():
+    program = """
+import sys, aiodefer
+del aiodefer.Calendar, aiodefer.Limit, aiodefer.RRule, aiodefer.Snooze, aiodefer.parse_trigger
+import benchmarks.__main__
+print(*sorted({"httpx", "pydantic", "starlette"} & sys.modules.keys()))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=PROJECT, text=True) == "\n"
 
 
 @pytest.mark.parametrize(("baseline", "ratio"), [("call_later", "4.00x"), ("aiodefer", "2.00x")])

@@ -1,11 +1,11 @@
 """What a rule's age costs, and how long a year of missed slots holds the loop."""
 
-from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from zoneinfo import ZoneInfo
 
-from aiodefer import Calendar, Cron, RRule, Scheduler, current_run
+import aiodefer  # `--before` may name 0.1, which lacks some of the names.
+from aiodefer import Cron, Scheduler, current_run
 from aiodefer.testing import ManualClock
 
 from ..harness.cases import Entrant, Figure, Reading, Row, Target, case, require
@@ -35,7 +35,7 @@ async def rule_age(entrant: Entrant) -> Reading:
     """
     start = _TODAY if entrant.name == "today" else _TODAY.replace(year=_TODAY.year - 30)
     count = ";COUNT=100000" if entrant.name.endswith("counted") else ""
-    rule = RRule(f"FREQ=WEEKLY;BYDAY=MO,TU,WE,TH,FR;BYHOUR=9{count}", start=start)
+    rule = aiodefer.RRule(f"FREQ=WEEKLY;BYDAY=MO,TU,WE,TH,FR;BYHOUR=9{count}", start=start)
     instants = [_TODAY.astimezone(UTC) + 37 * number * _MINUTE for number in range(entrant.size)]
     cpu, answers = cpu_per_call(rule.next_after, [(each,) for each in instants])
     cron = Cron("0 9 * * MON-FRI", tz="Europe/Berlin")
@@ -43,11 +43,13 @@ async def rule_age(entrant: Entrant) -> Reading:
     return {CPU_PER_CALL: cpu}
 
 
-_EACH_MINUTE: dict[str, Callable[[], Calendar | Cron | RRule]] = {
+_EACH_MINUTE = {
     "Cron": lambda: Cron("* * * * *", tz="Europe/Berlin"),
-    "RRule": lambda: RRule("FREQ=MINUTELY", start=_TODAY),
+    "RRule": lambda: aiodefer.RRule("FREQ=MINUTELY", start=_TODAY),
     "Cron-skip": lambda: Cron("* * * * *", tz="Europe/Berlin", skip=lambda slot: slot.hour == 3),
-    "Calendar": lambda: Calendar(lambda moment: moment.replace(second=0, microsecond=0) + _MINUTE),
+    "Calendar": lambda: aiodefer.Calendar(
+        lambda moment: moment.replace(second=0, microsecond=0) + _MINUTE
+    ),
 }
 
 

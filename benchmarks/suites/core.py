@@ -77,7 +77,7 @@ async def batches(entrant: Entrant) -> Reading:
     return await _run_batches(entrant, counter, counter.job)
 
 
-@case(on_both_loops(CPU, 30_000), _against_eager(30_000))
+@case(on_both_loops(CPU, 30_000), _against_eager(30_000), is_opt_in=True)
 async def suspending(entrant: Entrant) -> Reading:
     """As `batches`, with a callback that suspends once, which no eager start can finish."""
     counter = RunCounter()

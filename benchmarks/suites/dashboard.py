@@ -6,11 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
 
-import httpx
-
 from aiodefer import Cron, Scheduler
-from aiodefer.dashboard import dashboard
-from aiodefer.durable import DurableScheduler
 from aiodefer.testing import ManualClock
 
 from ..contenders.stored import new_database
@@ -43,8 +39,14 @@ async def _nothing() -> None:
 
 
 @asynccontextmanager
-async def _filled(entrant: Entrant) -> AsyncIterator[tuple[httpx.AsyncClient, int, list[float]]]:
+async def _filled(entrant: Entrant) -> AsyncIterator[tuple]:
     """A client of the dashboard, a job's id, and how long each response took to be sent."""
+    # Here, or every other case's processes would load them, and their collector walk them.
+    import httpx
+
+    from aiodefer.dashboard import dashboard
+    from aiodefer.durable import DurableScheduler
+
     times: list[float] = []
 
     def client_of(scheduler) -> httpx.AsyncClient:

@@ -193,6 +193,7 @@ async def drain_while_pruning(entrant: Entrant) -> Reading:
         Row(RENEWAL, _waiting(SQLITE, variant=LARGE), _waiting(SQLITE)),
     ],
     rounds=1,
+    is_opt_in=True,
     setting=shared_cluster,
 )
 async def renewal(entrant: Entrant) -> Reading:
@@ -279,6 +280,7 @@ async def enqueue_a_million(entrant: Entrant) -> Reading:
         Row(ENQUEUE_RATE, _enqueuing(POSTGRES), _enqueuing("PgQueuer")),
         Row(ENQUEUE_RATE, _enqueuing(SQLITE), _enqueuing("Procrastinate")),
     ],
+    is_opt_in=True,
     setting=shared_cluster,
 )
 async def enqueue(entrant: Entrant) -> Reading:

@@ -4,7 +4,8 @@ import asyncio
 import gc
 from collections import defaultdict
 
-from aiodefer import Limit, Scheduler
+import aiodefer  # `--before` may name 0.1, which has no `Limit`.
+from aiodefer import Scheduler
 
 from ..harness.cases import Entrant, Reading, Row, Target, case, require
 from ..meters import RunCounter, Stopwatch, resident_bytes
@@ -47,7 +48,9 @@ class _LimitedTasks:
 
 class _LimitedJobs:
     def __init__(self, concurrency: int, rate: int, per: float) -> None:
-        self._limit = Limit("bench", concurrency=concurrency, rate=rate, per=per, by=lambda g: g)
+        self._limit = aiodefer.Limit(
+            "bench", concurrency=concurrency, rate=rate, per=per, by=lambda g: g
+        )
         self._scheduler = Scheduler()
 
     async def __aenter__(self):
@@ -121,13 +124,16 @@ async def groups_memory(entrant: Entrant) -> Reading:
 
 
 @case(
-    Row(
-        CPU,
-        Entrant("aiodefer", 20_000, backlog=100_000, variant=variant),
-        Entrant("aiodefer", 20_000),
-        Target("≤", 1 / 0.8),
-    )
-    for variant in ("one group", "paused")
+    (
+        Row(
+            CPU,
+            Entrant("aiodefer", 20_000, backlog=100_000, variant=variant),
+            Entrant("aiodefer", 20_000),
+            Target("≤", 1 / 0.8),
+        )
+        for variant in ("one group", "paused")
+    ),
+    is_opt_in=True,
 )
 async def beside_a_backlog(entrant: Entrant) -> Reading:
     """CPU for limited jobs in batches of 100, beside 100,000 that are due but held, and alone.
@@ -135,8 +141,8 @@ async def beside_a_backlog(entrant: Entrant) -> Reading:
     Those wait for one group, or are each paused. The target is 0.8 times the rate alone.
     """
     counter, held = RunCounter(), RunCounter()
-    limit = Limit("bench", concurrency=2, by=lambda group: group)
-    shut = Limit("shut", rate=1, per=HOUR)
+    limit = aiodefer.Limit("bench", concurrency=2, by=lambda group: group)
+    shut = aiodefer.Limit("shut", rate=1, per=HOUR)
 
     async def job(group) -> None:
         await counter.job()

@@ -66,6 +66,7 @@ async def _stall_while_cancelling(contender, handles: list) -> float:
         for name in ("cancel", "stop")
     ),
     rounds=1,
+    is_opt_in=True,
 )
 async def stalls(entrant: Entrant) -> Reading:
     """Longest stall while 90% of 1,000,000 jobs are cancelled, and while a stop drops them all.
