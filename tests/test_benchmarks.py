@@ -198,8 +198,8 @@ def measured(monkeypatch):
 def test_long_cases_are_opt_in(measured):
     main([])
     assert next(iter(measured)) == "batches"
-    assert {"stalls", "drain"} <= measured.keys()
-    assert not {"million", "drain_at_scale"} & measured.keys()
+    assert {"groups", "drain"} <= measured.keys()
+    assert not {"stalls", "million", "drain_at_scale"} & measured.keys()
     main(["all"])
     assert measured.keys() == CASES.keys()
 
