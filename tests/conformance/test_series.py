@@ -153,9 +153,10 @@ async def test_a_run_that_is_too_late_to_start_displaces_no_slot(build, clock, l
     ],
     ids=["no slot", "every", "cron"],
 )
-async def test_a_series_whose_until_has_passed_never_runs(jobs, clock, log, trigger):
+async def test_a_series_whose_until_has_passed_never_runs(jobs, clock, log, trigger, caplog):
     job = await jobs.schedule(trigger, log.note)
     await clock.advance(60)
+    assert [f"expired: {trigger!r}" in message for message in caplog.messages] == [True]
     assert (log.entries, job.state) == ([], "expired")
     await jobs.expect_state(job, "expired")
 

@@ -180,7 +180,9 @@ def test_each_command_takes_a_schema(postgres, sqlite, run):
     anyio.run(jobs.stop)
     postgres.execute(f"UPDATE {name}.aiodefer_jobs SET state = 'failed' WHERE id = 1")
     for command, *rest in (["jobs"], ["history"], ["retry", 1], ["cancel", "a"], ["delete", 2]):
-        assert "there is no job store" in run(command, postgres.url, *rest)[2]
+        complaint = run(command, postgres.url, *rest)[2]
+        assert "there is no job store" in complaint
+        assert "--schema" in complaint
         assert "SQLite has none" in run(command, sqlite.url, *rest, "--schema", name)[2]
         assert run(command, postgres.url, *rest, "--schema", name)[0] == 0
     postgres.execute(f"DROP SCHEMA {name} CASCADE")

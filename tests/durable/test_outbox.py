@@ -47,6 +47,16 @@ async def test_a_transaction_sees_its_own_requests(jobs, clock, caller):
     assert runs == [(1, "kept"), (2, "last")]
 
 
+@one_loop
+async def test_a_series_with_no_slot_expires_and_replaces_as_any_other(jobs, clock, caller):
+    note, _ = recorder(jobs, clock)
+    await jobs.schedule(Every(30), note, key="a")
+    async with caller.transaction():
+        spent = Every(30, until=at(1))
+        job = await caller.schedule(jobs, spent, note, key="a", on_conflict="replace")
+    assert (job.state, await jobs.jobs()) == ("expired", [])
+
+
 async def test_delays_bursts_and_series_count_from_the_call(jobs, clock, caller):
     note, runs = recorder(jobs, clock)
     async with caller.transaction():

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import pytest
 
-from aiodefer import Cron, Every, KeyConflictError, Retry, current_run
+from aiodefer import Calendar, Cron, Every, KeyConflictError, Retry, current_run
 from aiodefer.durable._store.transactions import commit_changes
 
 from .support import ONE_LOOP, START, at, elapsed, recorder
@@ -147,6 +147,47 @@ async def test_schedule_takes_a_series_with_arguments(db, jobs, clock):
         await clock.advance(100)
     assert spent.state == "expired"
     assert (runs, db.count()) == ([(30, "b"), (40, "a"), (60, "b"), (80, "a")], 1)
+
+
+async def test_a_declared_series_with_no_slot_is_reported_once(jobs, clock, caplog):
+    declare(jobs, clock, Every(30, until=at(1)))
+    for _ in range(2):
+        async with jobs:
+            await clock.advance(60)
+    assert ["has no slot left" in message for message in caplog.messages] == [True]
+
+
+async def test_a_calendar_that_had_no_slot_at_first_begins_once_it_has(jobs, clock):
+    slots = []
+    calendar = Calendar(lambda moment: next((each for each in slots if each > moment), None))
+    runs = declare(jobs, clock, calendar)
+    for _ in range(2):
+        async with jobs:
+            await clock.advance(60)
+        slots.append(at(90))
+    assert runs == [90]
+
+
+@pytest.mark.parametrize(("divisor", "end"), [(1, "succeeded"), (0, "failed")])
+async def test_a_listener_sees_a_series_end_as_its_last_run_did(jobs, clock, divisor, end):
+    heard = []
+    jobs.add_listener(lambda event: heard.append((event.kind, event.job.state)))
+
+    @jobs.task("divide")
+    async def divide():
+        return 1 / divisor
+
+    async with jobs:
+        await jobs.schedule(Every(10, times=2), divide)
+        await clock.advance(60)
+    assert heard[1::2] == [(end, "pending"), (end, end)]
+
+
+async def test_a_function_in_place_of_a_name_is_not_to_be_converted(jobs, clock):
+    note, _ = recorder(jobs, clock)
+    for call in (jobs.pause_task, jobs.jobs, jobs.history, jobs.retry_all):
+        with pytest.raises(TypeError, match="pass the name that it was registered under"):
+            await call(name=note)
 
 
 async def test_a_series_can_be_declared_after_the_start(jobs, clock, monkeypatch):

@@ -79,6 +79,8 @@ def test_run_now(db, run, deploy):
     jobs, runs = deploy(clock=None), []
     jobs.schedule_blocking(Every(9000), jobs.task("note")(lambda: runs.append(1)), key="k")
     assert run("run-now", db.url, "k") == (0, "'k' is due now.\n", "")
+    status, _, complaint = run("run-now", db.url, "k")
+    assert (status, "already has a run that waits to start" in complaint) == (1, True)
 
     async def wait_for_it():
         async with jobs:

@@ -63,7 +63,7 @@ def resolve_conflict(
         if series is None:
             return Resolution()
         raise KeyConflictError(
-            f"key {show(key)} belongs to the series {describe(series)}, so a job queued behind it "
+            f"key {show(key)} belongs to a series, {describe(series)}, so a job queued behind it "
             "might never run; cancel the series, call run_now on it, or choose another key"
         )
     if on_conflict == "update" and series is not None and has_same_trigger(series):

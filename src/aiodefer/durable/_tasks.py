@@ -225,7 +225,10 @@ def names_of_caller() -> Mapping[str, Any]:
 def check_text(value: object, what: str) -> None:
     """Refuse a key or a name that a database could not hold."""
     if not isinstance(value, str):
-        raise TypeError(f"{what} must be a str, not {show(value)}; convert it with str()")
+        remedy = "convert it with str()"
+        if callable(value):  # Its str() would be accepted, and match nothing.
+            remedy = "to name a task, pass the name that it was registered under"
+        raise TypeError(f"{what} must be a str, not {show(value)}; {remedy}")
     if len(value) > MAX_TEXT_LENGTH:
         raise ValueError(
             f"{what} can have at most {MAX_TEXT_LENGTH:,} characters, but {show(value)} has "

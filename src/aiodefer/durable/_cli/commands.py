@@ -86,6 +86,11 @@ def run_now(url: str, schema: str | None, key: str) -> None:
         if await store.run_now(key):
             return await _warn_if_task_is_paused(store, key)
         if (job := await store.get(key)) is not None:
+            if job.state == "pending":
+                raise CommandError(
+                    f"job {job.id} already has a run that waits to start or to be retried; "
+                    "stats shows whether its task is paused or lacks a worker"
+                )
             raise CommandError(f"job {job.id} has a run that is unfinished; wait for its end")
         raise _no_such_key(key)
 
@@ -119,7 +124,10 @@ def cancel(url: str, schema: str | None, key: str, interrupt: bool) -> None:
         if await store.cancel(key, interrupt=interrupt):
             return
         if (job := await store.get(key)) is not None:
-            raise CommandError(f"job {job.id} is already running; it goes on, without retries")
+            raise CommandError(
+                f"job {job.id} is already running; it goes on, without retries, unless you pass "
+                "--interrupt"
+            )
         raise CommandError(
             f"no pending job has the key {key!r}; cancel takes a key, and delete an id"
         )

@@ -99,7 +99,10 @@ class Enqueue(Change[Row]):
             for row in rows.with_key(self.key, ends_only=True):
                 if row.state == "finished":
                     rows.delete(row)
-        return rows.put_or_forget(self.new_row(rows))
+        new = self.new_row(rows)
+        if new.state == "finished":
+            rows.warn(new, f"expired: {self.when!r} has no slot left, so it will never run")
+        return rows.put_or_forget(new)
 
     def new_row(self, rows: RowSet) -> Row:
         id, ends = self.id, rows.with_key(self.key, ends_only=True)

@@ -163,7 +163,7 @@ def row_from_columns(values: Sequence[object]) -> Row:
         row = row._replace(visible_at=0)
     if not (row.may_retry or row.token):
         problems.append("it is withdrawn in mid-run, but has never been claimed")
-    if row.series is not None and row.slot_at is None:
+    if row.series is not None and row.slot_at is None and row.state != "finished":
         problems.append("its series has no slot")
     return row._replace(last_error=DAMAGED + ", ".join(problems)) if problems else row
 

@@ -52,6 +52,7 @@ class Store(ABC):
     dialect: ClassVar[type[Statements]]
     layout: ClassVar[Layout]
     old_dialect: ClassVar[type[Statements]]
+    address_parts: ClassVar[str] = "the URL"  # What tells one store from another, for messages.
 
     def __init__(self, label: str, may_migrate: bool) -> None:
         self.label = label
@@ -200,8 +201,8 @@ class Store(ABC):
 
     def _no_store(self) -> StoreError:
         return StoreError(
-            f"there is no job store at {self.label}; check the URL, or create one with "
-            "`aiodefer migrate`"
+            f"there is no job store at {self.label}; check {self.address_parts}, or create one "
+            "with `aiodefer migrate`"
         )
 
     def _needs_migration(self) -> StoreError:

@@ -55,6 +55,7 @@ class PostgresStore(Store):
     dialect = PostgresStatements
     old_dialect = OldPostgresStatements
     layout = POSTGRES
+    address_parts = "the URL and the schema (schema=, or --schema)"
 
     def __init__(self, server: Server, schema: str | None, may_migrate: bool) -> None:
         label = server.label if schema is None else f"{server.label} (schema {schema})"

@@ -41,7 +41,9 @@ class Announcer:
             if get_ident() != self._loop_thread:
                 continue  # Its thread has outlived the stop, and listeners are called on the loop.
             job: Any = self._tasks.snapshot((row or claim)._replace(args=claim.args))
-            if kind == "succeeded" and job.state == "running":  # As its row was when deleted.
+            if row is not None and row.state == "finished":  # A series ends as its last run did.
+                job = replace(job, state=JobState(kind))
+            elif kind == "succeeded" and job.state == "running":  # As its row was when deleted.
                 job = replace(job, state=JobState.SUCCEEDED)
             self._events.undelivered.append(JobEvent(kind, job, result.error, *ended))
 
