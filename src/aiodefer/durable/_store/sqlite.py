@@ -67,6 +67,7 @@ def _primary_code(error: sqlite3.Error) -> int:
 
 
 def _inode(path: str | Path) -> int | None:
+    """Unlike `Path.exists` from Python 3.14, it raises for a path that cannot be looked at."""
     try:
         return os.stat(path).st_ino
     except FileNotFoundError:
@@ -200,7 +201,7 @@ class SqliteStore(Store):
     def _connect(self) -> int | None:
         """Returns the inode of the file."""
         self.close()
-        if not self.may_migrate and not self.path.exists():
+        if not self.may_migrate and _inode(self.path) is None:
             raise self._no_store()
         self._connection = sqlite3.connect(
             f"{self.path.as_uri()}?mode={'rwc' if self.may_migrate else 'rw'}",
