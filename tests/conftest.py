@@ -3,7 +3,7 @@ import gc
 import sys
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, given, settings, strategies
 
 settings.register_profile(
     "seeded",
@@ -45,6 +45,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
+    # On its first use Hypothesis asks the collector about its own objects, so that comes first.
+    given(strategies.none())(lambda _: None)()
     # Many tests collect garbage. Walking every module and test each time would take minutes.
     gc.collect()
     gc.freeze()
