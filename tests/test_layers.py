@@ -16,7 +16,7 @@ LAYERS = """
     __main__ dashboard integrations
     durable._cli durable._scheduler durable._worker durable._store durable._rules durable
     __init__ testing _scheduler _intake _loop _state _options _policy timers _runtime
-    _callbacks _clock _log _checks _errors
+    _callbacks _clock _lock _log _checks _errors
 """.split()  # noqa: SIM905
 
 MODULES = {

@@ -1,7 +1,6 @@
 """A clock for tests, which need never sleep, and a way to give it to a module's scheduler."""
 
 import math
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ import anyio.lowlevel
 
 from ._checks import Duration, show, to_seconds, to_utc
 from ._clock import Activity, Clock, Follower, VirtualClock, to_clock
+from ._lock import new_lock
 from ._runtime import Signal
 from ._scheduler import Scheduler
 from ._state.attempt import CURRENT_ATTEMPT
@@ -57,7 +57,7 @@ class ManualClock(VirtualClock):
         self._wall_at_zero = (
             datetime(2000, 1, 1, tzinfo=UTC) if start is None else to_utc(start, "start")
         )
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._ticks = 0
         self._monotonic = 0.0
         self._followers: dict[object, Follower] = {}

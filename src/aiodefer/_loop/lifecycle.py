@@ -4,7 +4,7 @@ import atexit
 import os
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from threading import RLock, get_ident
+from threading import get_ident
 from typing import Any
 from weakref import WeakSet
 
@@ -12,6 +12,7 @@ import anyio
 
 from aiodefer._clock import Clock
 from aiodefer._errors import SchedulerClosedError
+from aiodefer._lock import new_lock
 from aiodefer._policy.conflict import key_conflict
 from aiodefer._runtime import Host, trio_task
 from aiodefer._state.attempt import calling_attempt
@@ -40,7 +41,7 @@ class Lifecycle:
         self._requests = requests
         self._registration = registration
         self._settings = settings
-        self._changing = RLock()  # Held while the session or the declarations change.
+        self._changing = new_lock()  # Held while the session or the declarations change.
         self._declarations: list[Callable[[], Job[Any]]] = []
         self._declared_keys: dict[Hashable, str] = {}
         # The open `async with` blocks on trio: each one's task, and the host if it opened one.
@@ -157,7 +158,7 @@ class Lifecycle:
     def _reset_after_fork(self) -> None:
         # The jobs of a running scheduler stay with the parent. Those that wait for a first
         # start are each child's to run.
-        self._changing = RLock()
+        self._changing = new_lock()
         session, self.session = self.session, None
         was_running = session is not None and session.report is None
         self._table.reset_after_fork(forget_jobs=was_running)

@@ -21,10 +21,10 @@ call, leaves its ring, and wakes its waiters. Callers change jobs through `regis
 
 from collections.abc import Generator, Hashable, Sequence
 from itertools import islice
-from threading import RLock
 from typing import Any
 
 from aiodefer._clock import Clock, WallAnchor
+from aiodefer._lock import new_lock
 
 from .attempt import Attempt, attempts_of
 from .deadlines import awaited_instant
@@ -63,7 +63,7 @@ class JobTable:
     def __init__(self, clock: Clock) -> None:
         self.lingering: set[Attempt] = set()  # Threads that have outlived their attempt.
         self.is_paused = False
-        self.lock = RLock()
+        self.lock = new_lock()
         self.events = Events(self.lock)
         self.waiters = Waiters(self.lock)
         self._start_afresh()
@@ -269,7 +269,7 @@ class JobTable:
 
     def reset_after_fork(self, *, forget_jobs: bool) -> None:
         """In a child: the parent's threads are gone, with whatever they held."""
-        self.lock = self.inbox.lock = self.events.lock = RLock()
+        self.lock = self.inbox.lock = self.events.lock = new_lock()
         self.waiters = Waiters(self.lock)
         self.lingering = set()
         if forget_jobs:

@@ -1,10 +1,10 @@
 """A wheel behind a lock."""
 
-import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar, TypeVarTuple
 
 from aiodefer._checks import show
+from aiodefer._lock import new_lock
 
 from ._metrics import TimerMetrics
 from ._table import V
@@ -31,7 +31,7 @@ class ConcurrentTimerWheel(Generic[V]):
                 "write, for example, ConcurrentTimerWheel(TimerWheel())"
             )
         # Re-entrant, so that a call from within a call can be refused and does not deadlock.
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._is_changing = False
         self._wheel = wheel._claim_twin("a ConcurrentTimerWheel")
 

@@ -15,6 +15,7 @@ from typing import Any, Generic, Literal, TypeAlias, TypeVar, cast
 
 from aiodefer._clock import Clock
 from aiodefer._errors import KeyConflictError
+from aiodefer._lock import new_lock
 from aiodefer._log import logger
 from aiodefer._policy.timescales import Micros
 from aiodefer._runtime import BaseSignal, Host, Signal, new_host
@@ -72,7 +73,8 @@ class StoreThread:
         _threads.add(self)
 
     def _reset(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = new_lock()  # Ctrl-C can land inside a condition's own `__enter__`.
+        self._changed = threading.Condition(self._lock)
         self._queue: deque[Call[Any]] = deque()
         self._urgent: deque[Call[Any]] = deque()
         self._holders: set[object] = set()
@@ -84,11 +86,11 @@ class StoreThread:
 
     def hold(self, holder: object) -> None:
         """Stay connected between calls, until `let_go(holder)`."""
-        with self._changed:
+        with self._lock:
             self._holders.add(holder)
 
     def let_go(self, holder: object) -> None:
-        with self._changed:
+        with self._lock:
             self._holders.discard(holder)
             self._linger = 0
             self._changed.notify()
@@ -98,7 +100,7 @@ class StoreThread:
 
     def submit(self, call: Call[Any], *, urgent: bool = False) -> None:
         """An urgent call waits for one batch at most, however many are queued."""
-        with self._changed:
+        with self._lock:
             if not self._has_thread:
                 try:
                     threading.Thread(target=self._serve, name="aiodefer-store", daemon=True).start()
@@ -185,7 +187,7 @@ class StoreThread:
             self._is_busy = False
 
     def _wait_for_work(self) -> bool:
-        with self._changed:
+        with self._lock:
             while self._holders and not self._has_work():
                 self._changed.wait()
             if not self._has_work():
@@ -193,7 +195,7 @@ class StoreThread:
             if self._has_work() or self._holders:
                 return True
         self.store.close()  # It can take a while, so callers must not find the lock held.
-        with self._changed:
+        with self._lock:
             self._has_thread = self._has_work()
             return self._has_thread
 
