@@ -67,7 +67,7 @@ class Outcomes:
         state = self._progress.fail(attempt, error, wait)
         self._table.events.deliver()
         if state is None:
-            log_late_error(attempt, error)
+            log_late_error(attempt, raised)  # An interrupt has come after all, and outranks it.
         elif state is PENDING:
             logger.info("%s will be retried after %s", subject, show(error), extra=subject.extra)
         elif keeper is not None or (is_exit and not attempt.is_timed_out):
