@@ -11,6 +11,7 @@ import anyio.to_thread
 import jinja2
 from markupsafe import Markup
 
+from aiodefer._checks import printable
 from aiodefer._policy.timescales import Micros, span, to_datetime
 
 T = TypeVar("T")
@@ -63,9 +64,7 @@ def _to_visible(value: object) -> object:
     text = _mask(value)
     if text.replace("\n", "").isprintable():
         return text
-    return "".join(
-        each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text
-    )
+    return re.sub(r"[^\n\t]+", lambda part: printable(part[0]), text)
 
 
 def _mask(text: str) -> str:
