@@ -12,9 +12,9 @@ from aiodefer.durable._rules.limits import task_digest
 from aiodefer.durable._rules.row import Row, row_from_columns
 
 from .base import Store
-from .indexes import IS_UNLEASED, JobIndexes
+from .indexes import JobIndexes
 from .paused_tasks import paused_names
-from .statements import Statements
+from .statements import IS_UNLEASED, Statements
 from .transactions import read_now
 from .workers import as_text, find_orphans, is_time, live_workers
 

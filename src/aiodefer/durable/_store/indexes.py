@@ -1,9 +1,7 @@
 """SQL for those who list or count jobs, spelled as the indexes have it so that they are used."""
 
 from .sqlite_statements import SqliteStatements
-from .statements import IS_LEASED, Statements
-
-IS_UNLEASED = "state NOT IN ('running', 'cancelled')"
+from .statements import IS_LEASED, IS_UNLEASED, LEASED_UNTIL, WAITS_UNTIL, Statements
 
 
 class JobIndexes:
@@ -15,8 +13,7 @@ class JobIndexes:
         self.name, self.state = statements.indexed("name") + collation, "state" + collation
         self.is_leased, self.waits_until = IS_LEASED, "visible_at"
         if not self.is_sqlite:
-            self.is_leased = f"CASE WHEN {IS_LEASED} THEN visible_at END IS NOT NULL"
-            self.waits_until = f"CASE WHEN {IS_UNLEASED} THEN visible_at END"
+            self.is_leased, self.waits_until = f"{LEASED_UNTIL} IS NOT NULL", WAITS_UNTIL
             # The planner has no statistics on these indexes, and a bitmap scan would ignore a
             # limit. A last sort is of a page or so, but would now seem costly enough to compile.
             statements.query(

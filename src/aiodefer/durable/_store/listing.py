@@ -13,8 +13,8 @@ from aiodefer.durable._rules.row import Row, RowState, row_from_columns
 
 from .base import Store
 from .history import Condition
-from .indexes import IS_UNLEASED, JobIndexes
-from .statements import MAX_INTEGER, STATE, Statements
+from .indexes import JobIndexes
+from .statements import IS_UNLEASED, MAX_INTEGER, STATE, Statements
 
 JobPosition: TypeAlias = tuple[Micros, int]
 

@@ -16,9 +16,11 @@ from .statements import (
     IS_LEASED,
     IS_NEW,
     IS_SUSPECT,
+    LEASED_UNTIL,
     NEW_COLUMNS,
     PLAIN_RUN,
     RUN_COLUMNS,
+    WAITS_UNTIL,
     Statements,
     on_conflict_replace,
     on_conflict_update,
@@ -67,16 +69,13 @@ def ends_of_keys(table: str, keys: str) -> str:
 
 _ENDS_OF_KEYS = ends_of_keys("aiodefer_jobs", "json_array_elements_text(%s::json) AS wanted")
 
-# The expressions of two indexes. No other index can serve them, whatever the statistics say.
-_WAITS_UNTIL = "CASE WHEN state NOT IN ('running', 'cancelled') THEN visible_at END"
-_LEASED_UNTIL = f"CASE WHEN {IS_LEASED} THEN visible_at END"
-_BY_THEN = f"""{_WAITS_UNTIL} <= %s::bigint AND (%s OR NOT {IS_SUSPECT})
-    ORDER BY {_WAITS_UNTIL}, id"""
+_BY_THEN = f"""{WAITS_UNTIL} <= %s::bigint AND (%s OR NOT {IS_SUSPECT})
+    ORDER BY {WAITS_UNTIL}, id"""
 _DUE = f"priority = %s::smallint AND {_BY_THEN}"
 _OF_TASK = 'FROM aiodefer_jobs WHERE left(name, 500) COLLATE "C" = left({0}, 500) AND name = {0}'
 _WAITING = f"{_OF_TASK.format('task')} AND {_DUE}"
-_LAPSED = f"""{_LEASED_UNTIL} <= %s::bigint AND (%s OR NOT {IS_SUSPECT})
-    AND (name = ANY({_TEXTS}) OR state = 'cancelled') ORDER BY {_LEASED_UNTIL}"""
+_LAPSED = f"""{LEASED_UNTIL} <= %s::bigint AND (%s OR NOT {IS_SUSPECT})
+    AND (name = ANY({_TEXTS}) OR state = 'cancelled') ORDER BY {LEASED_UNTIL}"""
 _TASKS = "json_array_elements_text(%s::json) AS task"
 _LOCK_OF_ONE_TASK = f"""SELECT {IS_NEW}, {NEW_COLUMNS} {_OF_TASK.format("%s::text")} AND {_DUE}
     LIMIT %s::bigint FOR UPDATE SKIP LOCKED"""

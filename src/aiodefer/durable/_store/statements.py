@@ -22,6 +22,11 @@ MAX_INTEGER = 2**63 - 1
 RUN_COLUMNS = ", ".join(RunRow._fields)
 
 IS_LEASED = "state IN ('running', 'cancelled')"
+IS_UNLEASED = "state NOT IN ('running', 'cancelled')"
+
+# The expressions of two of PostgreSQL's indexes. No other can serve them, whatever the statistics.
+WAITS_UNTIL = f"CASE WHEN {IS_UNLEASED} THEN visible_at END"
+LEASED_UNTIL = f"CASE WHEN {IS_LEASED} THEN visible_at END"
 
 OTHER_PRIORITIES = [each for each in range(-MAX_PRIORITY, MAX_PRIORITY + 1) if each]
 
