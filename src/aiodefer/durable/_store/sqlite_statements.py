@@ -3,6 +3,8 @@
 A write transaction locks the whole file, so rows and keys need no locks of their own. Batches go
 in and out as one JSON text: `sqlite3` gives up the GIL for each row, and beside a busy thread it
 would wait 5 ms for each, with the file locked.
+
+No parameter is numbered, since `sqlite3` of Python 3.12.0 to 3.12.3 warns of those.
 """
 
 import json
@@ -38,26 +40,27 @@ _ENDS_OF_KEYS = """SELECT job.id FROM json_each(?) AS wanted CROSS JOIN aiodefer
     )"""
 _FIRST_OF_KEYS = _ENDS_OF_KEYS.format(f"LIMIT {FIRST_OF_KEY}")
 _LAST_OF_KEYS = _ENDS_OF_KEYS.format(f"DESC LIMIT {LAST_OF_KEY}")
-# These take the tasks' names, a time, whether suspects count, a limit, and the priorities.
+# It takes `_waiting_parameters`.
 _WAITING = f"""SELECT job.visible_at AS since, job.id AS wanted
-    FROM json_each(?1) AS task CROSS JOIN json_each(?5) AS level CROSS JOIN aiodefer_jobs AS job
+    FROM json_each(?) AS task CROSS JOIN json_each(?) AS level CROSS JOIN aiodefer_jobs AS job
     WHERE job.id IN (
         SELECT id FROM aiodefer_jobs INDEXED BY aiodefer_jobs_waiting
         WHERE name = task.value AND priority = level.value AND state NOT IN ('running', 'cancelled')
-        AND visible_at <= ?2 AND (?3 OR NOT {IS_SUSPECT}) ORDER BY visible_at, id LIMIT ?4
-    ) ORDER BY 1, 2 LIMIT ?4"""
+        AND visible_at <= ? AND (? OR NOT {IS_SUSPECT}) ORDER BY visible_at, id LIMIT ?
+    ) ORDER BY 1, 2 LIMIT ?"""
 _FIRST_PARKED = f"""SELECT CAST(job.priority AS integer) AS priority,
         CAST(job.due_at AS integer) AS due_at, job.id AS id, job.budget AS budget
-    FROM json_each(?1) AS waitlist CROSS JOIN aiodefer_jobs AS job WHERE job.id IN (
+    FROM json_each(?) AS waitlist CROSS JOIN aiodefer_jobs AS job WHERE job.id IN (
         SELECT id FROM aiodefer_jobs INDEXED BY aiodefer_jobs_budget
         WHERE budget = waitlist.value AND state = 'pending' AND visible_at IS NULL
-        AND (?2 OR NOT {IS_SUSPECT})
-        ORDER BY priority DESC, due_at, id LIMIT ?3
-    ) ORDER BY 1 DESC, 2, 3 LIMIT ?4"""
+        AND (? OR NOT {IS_SUSPECT})
+        ORDER BY priority DESC, due_at, id LIMIT ?
+    ) ORDER BY 1 DESC, 2, 3 LIMIT ?"""
+# It takes a time, whether suspects count, the tasks' names, and a limit.
 _LAPSED = f"""SELECT visible_at AS since, id AS wanted
     FROM aiodefer_jobs INDEXED BY aiodefer_jobs_leased
-    WHERE {IS_LEASED} AND visible_at <= ?2 AND (?3 OR NOT {IS_SUSPECT})
-    AND (name IN (SELECT value FROM json_each(?1)) OR state = 'cancelled') ORDER BY 1, 2 LIMIT ?4"""
+    WHERE {IS_LEASED} AND visible_at <= ? AND (? OR NOT {IS_SUSPECT})
+    AND (name IN (SELECT value FROM json_each(?)) OR state = 'cancelled') ORDER BY 1, 2 LIMIT ?"""
 _HAS_RIGHT_TYPES = """typeof(due_at) = 'integer' AND typeof(args) = 'text' AND typeof(key) <> 'blob'
     AND typeof(max_lateness) <> 'real' AND typeof(first_call_at) <> 'real'
     AND 'blob' NOT IN (typeof(tag), typeof(trace), typeof(limit_group))"""
@@ -66,8 +69,14 @@ _WAITING_ROWS = f"""SELECT {IS_NEW} AND {_HAS_RIGHT_TYPES} AS is_new, {NEW_COLUM
 _INSERT_RUNS = f"INSERT OR IGNORE INTO aiodefer_runs ({RUN_COLUMNS})"
 _HELD = f"""FROM (
         SELECT json_extract(value, '$[0]') AS wanted, json_extract(value, '$[1]') AS held,
-            json_extract(value, '$[2]') AS ended_at, ?2 AS is_listed FROM json_each(?1)
+            json_extract(value, '$[2]') AS ended_at, ? AS is_listed FROM json_each(?)
     ) CROSS JOIN aiodefer_jobs ON id = wanted WHERE token = held AND {IS_LEASED}"""
+
+
+def _waiting_parameters(
+    names: Collection[str], priorities: Sequence[int], by: Micros, limit: int, *, suspects: bool
+) -> tuple[object, ...]:
+    return to_json(names), to_json(priorities), by, suspects, limit, limit
 
 
 def _unpack(count: int) -> str:
@@ -125,23 +134,24 @@ class SqliteStatements(Statements):
         self._execute(
             f"{_INSERT_RUNS} SELECT {PLAIN_RUN} {_HELD}"
             " AND (is_listed OR (is_awaited AND state = 'running'))",
-            *(ends, listed),
+            listed,
+            ends,
         )
-        [(ids,)] = self._execute(f"SELECT json_group_array(id) {_HELD}", ends, listed)
+        [(ids,)] = self._execute(f"SELECT json_group_array(id) {_HELD}", listed, ends)
         self._execute(f"DELETE FROM aiodefer_jobs WHERE id IN {_EACH}", ids)
         return set(json.loads(ids))
 
     def _lock_waiting(
         self, names: Collection[str], priority: int, now: Micros, limit: int, *, suspects: bool
     ) -> list[Any]:
-        parameters = to_json(names), now, suspects, limit, f"[{priority:d}]"
+        parameters = _waiting_parameters(names, [priority], now, limit, suspects=suspects)
         return self._fetch(f"is_new, {NEW_COLUMNS}", _WAITING_ROWS, *parameters)
 
     def lock_lapsed(
         self, names: Collection[str], now: Micros, limit: int, *, suspects: bool
     ) -> list[Row]:
         return self._select(
-            f"id IN (SELECT wanted FROM ({_LAPSED}))", to_json(names), now, suspects, limit
+            f"id IN (SELECT wanted FROM ({_LAPSED}))", now, suspects, to_json(names), limit
         )
 
     def claim_plain(
@@ -165,7 +175,11 @@ class SqliteStatements(Statements):
         found = self._execute(
             f"SELECT CAST(min(since) AS integer)"
             f" FROM (SELECT since FROM ({_WAITING}) UNION ALL SELECT since FROM ({_LAPSED}))",
-            *(to_json(names), horizon, suspects, 1, to_json(priorities)),
+            *_waiting_parameters(names, priorities, horizon, 1, suspects=suspects),
+            horizon,
+            suspects,
+            to_json(names),
+            1,
         )
         return found[0][0] if found else None
 
@@ -180,7 +194,7 @@ class SqliteStatements(Statements):
     ) -> list[tuple[int, str | None]]:
         select = f"""SELECT id, limit_group FROM ({_WAITING}) CROSS JOIN aiodefer_jobs
             ON id = wanted WHERE typeof(limit_group) <> 'blob'"""
-        parameters = to_json([name]), now, True, limit, f"[{priority:d}]"
+        parameters = _waiting_parameters([name], [priority], now, limit, suspects=True)
         return self._fetch("id, limit_group", select, *parameters)
 
     def park(self, waitlists: Mapping[int, str], now: Micros) -> None:
