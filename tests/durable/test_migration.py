@@ -251,9 +251,12 @@ async def test_a_wait_for_a_slow_upgrade_is_logged_and_ends(
     await jobs.stop()
 
 
-async def test_a_role_s_timeout_does_not_end_a_build(postgres):
+@pytest.mark.parametrize("timeout", ["statement_timeout", "transaction_timeout"])
+async def test_a_role_s_timeout_does_not_end_a_build(postgres, timeout):
+    if not postgres.execute(f"SELECT 1 FROM pg_settings WHERE name = '{timeout}'"):
+        pytest.skip(f"this PostgreSQL has no {timeout}")
     layout = await old_store(postgres)
-    impatient = Postgres(f"{postgres.url}%20-cstatement_timeout%3D500")
+    impatient = Postgres(f"{postgres.url}%20-c{timeout}%3D500")
     waited = f"""SELECT 1 FROM pg_stat_activity
         WHERE pid IN ({BUILDERS}) AND now() - query_start > interval '0.6 s'"""
     async with anyio.create_task_group() as group:

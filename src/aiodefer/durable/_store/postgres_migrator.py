@@ -31,6 +31,14 @@ _PAUSE = 0.1
 _LONG_PAUSE = 1.0
 
 _TRY_LOCK = f"SELECT pg_try_advisory_xact_lock({LOCK_SPACE}, {MIGRATION_LOCK})"
+# A role's timeouts could end every try. Only from version 17 is there a `transaction_timeout`, so
+# these set whichever the server has. The first lasts for a transaction, the second for a session.
+_LIFT_TRANSACTION_TIMEOUT = """SELECT set_config(name, '0', true) FROM pg_catalog.pg_settings
+    WHERE name = 'transaction_timeout'"""
+_SET_TIMEOUTS = """SELECT set_config(name, {}, false) FROM pg_catalog.pg_settings
+    WHERE name IN ('statement_timeout', 'lock_timeout', 'transaction_timeout')"""
+_LIFT_TIMEOUTS = _SET_TIMEOUTS.format("'0'")
+_RESET_TIMEOUTS = _SET_TIMEOUTS.format("reset_val")
 _LOCK_JOBS = [
     # This blocks no worker, and has autovacuum give way, which takes it a second.
     "LOCK TABLE aiodefer_jobs IN SHARE UPDATE EXCLUSIVE MODE",
@@ -110,6 +118,7 @@ class Migrator:
             pause = _LONG_PAUSE if has_warned else _PAUSE
             try:
                 has_lock = self.execute(f"{self.begin}; {_TRY_LOCK}") == [(True,)]
+                self.execute(_LIFT_TRANSACTION_TIMEOUT)
                 is_building = bool(self.execute(_IS_BUILDING))
                 catalog = self._read_catalog()
                 if self.is_current(catalog.present) or until(catalog):
@@ -158,8 +167,7 @@ class Migrator:
         script = [f"SET search_path = {catalog.schema}"]
         if not is_current:
             script += [
-                "SET statement_timeout = 0",
-                "SET lock_timeout = 0",
+                _LIFT_TIMEOUTS,
                 "BEGIN",
                 f"SELECT pg_advisory_xact_lock({LOCK_SPACE}, {MIGRATION_LOCK})",
                 *steps,
@@ -239,10 +247,10 @@ class Migrator:
             index.name,
             self.label,
         )
-        # A role's timeouts could end every try. But a pooler would pass these settings on.
+        # A pooler would pass the lifted timeouts on to its other clients.
         has_own_session = self.execute("SELECT pg_backend_pid()") == [(self.backend_pid,)]
         if has_own_session:
-            self.execute("SET statement_timeout = 0; SET lock_timeout = 0")
+            self.execute(_LIFT_TIMEOUTS)
         try:
             if index.name in catalog.invalid:
                 self.execute(f"DROP INDEX CONCURRENTLY IF EXISTS {catalog.prefix}{index.name}")
@@ -251,4 +259,4 @@ class Migrator:
         except (errors.DuplicateTable, errors.DeadlockDetected):
             pass  # It met another build, and the next step sees what has come of both.
         if has_own_session:
-            self.execute("RESET statement_timeout; RESET lock_timeout")
+            self.execute(_RESET_TIMEOUTS)
