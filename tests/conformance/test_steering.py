@@ -1,5 +1,7 @@
 """Queued and updated keys, pausing, running now, interrupting, and finding jobs."""
 
+from datetime import timedelta
+
 import pytest
 
 from aiodefer import Cron, Every, KeyConflictError, Limit, Retry, Snooze, current_run
@@ -66,6 +68,37 @@ async def test_update_keeps_an_overdue_slot_and_a_pause(build, clock, log):
         await clock.advance(6)
         assert (await jobs.get("paused")).paused
     assert log.entries == [(15, "overdue"), (20, "overdue")]
+
+
+async def test_update_to_another_trigger_keeps_a_pause(jobs, clock, log):
+    await jobs.schedule(Every(7), log.note, "old", key="k")
+    await jobs.steer("pause", "k")
+    new = await jobs.schedule(Every(10), log.note, "new", key="k", on_conflict="update")
+    assert new.paused
+    await clock.advance(25)
+    await jobs.steer("resume", "k")
+    await clock.advance(10)
+    assert log.entries == [(30, "new")]
+
+
+async def test_update_to_a_trigger_with_no_slot_ends_a_paused_series(jobs, clock, log):
+    await jobs.schedule(Every(7), log.note, key="k")
+    await jobs.steer("pause", "k")
+    await clock.advance(2)
+    spent = Every(10, until=clock.now() - timedelta(seconds=1))
+    await jobs.schedule(spent, log.note, key="k", on_conflict="update")
+    await clock.advance(0)
+    assert await jobs.live() == []
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "on_conflict"),
+    [(Every(7), Every(10), "replace"), (Every(7), 10, "update"), (7, Every(10), "update")],
+)
+async def test_a_job_that_starts_afresh_is_not_paused(jobs, log, old, new, on_conflict):
+    await jobs.schedule(old, log.note, key="k")
+    await jobs.steer("pause", "k")
+    assert not (await jobs.schedule(new, log.note, key="k", on_conflict=on_conflict)).paused
 
 
 @pytest.mark.parametrize("old", [Every(7), 7])

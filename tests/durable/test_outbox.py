@@ -16,6 +16,8 @@ pytestmark = pytest.mark.anyio
 on_postgres = pytest.mark.parametrize("db", ["postgres"], indirect=True)
 one_loop = pytest.mark.parametrize(*ONE_LOOP)
 
+QUEUE = {"key": "a", "on_conflict": "queue"}
+
 
 @pytest.fixture
 async def caller(db):
@@ -187,6 +189,71 @@ async def test_a_job_that_was_overtaken_takes_its_place_behind(jobs, clock, call
         assert (await jobs.get("a")).args == ("called first",)
         await clock.advance(10)
     assert runs == ["committed first", "committed first", "called first"]
+
+
+@on_postgres
+@one_loop
+@pytest.mark.parametrize(("before", "after"), [(0, 1), (0, 8), (8, 1), (8, 8)])
+async def test_a_queued_job_that_commits_late_keeps_its_id_and_its_place(
+    db, jobs, clock, caller, before, after
+):
+    note, runs = recorder(jobs, clock, takes=1)
+    queued = [await jobs.schedule(0, note, n, **QUEUE) for n in range(before)]
+    async with caller.transaction():
+        queued += [await caller.schedule(jobs, 0, note, before + n, **QUEUE) for n in range(4)]
+        queued += [await jobs.schedule(0, note, before + 4 + n, **QUEUE) for n in range(after)]
+    assert await jobs.jobs() == queued
+    visible = db.execute("SELECT id FROM aiodefer_jobs WHERE visible_at IS NOT NULL")
+    assert visible == [(queued[0].id,)]
+    async with jobs:
+        await clock.advance(len(queued))
+    assert runs == [(n, n) for n in range(len(queued))]
+
+
+@on_postgres
+@one_loop
+async def test_a_job_that_had_to_go_to_the_back_is_not_passed_by_its_callers_next(
+    jobs, clock, caller, other
+):
+    note, runs = recorder(jobs, clock, takes=1)
+    async with jobs:
+        async with other.transaction():
+            async with caller.transaction():
+                await caller.schedule(jobs, 0, note, "first", **QUEUE)
+                for _ in range(5):
+                    await jobs.schedule(0, note, "beside", **QUEUE)
+                await clock.advance(0)
+                await caller.schedule(jobs, 0, note, "second", **QUEUE)
+                await other.schedule(jobs, 0, note, "third", **QUEUE)
+            for _ in range(3):  # So that the first two are at neither end of the key.
+                await jobs.schedule(0, note, "beside", **QUEUE)
+        await clock.advance(20)
+    assert [label for _, label in runs if label != "beside"] == ["first", "second", "third"]
+
+
+@on_postgres
+@one_loop
+async def test_a_series_that_commits_late_still_comes_last(jobs, clock, caller):
+    note, _ = recorder(jobs, clock)
+    async with caller.transaction():
+        await caller.schedule(jobs, Every(5), note, "series", **QUEUE)
+        await jobs.schedule(0, note, "once", **QUEUE)
+    assert (await jobs.get("a")).args == ("series",)
+
+
+@one_loop
+@pytest.mark.parametrize("on_conflict", ["update", "replace"])
+async def test_two_series_without_keys_are_warned_of(jobs, clock, caller, caplog, on_conflict):
+    note, _ = recorder(jobs, clock)
+    for seconds in (5, 5, 6):
+        await jobs.schedule(Every(seconds), note, "ann", on_conflict=on_conflict)
+        await jobs.schedule(Every(5), note, seconds, key="own", on_conflict=on_conflict)
+    assert caplog.text == ""
+    await jobs.schedule(Every(6), note, "bob", on_conflict=on_conflict)
+    async with caller.transaction():
+        await caller.schedule(jobs, Every(7), note, "eve", on_conflict=on_conflict)
+    assert (await jobs.get("note")).args == ("eve",)
+    assert caplog.text.count("give each a key") == 2
 
 
 @on_postgres

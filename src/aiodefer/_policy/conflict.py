@@ -38,6 +38,7 @@ class Resolution(NamedTuple, Generic[H]):
     kept: H | None = None
     withdrawn: Sequence[H] = ()
     updated: H | None = None  # A series, which takes the new call and options.
+    passes_on_pause: H | None = None  # A withdrawn series. If it is paused, so is a new series.
 
 
 def resolve_conflict(
@@ -68,7 +69,9 @@ def resolve_conflict(
         )
     if on_conflict == "update" and series is not None and has_same_trigger(series):
         return Resolution(updated=series)
-    if on_conflict in ("replace", "update"):
+    if on_conflict == "update":
+        return Resolution(withdrawn=list(holders), passes_on_pause=series)
+    if on_conflict == "replace":
         return Resolution(withdrawn=list(holders))
     if (rival := newest_rival(holders, standing_of)) is None:
         return Resolution(

@@ -15,6 +15,7 @@ from .requests import Requests
 from .series import Series
 from .states import (
     DRAINING,
+    HELD,
     OPEN,
     PENDING,
 )
@@ -150,7 +151,7 @@ class Registration:
     def _enter_indexes(self, job: Job[Any], always_fits: bool) -> tuple[Job[Any], object]:
         """Returns `job` or the one that stands for it, and what the others have released."""
         table, options, timing = self._table, job._options, job._timing
-        merge_into, kept, withdrawn, updated = self._resolve(job)
+        merge_into, kept, withdrawn, updated, passes_on_pause = self._resolve(job)
         if kept is not None:
             return kept, None
         if (old := merge_into or updated) is not None:
@@ -163,6 +164,8 @@ class Registration:
             return old, replaced
         if table.counts[PENDING] >= self._max_pending and not (always_fits or withdrawn):
             raise self._full(job)
+        if type(timing) is Series and passes_on_pause in table.paused:
+            table.paused[job] = HELD
         released = [self._requests.withdraw(other, False) for other in withdrawn]
         if options.key is not None:
             first_call = table.monotonic() if type(timing) is Debounce else None

@@ -18,7 +18,7 @@ from aiodefer.durable._store.copies import insert_copies
 from aiodefer.durable._store.sqlite import SqliteStore
 from aiodefer.durable._store.sqlite_statements import SqliteStatements
 from aiodefer.durable._store.statements import Execute, Statements
-from aiodefer.durable._store.transactions import apply_changes, read_now
+from aiodefer.durable._store.transactions import apply_changes, log_warnings, read_now
 
 from .base import CallerTransaction, another_database
 from .drivers import Link
@@ -42,7 +42,10 @@ class SqliteTransaction(CallerTransaction):
 
     async def apply(self, change: InTurn) -> Answers:
         answers: list[Answers]
-        answers, news, _ = await self._write(lambda sql: apply_changes(sql, self._clock, [change]))
+        answers, news, rows = await self._write(
+            partial(apply_changes, clock=self._clock, changes=[change])
+        )
+        log_warnings(rows)  # Now, since nothing tells us of the commit.
         # The worker's turn waits for the write lock, and so follows the commit at once.
         self._note(news)
         return answers[0]

@@ -78,7 +78,7 @@ class Enqueue(Change[Row]):
             return rows.put(self.new_row(rows))
         is_debounce = isinstance(self.when, Debounce)
         holders = rows.live(self.key, ends_only=not self.whole_keys)
-        burst, kept, withdrawn, updated = resolve_conflict(
+        burst, kept, withdrawn, updated, passes_on_pause = resolve_conflict(
             self.key,
             self.on_conflict,
             is_debounce,
@@ -87,6 +87,13 @@ class Enqueue(Change[Row]):
             _mention,
             self._can_continue,
         )
+        for row in withdrawn if updated is None else [updated]:
+            if self._shares_default_key(row):
+                rows.warn(
+                    row,
+                    "has given way to a series with other arguments, since both have their task's "
+                    "name as their key; if these are two series, give each a key of its own",
+                )
         if updated is not None:
             return rows.put(self._with_options(updated)._replace(name=self.name, args=self.args))
         if kept is not None:
@@ -100,16 +107,32 @@ class Enqueue(Change[Row]):
                 if row.state == "finished":
                     rows.delete(row)
         new = self.new_row(rows)
+        if self.series is not None and passes_on_pause is not None:
+            new = new._replace(is_paused=passes_on_pause.is_paused)
         if new.state == "finished":
             rows.warn(new, f"expired: {self.when!r} has no slot left, so it will never run")
         return rows.put_or_forget(new)
 
     def new_row(self, rows: RowSet) -> Row:
-        id, ends = self.id, rows.with_key(self.key, ends_only=True)
-        # A key's jobs are in the order of their ids, so one that was overtaken needs a later id.
-        if id is None or rows.get(id) or any(row.id > id for row in ends):
-            id = rows.new_id()
-        return self._to_row(rows, id)
+        if self.id is None:
+            return self._to_row(rows, rows.new_id())
+        # A key's jobs are in the order of their ids, and later calls may have been stored first.
+        if not rows.get(self.id) and all(map(self._may_precede, rows.behind(self.key, self.id))):
+            return self._to_row(rows, self.id)
+        # Its caller's next request may have an id below this new one. A token keeps that behind.
+        return self._to_row(rows, rows.new_id())._replace(token=1)
+
+    def _may_precede(self, row: Row) -> bool:
+        """Whether the new job may go before `row`, which has a token if it was ever claimed.
+
+        A job that has begun must stay at the front of its key, and a series at the back.
+        """
+        return not row.token and row.series is None and self.series is None
+
+    def _shares_default_key(self, row: Row) -> bool:
+        """Whether this and `row` look like two series of one task that were given no key."""
+        are_series = self.series is not None and row.series is not None
+        return are_series and self.key == self.name == row.name and self.args != row.args
 
     def _to_row(self, rows: RowSet, id: int) -> Row:
         when, called_at = self.when, self._time_of_call(rows)

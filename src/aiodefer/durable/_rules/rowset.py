@@ -6,11 +6,13 @@ others cannot be claimed, so a claim need not look at keys at all. Whatever adds
 keyed row locks the key, and `close` then restores the invariant.
 
 A key may have thousands of rows queued. Most rules need only its ends: the first few, among which
-are the leased row and the next to run, and the last few, among which is a new job's rival.
+are the leased row and the next to run, and the last few, among which is a new job's rival. So
+no new row may go before one that has been claimed, which could then leave the first few.
 """
 
 from bisect import bisect_left
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from aiodefer._policy.stored import NONE_DECLARED, Declared
@@ -82,6 +84,11 @@ class RowSet:
         if ends_only and len(ids) > FIRST_OF_KEY + LAST_OF_KEY:
             ids = ids[:FIRST_OF_KEY] + ids[-LAST_OF_KEY:]
         return [self._rows[id] for id in ids]
+
+    def behind(self, key: str | None, id: int) -> Iterator[Row]:
+        """The unfailed rows with this key whose ids are higher than `id`, newest first."""
+        ids = [] if key is None else self._ids_by_key[key]
+        return (self._rows[each] for each in takewhile(lambda each: each > id, reversed(ids)))
 
     def live(self, key: str | None, *, ends_only: bool = False) -> list[Row]:
         return [row for row in self.with_key(key, ends_only=ends_only) if row.is_live]

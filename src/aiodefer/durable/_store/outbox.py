@@ -4,6 +4,7 @@ A caller's transaction may stay open for any time, so it must hold no lock on a 
 an entry. The first transaction of ours that finds committed entries turns them into changes.
 """
 
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import accumulate
@@ -22,6 +23,13 @@ from .transactions import apply_changes, log_warnings
 _OUTBOX_LOCK = -9
 _MAX_ENTRIES = 500
 _MAX_BYTES = 4_000_000
+
+# For each key and id, the last later row that no job may go before: see `Enqueue.new_row`.
+# Only settling gives a token to a row in the middle of a key, so the outbox's lock is enough.
+_BARRIERS = """SELECT (
+        SELECT max(id) FROM aiodefer_jobs WHERE key IS NOT NULL AND state <> 'failed'
+        AND left(key, 500) = left(wanted, 500) AND key = wanted AND id > first::bigint AND token > 0
+    ) FROM json_each_text(?::json) AS entry (wanted, first)"""
 
 
 def settle_outbox(store: Store, clock: Clock | None, on_news: Callable[[Micros], None]) -> bool:
@@ -58,7 +66,8 @@ def _settle(
         bytes_before = accumulate((size for _, size in waiting), initial=0)
         ids = [id for id, _ in waiting[:limit] if next(bytes_before) < _MAX_BYTES]
         taken += _take(statements, ids)
-        _, news, rows = apply_changes(statements, clock, list(map(to_change, taken)))
+        changes = list(map(to_change, taken))
+        _, news, rows = apply_changes(statements, clock, changes, _barriers(statements, taken))
     log_warnings(rows)
     if news is not None:
         on_news(news)
@@ -76,6 +85,11 @@ def _set_aside(store: Store, clock: Clock | None, entry: Entry, reason: str) -> 
         with store.transaction() as statements:
             _take(statements, [entry.id])
         logger.error("Dropped the committed request %d for key %r: %s", entry.id, entry.key, reason)
+
+
+def _barriers(statements: Statements, entries: list[Entry]) -> list[int]:
+    first_ids = {entry.key: entry.id for entry in reversed(entries)}
+    return [id for (id,) in statements.query(_BARRIERS, json.dumps(first_ids)) if id is not None]
 
 
 def _take(statements: Statements, ids: list[int]) -> list[Entry]:

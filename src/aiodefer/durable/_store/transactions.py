@@ -33,11 +33,18 @@ def commit_changes(
 
 
 def apply_changes(
-    statements: Statements, clock: Clock | None, changes: Sequence[Change[Any]]
+    statements: Statements,
+    clock: Clock | None,
+    changes: Sequence[Change[Any]],
+    more_ids: Sequence[int] = (),
 ) -> tuple[list[Any], Micros | None, RowSet]:
-    """`commit_changes` inside a transaction. The rows are for `log_warnings`, if that commits."""
+    """`commit_changes` inside a transaction. The rows are for `log_warnings`, if that commits.
+
+    Args:
+        more_ids: Of rows that the changes must see, though they may be at neither end of a key.
+    """
     keys = {key for change in changes for key in change.keys}
-    ids = {change.id for change in changes if change.id is not None}
+    ids = {change.id for change in changes if change.id is not None}.union(more_ids)
     new_rows = sum(change.new_rows for change in changes)
     whole_keys = {key for change in changes for key in change.whole_keys}
     locked = statements.lock(ids, keys, whole_keys=whole_keys)
