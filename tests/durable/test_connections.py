@@ -17,7 +17,7 @@ from aiodefer.durable._store import thread
 from . import released
 from .callers import EVERY_DRIVER, POSTGRES, asyncpg_options, connect
 from .databases import Postgres, Sqlite
-from .support import ONE_LOOP, at, recorder
+from .support import ONE_LOOP, at, eventually, recorder
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
 
@@ -304,7 +304,8 @@ async def test_on_sqlite_no_store_is_made_without_leave_to_migrate(sqlite, clock
     assert sqlite.layout() == []
 
 
-async def test_a_failure_to_serialize_reaches_the_caller_as_it_is(postgres, clock):
+@pytest.mark.parametrize(("driver", "library"), [("psycopg", "psycopg"), ("django", "django.db")])
+async def test_a_failure_to_serialize_reaches_the_caller_as_it_is(postgres, clock, driver, library):
     async with DurableScheduler(postgres.url, worker=False) as jobs:
         note, _ = recorder(jobs, clock)
         postgres.execute(
@@ -312,9 +313,96 @@ async def test_a_failure_to_serialize_reaches_the_caller_as_it_is(postgres, cloc
             " AS 'BEGIN RAISE serialization_failure; END';"
             "CREATE TRIGGER clash BEFORE INSERT ON aiodefer_jobs EXECUTE FUNCTION clash()"
         )
-        async with connect(postgres, "psycopg") as caller, caller.transaction(commit=False):
-            with pytest.raises(psycopg.errors.SerializationFailure):
+        async with connect(postgres, driver) as caller, caller.transaction(commit=False):
+            with pytest.raises(sys.modules[library].OperationalError) as caught:
                 await caller.schedule(jobs, 0, note, 1)
+    original = caught.value.__cause__ if driver == "django" else caught.value
+    assert isinstance(original, psycopg.errors.SerializationFailure)
+
+
+@pytest.mark.parametrize(
+    ("driver", "library"),
+    [("sqlite3", "sqlite3"), ("django", "django.db"), ("async-session", "sqlalchemy.exc")],
+)
+async def test_on_sqlite_a_transaction_that_read_first_is_told_how_to_begin(
+    sqlite, clock, driver, library
+):
+    jobs = DurableScheduler(sqlite.url)
+    note, _ = recorder(jobs, clock)
+    await jobs.schedule(5, note, "before")
+    async with connect(sqlite, driver) as caller, caller.transaction(commit=False):
+        await caller.execute("SAVEPOINT reading")  # sqlite3 begins no transaction for a read.
+        await caller.execute("SELECT count(*) FROM aiodefer_jobs")
+        await jobs.schedule(5, note, "beside")
+        with pytest.raises(sys.modules[library].OperationalError, match="BEGIN IMMEDIATE"):
+            await caller.schedule(jobs, 5, note, "refused")
+    assert await stored(jobs) == ["before", "beside"]
+
+
+@pytest.mark.parametrize("has_health_checks", [False, True])
+async def test_django_replaces_a_connection_that_has_died(postgres, clock, has_health_checks):
+    jobs = DurableScheduler(postgres.url)
+    note, _ = recorder(jobs, clock)
+    async with connect(postgres, "django") as caller:
+
+        def connect_for_good():
+            django = caller.connection
+            django.settings_dict.update(CONN_MAX_AGE=None, CONN_HEALTH_CHECKS=has_health_checks)
+            django.connect()
+            return django.connection.info.backend_pid
+
+        async def request():
+            await caller.call(lambda: caller.connection.close_if_unusable_or_obsolete())
+            await caller.schedule(jobs, 5, note, "stored")
+
+        pid = await caller.call(connect_for_good)
+        postgres.execute(f"SELECT pg_terminate_backend({pid})")
+        await eventually(
+            lambda: not postgres.execute(f"SELECT 1 FROM pg_stat_activity WHERE pid = {pid}")
+        )
+        if not has_health_checks:
+            with pytest.raises(StoreError, match="must be open"):
+                await request()
+        await request()
+    assert await stored(jobs) == ["stored"]
+
+
+@pytest.mark.parametrize("driver", ["session", "async-session"])
+async def test_a_session_with_several_binds_is_told_what_to_pass(sqlite, clock, driver):
+    orm = pytest.importorskip("sqlalchemy.orm")
+
+    class Base(orm.DeclarativeBase): ...
+
+    class Order(Base):
+        __tablename__ = "orders"
+        id: orm.Mapped[int] = orm.mapped_column(primary_key=True)
+
+    jobs = DurableScheduler(sqlite.url)
+    note, _ = recorder(jobs, clock)
+    async with connect(sqlite, driver) as caller:
+        session = type(caller.connection)(binds={Base: caller.connection.bind})
+        call = getattr(caller, "call", lambda method, **options: method(**options))
+        caller.connection = session
+        with pytest.raises(ValueError, match=r"session\.connection\(bind_arguments"):
+            await caller.schedule(jobs, 5, note, "refused")
+        caller.connection = await call(session.connection, bind_arguments={"mapper": Order})
+        await caller.schedule(jobs, 5, note, "stored")
+        await call(session.commit)
+    assert await stored(jobs) == ["stored"]
+
+
+@pytest.mark.parametrize("driver", ["sqlalchemy", "async-sqlalchemy+asyncpg"])
+@pytest.mark.parametrize("options", [{"stream_results": True}, {"yield_per": 10}])
+async def test_a_connection_that_streams_its_results_works(postgres, clock, driver, options):
+    jobs = DurableScheduler(postgres.url)
+    note, _ = recorder(jobs, clock)
+    async with connect(postgres, driver) as caller, caller.transaction():
+        getattr(caller.connection, "sync_connection", caller.connection).execution_options(
+            **options
+        )
+        await caller.schedule(jobs, 5, note, "plain")
+        await caller.schedule(jobs, 5, note, "keyed", key="a")
+    assert await stored(jobs) == ["keyed", "plain"]
 
 
 async def test_no_driver_is_imported_unless_it_is_passed(sqlite):

@@ -7,7 +7,7 @@ drivers get coroutines too, which never suspend, so that all that lies above is 
 import sqlite3
 import sys
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -24,6 +24,15 @@ _SUPPORTED = (
     "pass a connection of psycopg 3, asyncpg or sqlite3, a Session or Connection of SQLAlchemy "
     "(sync or async, on one of those or aiosqlite), or Django's connection"
 )
+_BUSY = (
+    "SQLite does not wait for the write lock in a transaction that has already read; begin yours "
+    "with BEGIN IMMEDIATE (in Django, put 'transaction_mode': 'IMMEDIATE' in the database's "
+    "OPTIONS), or if it did wait, raise the connection's timeout"
+)
+_UNBOUND = (
+    "connection is a session with no single bind, so it cannot tell which database has the store; "
+    "pass session.connection(bind_arguments={'mapper': SomeModel}), awaited if it is async"
+)
 
 Run: TypeAlias = Callable[[Callable[[Execute], Any]], Awaitable[Any]]
 
@@ -35,6 +44,9 @@ class Link:
         raw: The driver's own object, whatever is wrapped around it.
         execute: For an async driver: runs one statement, and returns its rows.
         run: For any other: calls a function with a sync way to do so.
+
+    Attributes:
+        translate_errors: Entered around `run`, for a framework that must see its driver's errors.
     """
 
     def __init__(
@@ -47,6 +59,7 @@ class Link:
         self._raw = raw
         self._execute = execute
         self._run = run
+        self.translate_errors: AbstractContextManager[object] = nullcontext()
         self.database: Literal["SQLite", "PostgreSQL"]
         if _is(raw, "sqlite3", "Connection") or _is(raw, "aiosqlite", "Connection"):
             self.database = "SQLite"
@@ -80,7 +93,7 @@ class Link:
 
     async def run(self, work: Callable[[Execute], T]) -> T:
         assert self._run is not None
-        with _drivers_errors(), _text_as_str(self._raw):
+        with _drivers_errors(), self.translate_errors, _text_as_str(self._raw):
             result: T = await self._run(work)
         return result
 
@@ -152,17 +165,23 @@ async def _asyncpg(connection: Any) -> Link:
 async def _django(connection: Any) -> Link:
     connection.validate_thread_sharing()
     connection.validate_no_broken_transaction()
-    connection.ensure_connection()
+    connection.cursor().close()  # This connects, after the check of CONN_HEALTH_CHECKS.
     raw = connection.connection  # `atomic` begins its transaction there at once.
-    return await (_sqlite3 if isinstance(raw, sqlite3.Connection) else _psycopg)(raw)
+    link = await (_sqlite3 if isinstance(raw, sqlite3.Connection) else _psycopg)(raw)
+    # Django replaces a dead connection only if it has seen an error on it.
+    link.translate_errors = connection.wrap_database_errors
+    return link
 
 
 def _through_sqlalchemy(connection: Any, sql: str, /, *parameters: object) -> list[Any]:
     """Not around it, since it begins its driver's transaction only at the first statement."""
     try:
-        result = connection.exec_driver_sql(sql, parameters)
+        # Either option would declare a cursor on the server, which only a plain SELECT can have.
+        options = {"stream_results": False, "yield_per": None}
+        result = connection.exec_driver_sql(sql, parameters, options)
     except Exception as error:
-        if isinstance(original := getattr(error, "orig", None), sqlite3.Error):
+        original = getattr(error, "orig", None)
+        if isinstance(original, sqlite3.Error) and not _is_busy(original):
             raise original from None  # SQLite's statements tell errors apart by their codes.
         raise
     return list(result) if result.returns_rows else []
@@ -209,6 +228,10 @@ def _is(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def _is_busy(error: object) -> bool:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
+
+
 def _kind_of(value: object) -> str:
     return f"a {type(value).__module__}.{type(value).__qualname__}"
 
@@ -233,8 +256,14 @@ def _drivers_errors() -> Iterator[None]:
     except Exception as error:
         origins = {kind.__module__.partition(".")[0] for kind in type(error).__mro__}
         original = getattr(error, "orig", None) or error  # SQLAlchemy's text has the parameters.
-        # Class 40 asks for the whole transaction again, and the caller knows it by its type.
-        must_repeat = str(getattr(original, "sqlstate", "")).startswith("40")
+        if _is(error, "django.db", "Error"):
+            original = error.__cause__ or error
+        if _is(error, "sqlalchemy.exc", "UnboundExecutionError"):
+            raise ValueError(_UNBOUND) from error
+        if is_busy := _is_busy(original):
+            error.add_note(_BUSY)
+        # These ask for the whole transaction again, and the caller knows them by their types.
+        must_repeat = is_busy or str(getattr(original, "sqlstate", "")).startswith("40")
         if must_repeat or origins.isdisjoint(_LIBRARIES):
             raise
         reason = str(original).strip().partition("\n")[0]
