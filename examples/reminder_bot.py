@@ -10,7 +10,7 @@ import asyncio
 import sys
 
 from aiodefer import Every, Limit
-from aiodefer.durable import DurableScheduler
+from aiodefer.durable import DurableScheduler, StoredJob
 
 HELP = "say: in SECONDS TEXT, every SECONDS TEXT, list, clear, or pause|resume|now|forget TEXT"
 
@@ -32,11 +32,14 @@ async def answer(user: str, message: str) -> str:
             job = await jobs.schedule(
                 when, remind, user, text, key=f"{user} {text}", on_conflict="update", tag=user
             )
-            return f"first at {job.due_at:%H:%M:%S} UTC"
+            return "still paused" if job.paused else f"first at {job.due_at:%H:%M:%S} UTC"
         case ["list"]:
+            reminders: list[StoredJob] = []
+            while page := await jobs.jobs(tag=user, after=reminders[-1] if reminders else None):
+                reminders += page
             lines = [
                 f"{job.args[1]}: {'paused' if job.paused else f'{job.due_at:%H:%M:%S} UTC'}"
-                for job in await jobs.jobs(tag=user)
+                for job in reminders
             ]
             return "\n".join(lines) or "you have no reminders"
         case ["clear"]:

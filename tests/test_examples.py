@@ -170,6 +170,11 @@ async def test_the_reminder_bot_steers_each_users_reminders(anyio_backend, tmp_p
             assert await answer("ann", "clear") == "forgot 1"
             assert await heard_within(600) == []
 
+            texts = [f"tea {number}" for number in range(101)]
+            await jobs.schedule_many(60, bot["remind"], [("bob", t) for t in texts], tag="bob")
+            listed = (await answer("bob", "list")).splitlines()
+            assert [line.partition(":")[0] for line in listed] == texts
+
 
 def test_the_reminder_bot_remembers_through_a_restart(tmp_path):
     script = EXAMPLES / "reminder_bot.py"
