@@ -146,6 +146,31 @@ async def test_no_slot_comes_before_the_start(jobs, clock, runs):
     runs.expect([30, 40])
 
 
+async def test_an_export_keeps_its_own_zone_and_its_moved_occurrence(jobs, clock, runs):
+    first, second, moved = (f"{at(3600 + each):%Y%m%dT%H%M%S}" for each in (10, 20, 25))
+    export = f"""
+        BEGIN:VTIMEZONE
+        TZID:Office
+        BEGIN:STANDARD
+        DTSTART:16010101T000000
+        TZOFFSETFROM:+0100
+        TZOFFSETTO:+0100
+        END:STANDARD
+        END:VTIMEZONE
+        BEGIN:VEVENT
+        DTSTART;TZID=Office:{first}
+        RRULE:FREQ=SECONDLY;INTERVAL=10;COUNT=3
+        END:VEVENT
+        BEGIN:VEVENT
+        RECURRENCE-ID;TZID=Office:{second}
+        DTSTART;TZID=Office:{moved}
+        END:VEVENT
+    """
+    await jobs.schedule(RRule(export), runs.callback("export"), key="export")
+    await clock.advance(45)
+    runs.expect([10, 25, 30])
+
+
 async def test_restarts_run_nothing_for_the_slots_since_the_start(build, clock, runs):
     work = runs.callback("fortnightly")
     for wait in 1, 1, 1, 20 * DAY:

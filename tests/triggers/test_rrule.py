@@ -2,7 +2,7 @@
 
 import sys
 from datetime import UTC, datetime, timedelta
-from itertools import islice
+from itertools import groupby, islice
 from textwrap import indent
 from zoneinfo import ZoneInfo
 
@@ -74,6 +74,64 @@ def test_times(text, expected):
     assert shown(RRule(f"DTSTART;TZID=Europe/Berlin:{text}"), 3) == expected
 
 
+@pytest.mark.parametrize(
+    ("start", "rule", "times"),
+    [
+        ("Europe/Berlin:20270328T010000", "HOURLY;COUNT=3", "01:00 03:00 04:00"),
+        (
+            "Europe/Berlin:20270328T013000",
+            "MINUTELY;INTERVAL=20;COUNT=4",
+            "01:30 01:50 03:00 03:10",
+        ),
+        ("Europe/Berlin:20270328T020000", "DAILY;BYHOUR=2,3;COUNT=2", "03:00 02:00"),
+        ("America/Nuuk:20270327T220000", "HOURLY;COUNT=3", "22:00 00:00 01:00"),
+    ],
+)
+def test_times_that_share_the_end_of_a_gap_count_once(start, rule, times):
+    found = slots(RRule(f"DTSTART;TZID={start}\nFREQ={rule}"), 9)
+    assert [f"{slot:%H:%M}" for slot in found] == times.split()
+
+
+@pytest.mark.parametrize(
+    ("start", "rule", "times"),
+    [
+        (";VALUE=DATE:20300105", "DAILY;BYHOUR=4,5;BYMINUTE=9", ["01-05 00:00", "01-06 00:00"]),
+        (":20300105", "HOURLY;BYHOUR=4,5", ["01-05 04:00", "01-05 05:00"]),
+    ],
+)
+def test_a_series_of_whole_days_has_no_times_of_day(start, rule, times):
+    found = slots(RRule(f"DTSTART{start}\nFREQ={rule};COUNT=2", tz="UTC"), 9)
+    assert [f"{slot:%m-%d %H:%M}" for slot in found] == times
+
+
+@pytest.mark.parametrize(
+    ("start", "rule", "days"),
+    [
+        ("20240101", "INTERVAL=2;BYWEEKNO=1;BYDAY=MO", "2024-01-01 2025-12-29"),
+        ("20241230", "INTERVAL=2;BYWEEKNO=1;BYDAY=MO", "2024-12-30 2027-01-04"),
+        ("20380101", "BYWEEKNO=52;BYDAY=SU", "2039-01-02 2040-01-01"),
+        ("20240101", "BYWEEKNO=1;BYDAY=MO,FR;BYSETPOS=1", "2024-01-01 2024-12-30 2025-12-29"),
+        ("20260101", "BYWEEKNO=1;BYDAY=SU;WKST=SU", "2026-01-04 2027-01-03"),
+        ("20260101", "BYWEEKNO=20", "2026-05-11 2026-05-12"),
+        ("20260501", "BYMONTHDAY=1", "2026-05-01 2026-06-01"),
+    ],
+)
+def test_yearly_dates(start, rule, days):
+    rule = RRule(f"DTSTART:{start}T090000Z\nFREQ=YEARLY;{rule}")
+    found = slots(rule, len(days.split()), BEFORE.replace(year=2020))
+    assert [str(slot.date()) for slot in found] == days.split()
+
+
+@pytest.mark.parametrize("week", [1, 52, 53, -1, -52, -53])
+def test_weeks_are_numbered_as_in_iso_8601(week):
+    def is_in_week(day):
+        year, number, _ = day.isocalendar()
+        return week in (number, number - datetime(year, 12, 28).isocalendar().week - 1)
+
+    expected = list(filter(is_in_week, (BEFORE + timedelta(n) for n in range(1, 29 * 365))))
+    assert slots(RRule(f"FREQ=YEARLY;BYWEEKNO={week}", start=BEFORE), len(expected)) == expected
+
+
 def test_the_zone_is_tz_or_else_that_of_the_start():
     text = "DTSTART:20260316T080000Z\nRRULE:FREQ=MONTHLY"
     assert shown(RRule(text), 2) == ["03-16 08:00+00", "04-16 08:00+00"]
@@ -110,7 +168,7 @@ MONTH_DAYS = listed("BYMONTHDAY", [1, 15, 29, -1, -3])
 DATES = {
     "YEARLY": maybe(
         *(WEEKDAYS, NTH, MONTH_DAYS),
-        listed("BYWEEKNO", [1, 20, 52, 53, -1]),
+        listed("BYWEEKNO", [2, 20, -3]),  # dateutil errs in weeks that span two years.
         listed("BYYEARDAY", [1, 88, 366, -1]),
     ),
     "MONTHLY": maybe(WEEKDAYS, NTH, MONTH_DAYS),
@@ -159,6 +217,8 @@ def test_it_agrees_with_plain_iteration(text, day, seconds, zone):
     if "WEEKLY" in text and "BYSETPOS" in text:  # dateutil would cut the first week short.
         first_day = DAYS.index(text.partition("WKST=")[2][:2] or "MO")
         start -= timedelta((start.weekday() - first_day) % 7)
+    if "BYWEEKNO" in text:  # dateutil would count INTERVAL from the calendar year.
+        start -= timedelta(7)
     if "COUNT" not in text and text.startswith(("FREQ=HOUR", "FREQ=MINUTE", "FREQ=SECOND")):
         zone = UTC  # Such rules follow real time, which dateutil knows nothing of.
     try:
@@ -166,8 +226,9 @@ def test_it_agrees_with_plain_iteration(text, day, seconds, zone):
     except ValueError as error:
         assume("no time in the 400 years" not in str(error))
         raise
-    walls = list(islice(rrulestr(text, dtstart=start), 30))
-    expected = sorted({instant_of(wall, zone) for wall in walls})
+    walls = rrulestr(text.replace(";COUNT=25", ""), dtstart=start)
+    instants = (instant for instant, _ in groupby(instant_of(wall, zone) for wall in walls))
+    expected = list(islice(instants, 25 if "COUNT" in text else 30))
     count = len(expected) + ("COUNT" in text)
     found = slots(rule, count, datetime(2020, 1, 1, tzinfo=UTC))
     assert [slot.astimezone(UTC) for slot in found] == expected

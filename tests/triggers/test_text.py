@@ -8,9 +8,11 @@ import sys
 import zoneinfo
 
 import pytest
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_settings import BaseSettings
 
 import aiodefer
@@ -125,10 +127,41 @@ def test_fields_of_settings(monkeypatch):
         Settings()
 
 
+def test_collections_in_settings_are_json(monkeypatch):
+    class Settings(BaseSettings):
+        several: list[Cron]
+        named: dict[str, Cron]
+        optional: tuple[Every, ...] | None = None
+
+    values = {"SEVERAL": '["@daily"]', "NAMED": '{"a": "@hourly"}', "OPTIONAL": '["5m"]'}
+    for name, value in values.items():
+        monkeypatch.setenv(name, value)
+    expected = [[Cron("@daily")], {"a": Cron("@hourly")}, (Every(300),)]
+    assert [value for _, value in Settings()] == expected
+
+
+@pytest.mark.parametrize("trigger", [Cron("@daily"), Every(5), RRule(RULE)], ids=repr)
+def test_a_field_of_a_response_model(trigger):
+    class Plan(BaseModel):
+        when: type(trigger)
+
+    app = FastAPI()
+
+    @app.post("/")
+    def echo(plan: Plan) -> Plan:
+        return plan
+
+    client, sent = TestClient(app), Plan(when=trigger).model_dump(mode="json")
+    assert client.post("/", json=sent).json() == sent
+    schemas = client.get("/openapi.json").json()["components"]["schemas"]
+    plans = [schema["properties"] for name, schema in schemas.items() if name.startswith("Plan")]
+    assert {plan["when"]["type"] for plan in plans} == {"string"}
+
+
 def test_the_core_imports_neither_dateutil_nor_pydantic():
     program = "import sys, aiodefer; aiodefer.parse_trigger('@daily'); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert {"aiodefer", "dateutil", "pydantic"} & set(loaded) == {"aiodefer"}
+    assert {"aiodefer", "dateutil", "icalendar", "pydantic"} & set(loaded) == {"aiodefer"}
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ from .every import Every
 from .pasting import unpaste
 from .periods import PERIOD_FORMS, read_period
 from .recurring import SeriesOptions
-from .rrule.lines import looks_like_rule, read_lines
+from .rrule.lines import looks_like_rule
+from .rrule.recurrence import read_recurrence
 from .rrule.trigger import RRule
 
 _FORMS = (
@@ -42,10 +43,11 @@ def parse_trigger(
         raise ValueError(f"a trigger's text must be a str, not {show(text)}; {_FORMS}")
     zone = to_zone(tz)
     if looks_like_rule(text):
-        is_zone_known = series.get("start") is not None
-        with suppress(ValueError):  # RRule puts it better.
-            is_zone_known = is_zone_known or read_lines(text).zone is not None
-        return RRule(text, tz=None if zone is UTC and is_zone_known else zone, **series)
+        needs_tz = zone is not UTC  # The default must not stand in for a TZID that is unknown.
+        if not needs_tz and series.get("start") is None:
+            with suppress(ValueError, ImportError):  # RRule puts it better.
+                needs_tz = read_recurrence(text).zone is None
+        return RRule(text, tz=zone if needs_tz else None, **series)
     if (period := read_period(text)) is not None:
         return Every(period, **series)
     try:

@@ -11,6 +11,7 @@ taken to be more than a day apart, and to move the clock by a day at most.
 """
 
 from bisect import bisect_left
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Protocol
 
@@ -90,6 +91,15 @@ class Timetable:
             more, wall = self._pattern.tally(slot + offset, start - 1 + offset)
             count, latest = count + 1 + more, wall - offset
         return count, latest
+
+    def gaps(self, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """For each jump forward in or near the span: the readings that it goes from and to."""
+        week = 7 * DAY  # No zone has put its clocks forward and back again within one.
+        for before in range(start - DAY, end + DAY, week):
+            old, new = self._offset_at(before), self._offset_at(before + week)
+            if old < new:
+                change = self._change_between(before, before + week)
+                yield change + old, change + new
 
     def _first_unreached(self, instant: int) -> int:
         """The reading after the highest that the clock showed before `instant`."""

@@ -1,13 +1,14 @@
 """The slots of a whole recurrence in a zone: those of its rules, with dates added and removed."""
 
 from bisect import bisect_left
+from dataclasses import replace
 from datetime import date, datetime, time, tzinfo
 
 from aiodefer._policy.cron.pattern import DAY
 from aiodefer._policy.cron.timetable import END_OF_CALENDAR, Timetable
 
-from .lines import Recurrence
-from .pattern import SEARCH_YEARS, RulePattern, to_reading
+from .pattern import SEARCH_YEARS, UNITS, RulePattern, to_reading
+from .recurrence import Recurrence
 
 _SEARCH = SEARCH_YEARS * 366 * DAY
 
@@ -32,7 +33,10 @@ class Instants:
         self._zone = zone
         self._rules: list[tuple[Timetable, int]] = []  # Each with the instant after its UNTIL.
         for rule in recurrence.rules:
-            pattern, earliest = RulePattern(rule, start), max(0, to_reading(start) - DAY)
+            if type(recurrence.start) is date and rule.freq not in UNITS:
+                # RFC 5545 ignores these parts in a series of whole days.
+                rule = replace(rule, byhour=(), byminute=(), bysecond=())
+            pattern, earliest = RulePattern(rule, start, zone), max(0, to_reading(start) - DAY)
             timetable, horizon = Timetable(pattern, zone), min(earliest + _SEARCH, END_OF_CALENDAR)
             # The pattern first, since a timetable would repeat its fruitless search.
             if pattern.first_from(0) is None or timetable.first_slot(earliest, horizon) is None:
@@ -46,13 +50,15 @@ class Instants:
         first = recurrence.start or start
         self._begins = self._instant_of(first, time.min)
         added = recurrence.added if recurrence.rules else [first, *recurrence.added]
-        self._added = sorted({self._instant_of(each, start.time()) for each in added})
         self._removed: list[tuple[int, int]] = []  # In order, and none touches the next.
         for begins, ends in sorted(map(self._span_of, recurrence.removed)):
             if self._removed and begins <= self._removed[-1][1]:
                 begins, earlier_end = self._removed.pop()
                 ends = max(ends, earlier_end)
             self._removed.append((begins, ends))
+        instants = {self._instant_of(each, start.time()) for each in added}
+        moved = {self._instant_of(each, start.time()) for each in recurrence.moved}
+        self._added = sorted({each for each in instants if self._gap_end(each) is None} | moved)
 
     @property
     def can_tally(self) -> bool:
@@ -61,15 +67,12 @@ class Instants:
 
     def first_slot(self, start: int) -> int | None:
         slots = [self._first_of_rule(*rule, max(start, self._begins)) for rule in self._rules]
-        for index in range(bisect_left(self._added, start), len(self._added)):
-            if self._gap_end(self._added[index]) is None:
-                slots.append(self._added[index])
-                break
+        index = bisect_left(self._added, start)
+        slots += self._added[index : index + 1]
         return min((slot for slot in slots if slot is not None), default=None)
 
     def tally(self, start: int, end: int) -> tuple[int, int | None]:
-        added = self._added[bisect_left(self._added, start) : bisect_left(self._added, end)]
-        latest = [each for each in added if self._gap_end(each) is None]
+        latest = self._added[bisect_left(self._added, start) : bisect_left(self._added, end)]
         count = len(latest)
         # The rule is counted between the gaps, and between the dates that are counted already.
         gaps = sorted([*self._removed, *((each, each + 1) for each in latest), (end, end)])

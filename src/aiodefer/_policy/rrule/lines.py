@@ -1,20 +1,17 @@
-"""Reading the lines that calendar programs export, down to those that say when."""
+"""Text as it is exported or pasted, as lines that are sorted by event and by zone.
 
-import functools
+icalendar splits each line. Its reader of whole files is no use here: it respells rules, whose
+stored text must stay as it is, and it shares each file's zones with the whole process, by name.
+"""
+
 import re
-import zoneinfo
 from dataclasses import dataclass, field
-from datetime import date, datetime, tzinfo
-from importlib import import_module
+from typing import NamedTuple
 
 from aiodefer._checks import show
-from aiodefer._policy.cron.zone import to_zone
 from aiodefer._policy.pasting import unpaste
 
-from .rule import PARTS, Rule, read_rule, read_time
-
-_MAX_BYTES = 100_000
-_MAX_RULES = 10
+from .rule import PARTS
 
 _WHEN = "DTSTART|RRULE|RDATE|EXDATE|EXRULE"
 _OTHERS = (
@@ -26,47 +23,89 @@ _PROPERTY = re.compile(rf"\s*+({_WHEN}|{_OTHERS})[:;]", re.IGNORECASE)
 _BARE_RULE = re.compile(rf"({'|'.join(PARTS)})\s*=", re.IGNORECASE)
 # A setting has one line, and so has something else between its lines.
 _JOINT = re.compile(rf"(?:\\r)?\\n|(?<=\S)(?:[ \t]++|;)(?=(?:{_WHEN})[:;])", re.IGNORECASE)
-_LINE = re.compile(r'([^:;]*+)((?:"[^"]*+"|[^:"])*+):(.*)')
 _ANY_PROPERTY = re.compile(r"\s*+([A-Z][A-Z0-9-]*+[:;]|FREQ=)", re.IGNORECASE)
 _NO_PROSE = re.compile(rf"\s*+({_WHEN}|END|{'|'.join(PARTS)})\s*+[:;=]", re.IGNORECASE)
 _EVENTS = ("VEVENT", "VTODO", "VJOURNAL")
 
 
+class Line(NamedTuple):
+    name: str
+    parameters: dict[str, str]
+    value: str
+
+
 @dataclass
-class Recurrence:
-    """Each time is a date, or a datetime that is naive if its line named no zone."""
+class Export:
+    """The lines of a text. Those outside any component count as the series' own."""
 
-    lines: list[str] = field(default_factory=list)  # In one spelling, which reads back.
-    start: date | None = None
-    rules: list[Rule] = field(default_factory=list)
-    added: list[date] = field(default_factory=list)
-    removed: list[date] = field(default_factory=list)
-
-    @property
-    def zone(self) -> tzinfo | None:
-        return self.start.tzinfo if isinstance(self.start, datetime) else None
+    when: list[str] = field(default_factory=list)  # The series' lines that say when.
+    changes: list[dict[str, str]] = field(default_factory=list)  # Lines by name, for each event.
+    zones: dict[str, list[str]] = field(default_factory=dict)  # By TZID, in lower case.
+    zone_name: str | None = None  # The calendar's X-WR-TIMEZONE.
 
 
 def looks_like_rule(text: str) -> bool:
     return re.search(rf"FREQ\s?=|({_WHEN})[:;]|BEGIN:V", text, re.IGNORECASE) is not None
 
 
-def read_lines(text: str) -> Recurrence:
-    if (size := len(text.encode(errors="replace"))) > _MAX_BYTES:
+def split_line(line: str) -> Line:
+    from icalendar.parser import Contentline
+
+    if _BARE_RULE.match(line) or (":" not in line and "=" in line and not _PROPERTY.match(line)):
+        return Line("RRULE", {}, line)
+    try:
+        # icalendar refuses a semicolon that no parameter follows.
+        content = Contentline(line.replace(";:", ":"))  # type: ignore[no-untyped-call]
+        name, parameters, value = content.parts()
+    except ValueError:
         raise ValueError(
-            f"it has {size:,} bytes, and may have 100 kB; keep only its DTSTART, RRULE, RDATE and "
-            "EXDATE lines, and leave a long list of dates to skip="
-        )
-    recurrence = Recurrence()
-    for line in _of_the_event(_unfold(text)):
-        _add(recurrence, line)
-    if not recurrence.rules and not recurrence.added:
-        raise ValueError("it has no RRULE or RDATE; write, for example, FREQ=WEEKLY;BYDAY=MO")
-    if len(recurrence.rules) > _MAX_RULES:
-        raise ValueError(f"it has over {_MAX_RULES} RRULE lines; give some a series of their own")
-    if len(recurrence.lines) == 1:
-        recurrence.lines[0] = recurrence.lines[0].removeprefix("RRULE:")
-    return recurrence
+            f"{show(line)} is no DTSTART, RRULE, RDATE or EXDATE line; correct it, or remove it"
+        ) from None
+    texts = {key: ",".join(v) if isinstance(v, list) else v for key, v in parameters.items()}
+    return Line(name.upper(), texts, value.strip())
+
+
+def read_export(text: str) -> Export:
+    export = Export()
+    inside: list[str] = []
+    events: list[dict[str, str]] = []
+    when: list[tuple[dict[str, str] | None, str]] = []  # Each line, after its event.
+    zone: list[str] = []
+    for line in _unfold(text):
+        name = re.split("[:;]", line, maxsplit=1)[0].strip().upper()
+        value = line.partition(":")[2].strip()
+        if inside[-1:] == ["VTIMEZONE"] and name == "TZID":
+            export.zones[split_line(line).value.strip('"').lower()] = zone
+        elif "VTIMEZONE" in inside and value.upper() != "VTIMEZONE":
+            zone.append(line)
+        if name == "BEGIN":
+            inside.append(value.upper())
+            if inside[-1] == "VTIMEZONE":
+                zone = []
+            elif inside[-1] in _EVENTS:
+                events.append({})
+        elif name == "END":
+            del inside[-1:]
+        elif name == "X-WR-TIMEZONE":
+            export.zone_name = split_line(line).value
+        elif not inside or inside[-1] in (*_EVENTS, "VCALENDAR"):
+            event = events[-1] if inside and inside[-1] in _EVENTS else None
+            if event is not None:
+                event[name] = line
+            if re.match(_WHEN, name) or not (inside or _PROPERTY.match(line)):
+                when.append((event, line))
+    if len(events) > 1:
+        export.changes = [event for event in events if "RECURRENCE-ID" in event]
+        uids = {event.get("UID", "").partition(":")[2].strip() for event in events}
+        if len(uids) > 1 or len(events) - len(export.changes) != 1:
+            raise ValueError(
+                f"it has {len(events)} events, which are not one series and its changes; keep one "
+                "event, and those that have its UID and a RECURRENCE-ID"
+            )
+    export.when = [
+        line for event, line in when if not (export.changes and "RECURRENCE-ID" in (event or ()))
+    ]
+    return export
 
 
 def _unfold(text: str) -> list[str]:
@@ -94,93 +133,3 @@ def _continues(head: str, line: str) -> bool:
 
 def _indent_of(line: str) -> int:
     return len(line) - len(line.lstrip())
-
-
-def _of_the_event(lines: list[str]) -> list[str]:
-    """Those that say when. A zone's definition has such lines too, which are not the event's."""
-    kept, inside, events = [], [], 0
-    for line in lines:
-        name, _, value = (part.strip().upper() for part in line.partition(":"))
-        known = _PROPERTY.match(line)
-        if name == "BEGIN":
-            inside.append(value)
-            events += value in _EVENTS
-        elif name == "END":
-            del inside[-1:]
-        elif inside and inside[-1] not in (*_EVENTS, "VCALENDAR"):
-            continue
-        elif re.match(_WHEN, name) or not (inside or known):
-            kept.append(line)
-    if events > 1:
-        raise ValueError(
-            f"it has {events} events; keep one, and write a date that was moved as an EXDATE "
-            "and an RDATE"
-        )
-    return kept
-
-
-def _add(recurrence: Recurrence, line: str) -> None:
-    if _BARE_RULE.match(line) or (":" not in line and "=" in line and not _PROPERTY.match(line)):
-        line = f"RRULE:{line}"
-    match = _LINE.fullmatch(line)
-    name = match[1].strip().upper() if match else ""
-    if name == "EXRULE":
-        raise ValueError("RFC 5545 has dropped EXRULE; use EXDATE, or pass skip=")
-    if match is None or not re.fullmatch(_WHEN, name):
-        raise ValueError(f"{show(line)} is no DTSTART, RRULE, RDATE or EXDATE line; remove it")
-    value = "".join(match[3].upper().split())
-    if name == "RRULE":
-        recurrence.rules.append(read_rule(value))
-        recurrence.lines.append(f"RRULE:{value.strip(';')}")
-        return
-    zone = _read_parameters(name, match[2])
-    # Of a period, the beginning.
-    times = [read_time(name, item.partition("/")[0]) for item in value.split(",")]
-    times = [
-        each.replace(tzinfo=zone) if isinstance(each, datetime) and not each.tzinfo else each
-        for each in times
-    ]
-    recurrence.lines.append(f"{name}{'' if zone is None else f';TZID={zone}'}:{value}")
-    if name != "DTSTART":
-        (recurrence.added if name == "RDATE" else recurrence.removed).extend(times)
-    elif recurrence.start is None and len(times) == 1:
-        recurrence.start = times[0]
-    else:
-        raise ValueError("DTSTART is given twice; keep one")
-
-
-def _read_parameters(name: str, text: str) -> tzinfo | None:
-    zone = None
-    for parameter in filter(None, text.split(";")):
-        key, _, value = (part.strip().strip('"') for part in parameter.partition("="))
-        if key.upper() == "TZID":
-            zone = _find_zone(value)
-        elif key.upper() != "VALUE" and not key.upper().startswith("X-"):
-            raise ValueError(f"{name} has no parameter {show(key)}; it takes TZID and VALUE")
-    return zone
-
-
-def _find_zone(name: str) -> tzinfo:
-    if " " in name:
-        name = _from_windows(name)
-    elif name in (name.lower(), name.upper()) and name.upper() != "UTC":
-        name = _spellings().get(name.lower(), name)
-    return to_zone(name)
-
-
-def _from_windows(name: str) -> str:
-    """The IANA name for one that Outlook writes, such as `W. Europe Standard Time`."""
-    remedy = "put an IANA name such as Europe/Berlin in its place"
-    try:
-        names: dict[str, str] = import_module("tzlocal.windows_tz").win_tz
-    except ImportError:
-        names, remedy = {}, f"{remedy}, or install tzlocal, which knows the names of Windows"
-    for windows, iana in names.items():
-        if windows.lower() == name.lower():
-            return iana
-    raise ValueError(f"TZID {show(name)} is not a known time zone; {remedy}")
-
-
-@functools.cache
-def _spellings() -> dict[str, str]:
-    return {zone.lower(): zone for zone in zoneinfo.available_timezones()}

@@ -1,28 +1,30 @@
 """Which readings of a wall clock match one rule. Readings and days are numbers, as for cron.
 
 Left to itself, dateutil walks from the start of a rule, and to the year 9999 if nothing matches.
-So it is asked only which dates of one year pass the rule's BY parts. INTERVAL, BYSETPOS and the
-times of day are arithmetic, which can begin at any year, and can count a day's slots at once.
+So it is asked only which dates of one year pass the rule's BY parts. INTERVAL, BYSETPOS, the
+numbers of weeks and the times of day are arithmetic, which can begin at any year, and can count a
+day's slots at once.
 """
 
 from bisect import bisect_left, bisect_right
 from calendar import isleap
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import date, datetime
+from datetime import date, datetime, tzinfo
 from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
 from aiodefer._policy.cron.dates import CALENDAR_DAYS
 from aiodefer._policy.cron.pattern import DAY
+from aiodefer._policy.cron.timetable import Timetable
 
 from .rule import Rule
 
 # The calendar repeats itself after this many years, so a search ends there.
 SEARCH_YEARS = 400
 
-_UNITS = {"HOURLY": 3600, "MINUTELY": 60, "SECONDLY": 1}
+UNITS = {"HOURLY": 3600, "MINUTELY": 60, "SECONDLY": 1}
 _YEARS_KEPT = 4
 
 
@@ -46,10 +48,11 @@ class _Countdown(NamedTuple):
 class RulePattern:
     """Any thread may ask. What it remembers is replaced whole, so a race only repeats work."""
 
-    def __init__(self, rule: Rule, start: datetime) -> None:
+    def __init__(self, rule: Rule, start: datetime, zone: tzinfo) -> None:
+        self._zone = zone
         self._rule = rule = _with_defaults(rule, start)
         self._start = to_reading(start)
-        self._unit = _UNITS.get(rule.freq, DAY)
+        self._unit = UNITS.get(rule.freq, DAY)
         self._first_period = self._period_of(self._start // DAY)
         self._offsets = self._times_in_unit(start)
         self._countdown = _Countdown(start.year, rule.count or 0)
@@ -80,15 +83,18 @@ class RulePattern:
 
     def tally(self, after: int, through: int) -> tuple[int, int]:
         day, time = divmod(after, DAY)
-        if day >= CALENDAR_DAYS:
+        if not (times := self._times_of(day)):
             return 0, after
-        days, times = self._year(number := _year_of(day))
+        passed = bisect_right(times, min(through, self._last_through(_year_of(day))) - day * DAY)
+        count = passed - bisect_right(times, time)
+        return (count, day * DAY + times[passed - 1]) if count > 0 else (0, after)
+
+    def _times_of(self, day: int) -> Sequence[int]:
+        if not 0 <= day < CALENDAR_DAYS:
+            return ()
+        days, times = self._year(_year_of(day))
         index = bisect_left(days, day)
-        if index == len(days) or days[index] != day:
-            return 0, after
-        passed = bisect_right(times[index], min(through, self._last_through(number)) - day * DAY)
-        count = passed - bisect_right(times[index], time)
-        return (count, day * DAY + times[index][passed - 1]) if count > 0 else (0, after)
+        return times[index] if days[index : index + 1] == [day] else ()
 
     def _last_through(self, number: int) -> int:
         """The last reading that COUNT allows, as far as that matters up to the year `number`.
@@ -98,13 +104,27 @@ class RulePattern:
         countdown = self._countdown
         while countdown.left and countdown.year <= number:
             left, last = countdown.left, None
+            merged = self._merged_in(countdown.year)
             for day, times in zip(*self._year(countdown.year), strict=True):
+                if day in merged:
+                    times = [time for time in times if time not in merged[day]]
                 if left <= len(times):
                     left, last = 0, day * DAY + times[left - 1]
                     break
                 left -= len(times)
             self._countdown = countdown = _Countdown(countdown.year + 1, left, last)
         return CALENDAR_DAYS * DAY if countdown.last is None else countdown.last
+
+    def _merged_in(self, number: int) -> dict[int, set[int]]:
+        """By day, the times that COUNT passes over: all that a clock change skips share a slot."""
+        merged: dict[int, set[int]] = {}
+        year = _first_day_of(number) * DAY, _first_day_of(number + 1) * DAY
+        for begins, ends in Timetable(self, self._zone).gaps(*year):
+            days = range(begins // DAY, ends // DAY + 1)
+            readings = (day * DAY + time for day in days for time in self._times_of(day))
+            for reading in [each for each in readings if begins <= each <= ends][1:]:
+                merged.setdefault(reading // DAY, set()).add(reading % DAY)
+        return merged
 
     def _year(self, number: int) -> _Year:
         if (year := self._years.get(number)) is None:
@@ -128,6 +148,9 @@ class RulePattern:
         if rule.freq == "WEEKLY" and rule.bysetpos:
             # A week may span two years. The first is whole too, where dateutil would cut it short.
             days = _dates_in(rule, number - 1)[-6:] + days + _dates_in(rule, number + 1)[:6]
+        elif rule.byweekno and rule.bysetpos:
+            # A year of weeks reaches into the calendar years on both sides.
+            days = [day for year in range(number - 2, number + 3) for day in _dates_in(rule, year)]
         if rule.interval > 1:
             first, interval = self._first_period, rule.interval
             days = [day for day in days if (self._period_of(day) - first) % interval == 0]
@@ -148,7 +171,7 @@ class RulePattern:
 
     def _period_of(self, day: int) -> int:
         if self._rule.freq == "YEARLY":
-            return _year_of(day)
+            return _week_of(day, self._rule.wkst)[0] if self._rule.byweekno else _year_of(day)
         if self._rule.freq == "MONTHLY":
             when = date.fromordinal(day + 1)
             return when.year * 12 + when.month
@@ -207,9 +230,16 @@ def _first_day_of(year: int) -> int:
     return CALENDAR_DAYS if year > date.max.year else date(year, 1, 1).toordinal() - 1
 
 
-def _calendar_of(year: int) -> tuple[int, bool, bool]:
-    """Equal for years with the same dates on the same weekdays, in the same numbered weeks."""
-    return _first_day_of(year) % 7, isleap(year), isleap(year - 1)
+def _week_of(day: int, wkst: int) -> tuple[int, int, int]:
+    """The year that has most of the week of `day`, and the week's number from each end of it."""
+    middle = day - (day - wkst) % 7 + 3
+    year = _year_of(min(max(middle, 0), CALENDAR_DAYS - 1))
+    return year, (middle - _first_day_of(year)) // 7 + 1, (middle - _first_day_of(year + 1)) // 7
+
+
+def _calendar_of(year: int) -> tuple[int, bool]:
+    """Equal for years with the same dates on the same weekdays."""
+    return _first_day_of(year) % 7, isleap(year)
 
 
 _MODEL_YEARS = {_calendar_of(year): year for year in range(2001, 2029)}
@@ -219,12 +249,15 @@ def _dates_in(rule: Rule, year: int) -> list[int]:
     if not date.min.year <= year <= date.max.year:
         return []
     first = _first_day_of(year)
-    return [first + offset for offset in _ask_dateutil(rule, _MODEL_YEARS[_calendar_of(year)])]
+    days = [first + offset for offset in _ask_dateutil(rule, _MODEL_YEARS[_calendar_of(year)])]
+    if weeks := set(rule.byweekno):  # dateutil misnumbers some weeks that span two years.
+        return [day for day in days if not weeks.isdisjoint(_week_of(day, rule.wkst)[1:])]
+    return days
 
 
 @lru_cache(maxsize=1024)
 def _ask_dateutil(rule: Rule, year: int) -> tuple[int, ...]:
-    """The dates of `year` that pass the rule's BY parts, in days since its first."""
+    """The dates of `year` that pass the rule's BY parts but BYWEEKNO, in days since its first."""
     from dateutil import rrule
 
     first, found = datetime(year, 1, 1), set()
@@ -235,11 +268,9 @@ def _ask_dateutil(rule: Rule, year: int) -> tuple[int, ...]:
             rrule.YEARLY,
             dtstart=first,
             interval=date.max.year,  # There is no second year.
-            wkst=rule.wkst,
             bymonth=rule.bymonth or (range(1, 13) if rule.freq == "MONTHLY" else None),
             bymonthday=rule.bymonthday or None,
             byyearday=rule.byyearday or None,
-            byweekno=rule.byweekno or None,
             byweekday=[rrule.weekday(weekday, nth or None) for weekday, nth in some],
         )
         found |= {(each - first).days for each in dates}

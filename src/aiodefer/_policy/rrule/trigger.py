@@ -14,7 +14,8 @@ from aiodefer._policy.timescales import Timescale, to_datetime, to_micros
 from aiodefer._policy.wall import WallTrigger
 
 from .instants import Instants
-from .lines import read_lines
+from .recurrence import read_recurrence
+from .zones import FileZone
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -26,8 +27,9 @@ class RRule(WallTrigger):
 
     Args:
         text: A rule such as `FREQ=WEEKLY;INTERVAL=2;BYDAY=MO`, or lines of `DTSTART`, `RRULE`,
-            `RDATE` and `EXDATE`, or a whole `VEVENT`.
-        tz: The zone whose clocks it follows. By default that of `DTSTART`, or else of `start`.
+            `RDATE` and `EXDATE`, or an exported event with its moved and cancelled occurrences.
+        tz: The zone whose clocks it follows. By default that of `DTSTART`, or else of the
+            calendar, or else of `start`. It also stands in for a `TZID` that nothing defines.
         series: The options of a series, as for `Every`. If the text has no `DTSTART`, `start`
             stands for it, and so gives the phase and the time of day.
 
@@ -44,10 +46,11 @@ class RRule(WallTrigger):
     def __init__(
         self, text: str, *, tz: str | tzinfo | None = None, **series: Unpack[SeriesOptions]
     ) -> None:
-        try:
-            import_module("dateutil.rrule")
-        except ImportError as error:
-            raise missing_extra("RRule", "python-dateutil", "rrule") from error
+        for module, library in ("dateutil.rrule", "python-dateutil"), ("icalendar", "icalendar"):
+            try:
+                import_module(module)
+            except ImportError as error:
+                raise missing_extra("RRule", library, "rrule") from error
         if not isinstance(text, str):
             raise TypeError(
                 f"a rule must be a str, not {show(text)}; write, for example, 'FREQ=DAILY;BYHOUR=9'"
@@ -55,7 +58,7 @@ class RRule(WallTrigger):
         self._set_series_options(series)
         zone = None if tz is None else to_zone(tz)
         try:
-            recurrence = read_lines(text)
+            recurrence = read_recurrence(text, has_tz=zone is not None)
             start = recurrence.start or self.start
             if start is None:
                 raise ValueError(
@@ -71,9 +74,11 @@ class RRule(WallTrigger):
             instants = Instants(recurrence, _on_the_wall(start, to_zone(zone)), zone)
         except (ValueError, OverflowError) as error:
             raise ValueError(f"bad rule {show(text)}: {error}") from None
-        set_fields(self, text="\n".join(recurrence.lines), tz=zone, _instants=instants)
+        set_fields(self, text=recurrence.text, tz=zone, _instants=instants)
 
     def __repr__(self) -> str:
+        if isinstance(self.tz, FileZone) and self._to_text():
+            return self._describe(repr(self.text))
         return self._describe(repr(self.text), f"tz={show_zone(self.tz)}")
 
     def _match_after(self, moment: datetime) -> datetime | None:
@@ -89,17 +94,22 @@ class RRule(WallTrigger):
         return count, slot if latest is None else to_micros(from_instant(latest))
 
     def _to_stored(self) -> dict[str, object]:
-        return {"rrule": self.text, "tz": dump_zone(self.tz)}
+        zone = {"defined": self.tz.definition} if isinstance(self.tz, FileZone) else None
+        return {"rrule": self.text, "tz": zone or dump_zone(self.tz)}
 
     @classmethod
     def _from_stored(cls, value: Any, fields: dict[str, Any]) -> Self:
-        zone = load_zone(fields.pop("tz"))
+        stored = fields.pop("tz")
+        zone = FileZone(stored["defined"]) if isinstance(stored, dict) else load_zone(stored)
         if (start := fields.get("start")) is not None:
             fields["start"] = _in_zone(start, zone)
-        return cls(value, tz=zone, **fields)
+        rule = cls(value, tz=zone, **fields)
+        if rule.text != value:
+            read_recurrence(value)  # Raises, if `tz` has stood in for a zone that this host lacks.
+        return rule
 
     def _to_text(self) -> str | None:
-        return self.text if read_lines(self.text).zone == self.tz else None
+        return self.text if read_recurrence(self.text).zone == self.tz else None
 
     @classmethod
     def _from_text(cls, text: str) -> Self:
