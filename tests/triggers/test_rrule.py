@@ -282,6 +282,10 @@ LINES = "DTSTART;TZID=Europe/Berlin:20260316T090000\nRRULE:FREQ=WEEKLY;BYDAY=MO,
         "".join(f"    {line}\n" for line in LINES.splitlines()),
         *(indent(EVENT, "    "), indent("\nSUMMARY:Hi\n" + LINES.replace("RRULE:", ""), "\t")),
         LINES.replace("\n", "\n    "),
+        *(
+            LINES.replace(";TZID", spelling)
+            for spelling in (";;TZID", ";X-A=;TZID ", ";\u00a0TZID")
+        ),
         indent(EVENT.replace("DTEND", "COLOR:red\nDTEND"), "  "),
         "BEGIN:VEVENT\n" + indent(f"COLOR:red\n{LINES}", "  ") + "\nEND:VEVENT",
         *(EVENT.replace("about", f"about\n {rest}") for rest in ("Begin: 9", "RRULE:FREQ=DAILY")),

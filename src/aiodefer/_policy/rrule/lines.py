@@ -28,7 +28,7 @@ _NO_PROSE = re.compile(rf"\s*+({_WHEN}|END|{'|'.join(PARTS)})\s*+[:;=]", re.IGNO
 _EVENTS = ("VEVENT", "VTODO", "VJOURNAL")
 
 
-class Line(NamedTuple):
+class Property(NamedTuple):
     name: str
     parameters: dict[str, str]
     value: str
@@ -48,21 +48,22 @@ def looks_like_rule(text: str) -> bool:
     return re.search(rf"FREQ\s?=|({_WHEN})[:;]|BEGIN:V", text, re.IGNORECASE) is not None
 
 
-def split_line(line: str) -> Line:
+def split_line(line: str) -> Property:
     from icalendar.parser import Contentline
 
     if _BARE_RULE.match(line) or (":" not in line and "=" in line and not _PROPERTY.match(line)):
-        return Line("RRULE", {}, line)
+        return Property("RRULE", {}, line)
+    # icalendar refuses stray spaces, and a semicolon that no parameter follows.
+    head, colon, rest = " ".join(line.split()).partition(":")
+    tidy = re.sub(" ?= ?", "=", re.sub(" ?;[ ;]*", ";", head)).strip("; ") + colon + rest
     try:
-        # icalendar refuses a semicolon that no parameter follows.
-        content = Contentline(line.replace(";:", ":"))  # type: ignore[no-untyped-call]
-        name, parameters, value = content.parts()
+        name, parameters, value = Contentline(tidy).parts()  # type: ignore[no-untyped-call]
     except ValueError:
         raise ValueError(
             f"{show(line)} is no DTSTART, RRULE, RDATE or EXDATE line; correct it, or remove it"
         ) from None
     texts = {key: ",".join(v) if isinstance(v, list) else v for key, v in parameters.items()}
-    return Line(name.upper(), texts, value.strip())
+    return Property(name.upper(), texts, value.strip())
 
 
 def read_export(text: str) -> Export:

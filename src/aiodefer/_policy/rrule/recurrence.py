@@ -5,7 +5,7 @@ from datetime import UTC, date, datetime, tzinfo
 
 from aiodefer._checks import show
 
-from .lines import Export, Line, read_export, split_line
+from .lines import Export, Property, read_export, split_line
 from .rule import Rule, read_rule, read_time
 from .zones import FileZone, find_zone, read_zone, write_zone
 
@@ -108,7 +108,7 @@ class _Reader:
             spellings.append(f"{self._read_times(split_line(event['RECURRENCE-ID']))[1]}\n{change}")
         return sorted(spellings)
 
-    def _read_times(self, line: Line) -> tuple[list[date], str]:
+    def _read_times(self, line: Property) -> tuple[list[date], str]:
         """The times in `line`, and its spelling. Of a period, only the beginning counts."""
         zone, value = self._zone_of(line), "".join(line.value.upper().split())
         times = [read_time(line.name, item.partition("/")[0]) for item in value.split(",")]
@@ -118,7 +118,7 @@ class _Reader:
         ]
         return times, f"{line.name}{'' if zone is None else f';TZID={zone}'}:{value}"
 
-    def _zone_of(self, line: Line) -> tzinfo | None:
+    def _zone_of(self, line: Property) -> tzinfo | None:
         for key in line.parameters:
             if key == "RANGE":
                 raise ValueError(
