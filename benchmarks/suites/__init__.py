@@ -10,6 +10,7 @@ from . import (
     stored_limits,
     structures,
     triggers,
+    waiters,
 )
 
 SUITES = {
@@ -17,7 +18,7 @@ SUITES = {
     "limits": limits.CASES,
     "triggers": triggers.CASES + calendars.CASES,
     "scale": scale.CASES + structures.CASES,
-    "durable": [*durable.CASES, *stored_limits.CASES],
+    "durable": [*durable.CASES, *stored_limits.CASES, *waiters.CASES],
     "dashboard": dashboard.CASES,
 }
 CASES = {case.name: case for cases in SUITES.values() for case in cases}

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextvars import Context
 from enum import StrEnum
 from functools import partial
@@ -26,6 +27,17 @@ _LOOP_LIBRARIES = frozenset({"asyncio", "_asyncio", "anyio", "trio", "uvloop"})
 # Except those whose purpose is to wait for a loop, such as `BlockingPortal.call`.
 _BLOCKING_MODULES = frozenset({"anyio.from_thread", "asyncio.runners"})
 _BLOCKING_METHODS = frozenset({"run_forever", "run_until_complete"})
+
+_EXITS = (KeyboardInterrupt, SystemExit)
+
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "missing"
+
+
+# The default of a callback, so that `schedule(function)` is told of the time that it lacks.
+MISSING: Any = _Missing()
 
 
 def place_of(callback: object, inline: bool | None) -> Place:
@@ -79,6 +91,17 @@ def _why_not_callable(callback: object) -> str:
     )
 
 
+def advise_time_first(function: object, second: object, args: tuple[object, ...] | None) -> str:
+    """The remedy for `schedule(function, second, *args)`."""
+    name = name_of(function)
+    if args or second is MISSING or isinstance(second, str):
+        return f"the time comes first: schedule(0, {name}, *args) runs it now"
+    return (
+        f"the time comes first: schedule({show(second)}, {name}) if that is the time, or "
+        f"schedule(0, {name}, {show(second)}) if it is an argument"
+    )
+
+
 def name_of(callback: Any) -> str:
     """The qualified name of `callback`, which may be that name already. Cannot raise."""
     try:
@@ -111,18 +134,27 @@ def forget_async_library(context: Context) -> None:
             context.run(library.set, None)
 
 
+def leaves(error: BaseException) -> Iterator[BaseException]:
+    """The errors in a group of any depth, in order and once each, or else `error` alone."""
+    unvisited, seen = [error], set()
+    while unvisited:
+        if id(each := unvisited.pop()) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(each, BaseExceptionGroup):
+            unvisited.extend(reversed(each.exceptions))
+        else:
+            yield each
+
+
 def is_fatal(error: BaseException) -> bool:
     """Whether `error` asks the whole program to exit."""
-    if isinstance(error, BaseExceptionGroup):
-        return any(map(is_fatal, error.exceptions))
-    return isinstance(error, KeyboardInterrupt | SystemExit)
+    return isinstance(fatal_part(error), _EXITS)
 
 
 def fatal_part(error: BaseException) -> BaseException:
-    """The `KeyboardInterrupt` or `SystemExit` that makes `error` fatal."""
-    while isinstance(error, BaseExceptionGroup):
-        error = next(filter(is_fatal, error.exceptions))
-    return error
+    """The first `KeyboardInterrupt` or `SystemExit` in `error`, or else `error` itself."""
+    return next((each for each in leaves(error) if isinstance(each, _EXITS)), error)
 
 
 def contain(error: BaseException, name: str) -> Exception:

@@ -22,7 +22,7 @@ def show(value: object) -> str:
     """A repr that is short enough for a message, and that cannot raise."""
     try:
         return _brief.repr(value)
-    except Exception:
+    except BaseException:  # The user's `__repr__` can raise anything.
         return f"<{type(value).__name__}>"
 
 

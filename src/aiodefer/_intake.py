@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from numbers import Real
 from typing import Any, TypeAlias
 
-from ._callbacks import TASK, forget_async_library, name_of, place_of
+from ._callbacks import TASK, advise_time_first, forget_async_library, place_of
 from ._checks import MAX_SECONDS, Duration, show, to_moment
 from ._options import JobOptions
 from ._policy import Debounce, Recurring
@@ -56,7 +56,7 @@ class Intake:
             merged = self._registration.merge_alike(given.get("key"), when, callback, args, context)
             if merged is not None:
                 return merged
-        checked = _check_when(when, callback)
+        checked = _check_when(when, callback, args)
         # A series is not plain, so it cannot share the options of jobs that are.
         check = self.check_options if isinstance(checked, Recurring) else self._options_for
         job = self.build(
@@ -125,7 +125,9 @@ async def _coroutine_function() -> None:
     """Stands for any, since options depend only on where their callback runs."""
 
 
-def _check_when(when: object, callback: object) -> float | datetime | Debounce | Recurring:
+def _check_when(
+    when: object, callback: object, args: tuple[Any, ...]
+) -> float | datetime | Debounce | Recurring:
     if type(when) is Debounce or isinstance(when, Recurring):
         return when
     if isinstance(when, datetime | timedelta | Real) and not isinstance(when, bool):
@@ -133,7 +135,7 @@ def _check_when(when: object, callback: object) -> float | datetime | Debounce |
     if isinstance(when, type):
         remedy = f"build one first, as in {when.__name__}(...)"
     elif callable(when):
-        remedy = f"the time comes first: schedule({show(callback)}, {name_of(when)}, *args)"
+        remedy = advise_time_first(when, callback, args)
     elif isinstance(when, str):
         remedy = "convert the text first, with float(), datetime.fromisoformat() or parse_trigger()"
     else:

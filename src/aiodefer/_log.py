@@ -1,12 +1,32 @@
 """The package's logger, and how a record names the job that it is about."""
 
 import logging
+import sys
 from collections.abc import Hashable
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from ._checks import show
 
-logger = logging.getLogger("aiodefer")
+
+class _GuardedLogger(logging.LoggerAdapter[logging.Logger]):
+    """Keeps a handler that fails on a job's error from cutting the job's bookkeeping short."""
+
+    def log(self, level: int, msg: object, *args: object, **options: Any) -> None:
+        handled = sys.exception()
+        try:
+            self.logger.log(level, msg, *args, stacklevel=2, **options)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as trouble:
+            if (error := options.pop("exc_info", None)) is True:
+                error = handled
+            text = f"{msg} (error: %s; logging it in full raised %s)"
+            with suppress(Exception):  # The log itself is broken, so there is nobody to tell.
+                self.logger.log(level, text, *args, show(error), show(trouble), **options)
+
+
+logger = _GuardedLogger(logging.getLogger("aiodefer"))
 
 
 class Subject(NamedTuple):

@@ -12,7 +12,7 @@ from threading import get_ident
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar, TypeVarTuple, Unpack, overload
 
-from ._callbacks import forget_async_library
+from ._callbacks import MISSING, forget_async_library
 from ._checks import Duration, check_choice, check_count, show, to_seconds
 from ._clock import Clock, to_clock
 from ._intake import Intake, When, context_for
@@ -116,7 +116,7 @@ class Scheduler:
     async def schedule(
         self,
         when: When,
-        callback: Callable[[*Ts], Any],
+        callback: Callable[[*Ts], Any] = MISSING,
         /,
         *args: *Ts,
         **options: Unpack[JobOptions],
@@ -175,7 +175,7 @@ class Scheduler:
     def schedule_threadsafe(
         self,
         when: When,
-        callback: Callable[[*Ts], Any],
+        callback: Callable[[*Ts], Any] = MISSING,
         /,
         *args: *Ts,
         **options: Unpack[JobOptions],

@@ -9,6 +9,7 @@ from threading import get_ident
 from typing import Any
 
 from aiodefer._callbacks import INLINE, TASK, THREAD, discard
+from aiodefer._checks import show
 from aiodefer._policy.limit import rank_of
 from aiodefer._runtime import Host, is_loop_running
 from aiodefer._state.attempt import CURRENT_ATTEMPT, Attempt
@@ -208,7 +209,14 @@ class Runner:
             discard(continuation.awaitable)
         # In the job's context, for the sake of log filters and `on_error`.
         context = Context() if attempt.context is None else attempt.context.copy()
-        context.run(self._outcomes.record_failure, attempt, error)
+        try:
+            context.run(self._outcomes.record_failure, attempt, error)
+        except Exception as trouble:
+            if attempt.is_over:
+                raise
+            # Judging an error reads its attributes, which can be properties that raise.
+            stand_in = RuntimeError(f"judging the job's error {show(error)} raised {show(trouble)}")
+            context.run(self._outcomes.record_failure, attempt, stand_in)
         if attempt.is_in_thread and not self._host.is_dead():
             self.threads.leave_behind(attempt)
 

@@ -7,6 +7,7 @@ if it finds more than it can take, or else the dispatcher is yet to call `send_f
 """
 
 import math
+import re
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,6 +29,9 @@ from aiodefer._state.progress import Progress
 from .outcomes import log_late_error
 
 OnReturn: TypeAlias = Callable[[Attempt, object, BaseException | None], None]
+
+# How asyncio, trio and anyio say that the calling thread has no loop.
+_NO_LOOP = re.compile(r"no (running|current) event loop|async context|any asynchronous event loop")
 
 
 class _SyncCall(NamedTuple):
@@ -166,4 +170,12 @@ def _call(
     try:
         return (callback(*args) if attempt.may_begin() else None), None
     except BaseException as error:
+        with suppress(BaseException):  # The user's `__str__` can raise anything.
+            if isinstance(error, RuntimeError) and _NO_LOOP.search(str(error)):
+                # A stored task has no `inline`.
+                inline = ", or schedule it with inline=True" * (attempt.options.keeper is None)
+                error.add_note(
+                    f"Job {attempt.job.name!r} is sync, so it ran in a thread, which has no event "
+                    f"loop; make it an `async def`{inline}."
+                )
         return None, contain(error, attempt.job.name)

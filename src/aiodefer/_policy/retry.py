@@ -2,12 +2,12 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any, TypeAlias
 
-from aiodefer._callbacks import is_fatal
+from aiodefer._callbacks import is_fatal, leaves
 from aiodefer._checks import MAX_SECONDS, Duration, check_count, show, to_seconds
 from aiodefer._log import Subject, logger
 
@@ -101,7 +101,7 @@ class Retry:
         with suppress(Exception):
             if self._accepts(error):
                 return True
-        return all(self._accepts(leaf) for leaf in _leaves(error))
+        return all(self._accepts(leaf) for leaf in leaves(error))
 
     def _accepts(self, error: BaseException) -> bool:
         if isinstance(self.on, type | tuple):
@@ -136,14 +136,6 @@ def wait_before_retry(
         if is_fatal(raised):
             raise
     return None
-
-
-def _leaves(error: BaseException) -> Iterator[BaseException]:
-    if isinstance(error, BaseExceptionGroup):
-        for member in error.exceptions:
-            yield from _leaves(member)
-    else:
-        yield error
 
 
 def _to_backoff(backoff: object) -> float | tuple[float, ...]:

@@ -4,6 +4,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
+from aiodefer._callbacks import leaves
 from aiodefer._checks import Duration, show, to_moment
 
 
@@ -29,9 +30,12 @@ class Snooze(Exception):
         return partial(type(self), self.delay, self.hold_limit), ()
 
 
-def snooze_in(error: BaseException | None) -> Snooze | None:
+def snooze_in(error: BaseException) -> Snooze | None:
     """The snooze that `error` amounts to: itself, or the first of a group that has nothing else."""
-    if isinstance(error, BaseExceptionGroup):
-        snoozes = [snooze_in(each) for each in error.exceptions]
-        return snoozes[0] if all(snoozes) else None
-    return error if isinstance(error, Snooze) else None
+    snoozes = []
+    for each in leaves(error):
+        # A subclass that skips `Snooze.__init__` names no time, and so is an ordinary failure.
+        if not (isinstance(each, Snooze) and {"delay", "hold_limit"} <= vars(each).keys()):
+            return None
+        snoozes.append(each)
+    return snoozes[0]

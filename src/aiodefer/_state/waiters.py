@@ -5,12 +5,13 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from aiodefer._callbacks import is_fatal
+from aiodefer._callbacks import THREAD, Place, is_fatal
 from aiodefer._log import logger
 from aiodefer._runtime import BaseSignal, Signal
 
 from .attempt import CURRENT_ATTEMPT, Attempt
 from .job import Job
+from .states import PENDING
 
 
 class Waiters:
@@ -23,6 +24,9 @@ class Waiters:
     def __init__(self, lock: AbstractContextManager[object]) -> None:
         self._lock = lock
         self._blocked: dict[object, tuple[Attempt, Callable[[], bool]]] = {}
+        # For each pool, the runs that hold a slot while they await a job that needs one too.
+        self._awaited: dict[Place, dict[Attempt, Job[Any]]] = {place: {} for place in Place}
+        self._has_warned = False
         self._settling: set[Future[Any]] = set()
         self.signals: dict[object, dict[BaseSignal, None]] = {}  # The inner dict keeps order.
         self.futures: dict[Job[Any], Future[Any]] = {}
@@ -36,7 +40,7 @@ class Waiters:
                 waiting[signal] = None
             try:
                 if not is_done():
-                    with self.blocked_until(is_done):
+                    with self.blocked_until(subject, is_done):
                         await signal.wait()
             finally:
                 with self._lock:
@@ -45,7 +49,7 @@ class Waiters:
                         self.signals.pop(subject, None)
 
     def future(self, job: Job[Any]) -> Future[Any]:
-        future: Future[Any] = _JobFuture(self)
+        future: Future[Any] = _JobFuture(self, job)
         future.set_running_or_notify_cancel()
         if job._has_ended():
             _settle(future, job)
@@ -91,15 +95,38 @@ class Waiters:
                 self.notify_ended(job)
 
     @contextmanager
-    def blocked_until(self, is_done: Callable[[], bool]) -> Iterator[None]:
+    def blocked_until(self, subject: object, is_done: Callable[[], bool]) -> Iterator[None]:
         """Note that the calling run, if there is one, can do nothing until `is_done()`."""
-        if (attempt := CURRENT_ATTEMPT.get()) is not None:
-            self._blocked[token := object()] = attempt, is_done
+        if (attempt := CURRENT_ATTEMPT.get()) is None:
+            yield
+            return
+        self._blocked[token := object()] = attempt, is_done
         try:
+            if isinstance(subject, Job):
+                self._warn_of_standstill(attempt, subject)
             yield
         finally:
-            if attempt is not None:
-                del self._blocked[token]
+            del self._blocked[token]
+            self._awaited[attempt.options.place].pop(attempt, None)
+
+    def _warn_of_standstill(self, attempt: Attempt, job: Job[Any]) -> None:
+        pool, place = attempt.pool, attempt.options.place
+        is_same_pool = job._options.owner is attempt.options.owner and job._options.place is place
+        if self._has_warned or pool is None or not is_same_pool:
+            return
+        awaited = self._awaited[place]
+        awaited[attempt] = job
+        if len(awaited) >= pool.limit and all(
+            each._state is PENDING for each in awaited.copy().values()
+        ):
+            self._has_warned = True
+            logger.warning(
+                "All %d of the scheduler's %s slots are held by runs that wait for the result() of "
+                "a job which needs a slot too, so it stands still; raise that limit, or call the "
+                "job's function directly",
+                pool.limit,
+                "max_threads" if place is THREAD else "max_concurrency",
+            )
 
     def blocked_attempts(self) -> list[Attempt]:
         """The runs, of any scheduler, that a virtual clock need not wait for."""
@@ -114,14 +141,15 @@ def _settle(future: Future[Any], job: Job[Any]) -> None:
 
 
 class _JobFuture(Future[Any]):
-    def __init__(self, waiters: Waiters) -> None:
+    def __init__(self, waiters: Waiters, job: Job[Any]) -> None:
         super().__init__()
+        self._job = job
         self._job_waiters = waiters
 
     def result(self, timeout: float | None = None) -> Any:
-        with self._job_waiters.blocked_until(self.done):
+        with self._job_waiters.blocked_until(self._job, self.done):
             return super().result(timeout)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        with self._job_waiters.blocked_until(self.done):
+        with self._job_waiters.blocked_until(self._job, self.done):
             return super().exception(timeout)

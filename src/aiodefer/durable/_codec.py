@@ -14,13 +14,20 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from aiodefer._callbacks import name_of
 from aiodefer._checks import show
 
+from ._mismatch import why_changed
 from ._unset import with_needed_fields_set
 
 MAX_PAYLOAD = 1024 * 1024
 
 _CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+_ANNOTATE_PARAMETER = (
+    "annotate the parameter with the value's type, or pass a value of the annotated type"
+)
+_ANNOTATE_RESULT = "annotate the task with the type that it returns"
 
 
 class Codec:
@@ -52,7 +59,7 @@ class Codec:
             raise TypeError(
                 f"the arguments {show(args)} do not fit task {self._name!r}: "
                 f"{self._describe(error, len(args))}; pass what its annotations name, "
-                "in types that pydantic can write as JSON"
+                f"in types that pydantic can write as JSON{self._decorator_hint()}"
             ) from None
         if len(payload) > MAX_PAYLOAD:
             raise ValueError(
@@ -64,8 +71,7 @@ class Codec:
                 raise TypeError(
                     f"argument {self._parameters(len(args))[index].name!r} of task "
                     f"{self._name!r} is {show(given)}, but would come back from JSON as "
-                    f"{show(returned)}; annotate the parameter with the value's type, or pass "
-                    "a value of the annotated type"
+                    f"{show(returned)}; {why_changed(given, returned) or _ANNOTATE_PARAMETER}"
                 )
         return payload.decode()
 
@@ -105,8 +111,8 @@ class Codec:
             )
         if restored != value:
             raise TypeError(
-                f"{show(value)} would come back from JSON as {show(restored)}; annotate the task "
-                "with the type that it returns"
+                f"{show(value)} would come back from JSON as {show(restored)}; "
+                f"{why_changed(value, restored) or _ANNOTATE_RESULT}"
             )
         return payload[1:-1].decode()
 
@@ -139,9 +145,10 @@ class Codec:
         try:
             return TypeAdapter(tuple[kinds], config=_CONFIG)  # type: ignore[valid-type]
         except Exception as error:
+            hint = self._decorator_hint() if verb == "takes" else ""
             raise TypeError(
                 f"task {self._name!r} {verb} {show(kinds)}, which pydantic cannot store as "
-                "JSON; use plain types, dataclasses or models, or pass an id"
+                f"JSON; use plain types, dataclasses or models, or pass an id{hint}"
             ) from error
 
     def _parameters(self, count: int) -> list[inspect.Parameter]:
@@ -151,10 +158,22 @@ class Codec:
         except TypeError as error:
             raise TypeError(
                 f"task {self._name!r} cannot be called with {count} positional argument(s): "
-                f"{error}; its signature is {self._signature}"
+                f"{error}; its signature is {self._signature}{self._decorator_hint()}"
             ) from None
         parameters = [self._signature.parameters[name] for name in bound.arguments]
         return parameters + parameters[-1:] * (count - len(parameters))  # *args takes the rest.
+
+    def _decorator_hint(self) -> str:
+        """For a task under `functools.wraps`, whose signature is that of the function inside."""
+        if not hasattr(wrapper := self._function, "__wrapped__"):
+            return ""
+        name = (
+            wrapper.__code__.co_qualname if inspect.isfunction(wrapper) else name_of(type(wrapper))
+        )
+        return (
+            f". If its decorator {name.rsplit('.<locals>.', 1)[0]} supplies an argument, register "
+            "a plain function that takes only the stored arguments and calls the decorated one"
+        )
 
     def _resolve(self, annotation: object, what: str) -> Any:
         if annotation is inspect.Parameter.empty:

@@ -1,7 +1,7 @@
 """What users may ask about jobs that have run: `history` and `result`."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from math import inf
@@ -24,7 +24,7 @@ from ._store.base import StoreError
 from ._store.history import RunFilter, list_runs
 from ._store.results import SharedReads, Sighting, live_ids
 from ._store.thread import Work
-from ._tasks import TaskRegistry, check_text
+from ._tasks import TaskRegistry, check_sought_key, check_text
 from ._worker.waiters import Polling, ResultWaiter, ResultWaiters
 from ._worker.worker import WorkerSettings
 
@@ -67,7 +67,7 @@ class History:
         self._write = write
         self._monotonic = to_clock(settings.clock).monotonic
         self._reads = SharedReads()
-        self._polling = Polling(settings.poll_interval, self._poll)
+        self._polling = Polling(settings.poll_interval, waiters, self._poll)
         self._warned_at = -inf
 
     async def runs(
@@ -79,9 +79,10 @@ class History:
         limit: int,
         after: StoredRun | None,
     ) -> list[StoredRun]:
-        for text, what in ((name, "name"), (key, "key")):
-            if text is not None:
-                check_text(text, what)
+        if name is not None:
+            check_text(name, "name")
+        if key is not None:
+            check_sought_key(key)
         if id is not None:
             check_id(id)
         if outcome is not None:
@@ -145,15 +146,15 @@ class History:
                 waiter.is_unmarked = True
         return False
 
-    async def _poll(self, poller: ResultWaiter) -> None:
-        with anyio.move_on_after(self._time_left(poller)):
-            ids = self._waiters.ids()
-            try:
-                live = await self._read(partial(live_ids, ids=ids))
-            except StoreError as error:
-                self._note_outage(error)
-            else:
-                self._waiters.notify((ids - live) | self._waiters.unmarked_ids())
+    async def _poll(self, waiters: Collection[ResultWaiter]) -> None:
+        try:
+            live = await self._read(partial(live_ids, ids={each.id for each in waiters}))
+        except StoreError as error:
+            self._note_outage(error)
+        else:
+            self._waiters.notify(
+                {each.id for each in waiters if each.is_unmarked or each.id not in live}
+            )
 
     def _time_left(self, waiter: ResultWaiter, *, grace: float = 0) -> float:
         """In real seconds. A virtual clock pokes its followers when their time is up."""

@@ -25,7 +25,7 @@ from ._store.paused_tasks import paused_names, set_task_paused
 from ._store.queries import find_keys, find_row, newest_live_row
 from ._store.transactions import commit_changes
 from ._store.workers import list_workers
-from ._tasks import TaskRegistry, check_text
+from ._tasks import TaskRegistry, check_sought_key, check_text
 
 _LISTED_STATES: tuple[RowState, ...] = ("pending", "running", "failed")
 _IDS_PER_READ = 10_000
@@ -64,7 +64,7 @@ class Inventory:
         self._read, self._write = lifetime.reader.call, lifetime.writer.call
 
     async def get(self, key: str) -> StoredJob | None:
-        check_text(key, "key")
+        check_sought_key(key)
         row = await self._read(lambda store: newest_live_row(store, key))
         return None if row is None else self._tasks.snapshot(row)
 
@@ -94,7 +94,7 @@ class Inventory:
         return await self._read(read)
 
     async def change_key(self, kind: type[Change[bool]], key: str) -> bool:
-        check_text(key, "key")
+        check_sought_key(key)
         return await self._write(kind(key=key))
 
     async def change_id(self, kind: type[Revive | Delete], id: int) -> bool:

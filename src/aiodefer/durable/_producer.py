@@ -6,7 +6,7 @@ from typing import Any
 from ._bulk import Bulk, OwnCommits
 from ._lifetime import Lifetime
 from ._rules.requests import Cancel, Change, Enqueue
-from ._tasks import CallOptions, TaskRegistry, check_flag, check_text
+from ._tasks import CallOptions, TaskRegistry, check_flag, check_sought_key
 
 
 class Producer:
@@ -56,5 +56,5 @@ class Producer:
 
 
 def to_cancel(key: str, interrupt: bool) -> Cancel:
-    check_text(key, "key")
+    check_sought_key(key)
     return Cancel(key=key, interrupt=check_flag(interrupt, "interrupt"))

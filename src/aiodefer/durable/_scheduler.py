@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta
 from types import EllipsisType, TracebackType
-from typing import Any, Literal, Self, TypeAlias, TypeVar, TypeVarTuple
+from typing import Any, Literal, Self, TypeAlias, TypeVar, TypeVarTuple, Unpack
 
-from aiodefer._callbacks import name_of
+from aiodefer._callbacks import MISSING, name_of
 from aiodefer._checks import Duration, check_choice, show
 from aiodefer._clock import Clock, to_clock
 from aiodefer._loop.middleware import Middleware
@@ -28,7 +28,15 @@ from ._rules.steering import Pause, Resume, RunNow
 from ._settings import check_on_error, to_settings, to_test_store, to_timeout
 from ._store.queries import count_rows
 from ._store.url import StoreUrl, to_store_factory
-from ._tasks import CallOptions, TaskOptions, TaskRegistry, check_flag, names_of_caller
+from ._tasks import (
+    CallOptions,
+    NoOptions,
+    TaskOptions,
+    TaskRegistry,
+    check_flag,
+    names_of_caller,
+    refuse_options,
+)
 from ._worker.reports import OnStoredError, ResultReporter
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -175,7 +183,7 @@ class DurableScheduler:
     async def schedule(
         self,
         when: When,
-        task: Callable[[*Ts], object],
+        task: Callable[[*Ts], object] = MISSING,
         /,
         *args: *Ts,
         key: str | None = None,
@@ -184,6 +192,7 @@ class DurableScheduler:
         priority: int | None = None,
         tag: str | None = None,
         connection: object = None,
+        **unknown: Unpack[NoOptions],
     ) -> StoredJob:
         """Store a job. It is committed when this returns, and even if the caller is cancelled.
 
@@ -204,6 +213,7 @@ class DurableScheduler:
             KeyConflictError: The key is taken.
             StoreError: The database could not be used. The job may have been stored.
         """
+        refuse_options(unknown)
         options = CallOptions(key, on_conflict, max_lateness, priority, tag)
         enqueue = self._producer.to_enqueue(when, task, args, options)
         return self._tasks.snapshot(await self._producer.send(enqueue, connection))
@@ -211,7 +221,7 @@ class DurableScheduler:
     def schedule_blocking(
         self,
         when: When,
-        task: Callable[[*Ts], object],
+        task: Callable[[*Ts], object] = MISSING,
         /,
         *args: *Ts,
         key: str | None = None,
@@ -220,8 +230,10 @@ class DurableScheduler:
         priority: int | None = None,
         tag: str | None = None,
         connection: object = None,
+        **unknown: Unpack[NoOptions],
     ) -> StoredJob:
         """`schedule` for sync code, in any thread, and for a sync `connection`."""
+        refuse_options(unknown)
         options = CallOptions(key, on_conflict, max_lateness, priority, tag)
         enqueue = self._producer.to_enqueue(when, task, args, options)
         return self._tasks.snapshot(self._producer.send_blocking(enqueue, connection))
@@ -237,6 +249,7 @@ class DurableScheduler:
         priority: int | None = None,
         tag: str | None = None,
         connection: object = None,
+        **unknown: Unpack[NoOptions],
     ) -> int:
         """Store a job for each row of arguments, a chunk at a time, and return how many.
 
@@ -247,6 +260,7 @@ class DurableScheduler:
             rows: Any iterable. It is read on the loop, so it should not block.
             key: Gives a row's key, from its arguments.
         """
+        refuse_options(unknown)
         options = CallOptions(None if key is None else "", on_conflict, None, priority, tag)
         pattern = self._producer.to_enqueue(when, task, None, options)
         return await self._producer.send_many(pattern, rows, key, connection)

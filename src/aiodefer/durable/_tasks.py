@@ -5,14 +5,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
-from aiodefer._callbacks import discard, is_fatal, name_of
+from aiodefer._callbacks import advise_time_first, discard, is_fatal, name_of
 from aiodefer._checks import Duration, check_choice, show, to_moment, to_seconds
 from aiodefer._options import Options
 from aiodefer._policy import Debounce, Limit, Recurring, Retry
 from aiodefer._policy.conflict import ON_CONFLICT, OnConflict
 from aiodefer._policy.limit import check_priority
+from aiodefer._policy.recurring import SeriesOptions
 from aiodefer._policy.timescales import Micros, span
 
 from ._codec import Codec, plain_values
@@ -43,6 +44,10 @@ class CallOptions(NamedTuple):
     max_lateness: Duration | None
     priority: int | None
     tag: str | None
+
+
+class NoOptions(TypedDict):
+    """Type checkers refuse any further keyword, while `refuse_options` gets to explain it."""
 
 
 @dataclass(frozen=True)
@@ -133,7 +138,7 @@ class TaskRegistry:
     ) -> Enqueue:
         """With None as `args`, it is a pattern for many requests, which each bring their own."""
         key, on_conflict, max_lateness, priority, tag = options
-        checked = _check_when(when)
+        checked = _check_when(when, function, args)
         task = self._task_of(function)
         check_choice(on_conflict, "on_conflict", ON_CONFLICT)
         if tag is not None:
@@ -222,6 +227,29 @@ def names_of_caller() -> Mapping[str, Any]:
     return {} if caller is None or caller.f_locals is caller.f_globals else caller.f_locals
 
 
+def refuse_options(unknown: Mapping[str, object]) -> None:
+    """Refuse the keywords that a call which stores jobs does not take."""
+    for name in unknown:
+        if name in TaskOptions._fields:
+            remedy = f"it goes on the task, as in @jobs.task('some-name', {name}=...)"
+        elif name in SeriesOptions.__annotations__:
+            remedy = f"it goes on the trigger, as in Every(60, {name}=...)"
+        else:
+            remedy = "check its spelling, and pass a task's own arguments by position"
+        raise TypeError(f"unexpected keyword argument {name!r} for a stored job; {remedy}")
+
+
+def check_sought_key(key: object) -> None:
+    """Refuse a key to look jobs up by. The `str()` of a job or of its id would match nothing."""
+    if isinstance(key, int | StoredJob):
+        raise TypeError(
+            f"key must be a str, not {show(key)}; a job and its id are not keys, so pass job.key, "
+            "the text that it was scheduled with. The calls that take an id are delete(id), "
+            "retry(id), result(id) and history(id=...)"
+        )
+    check_text(key, "key")
+
+
 def check_text(value: object, what: str) -> None:
     """Refuse a key or a name that a database could not hold."""
     if not isinstance(value, str):
@@ -254,13 +282,15 @@ def check_queue(queue: str) -> str:
     return queue
 
 
-def _check_when(when: object) -> float | datetime | Debounce | Recurring:
+def _check_when(
+    when: object, task: object, args: tuple[Any, ...] | None
+) -> float | datetime | Debounce | Recurring:
     if isinstance(when, Debounce | Recurring):
         return when
     if callable(when):
         raise TypeError(
-            f"when must be a time or a trigger, not {show(when)}; the time comes first, "
-            "as in schedule(delay, function, *args)"
+            f"when must be a time or a trigger, not {show(when)}; "
+            f"{advise_time_first(when, task, args)}"
         )
     return to_moment(when, "when")
 

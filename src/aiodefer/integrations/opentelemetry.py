@@ -65,7 +65,8 @@ class _Tracing:
             except Exception as error:
                 outcome = "failed" if snooze_in(error) is None else "snoozed"
                 if outcome == "failed":
-                    span.record_exception(error)
+                    with suppress(Exception):  # Its `__str__` must not replace the job's error.
+                        span.record_exception(error)
                     _mark_as_failed(span, type(error))
                 raise
             except BaseException:

@@ -26,6 +26,12 @@ def worker(target: str, queues: list[str] | None, concurrency: int | None) -> No
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     # The web processes that share this object may well be built with `worker=False`.
     jobs._is_worker = True
+    if not jobs._tasks.by_name:
+        logger.warning(
+            "%s has no tasks, so this worker will run nothing. The modules that declare them were "
+            "probably never imported; import them in that module, or name one that does",
+            target,
+        )
     _narrow(jobs, queues, concurrency)
     asyncio.run(_work_until_signalled(jobs))
 

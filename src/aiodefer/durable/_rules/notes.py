@@ -6,6 +6,7 @@ nothing to a 0.1 worker. The next attempt that ends by itself overwrites them.
 
 import re
 import traceback
+from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple, Self
 
@@ -50,11 +51,12 @@ def describe(error: BaseException) -> str:
     while unvisited and len(links) <= _MAX_CAUSES:
         relation, each = unvisited.pop()
         links.append(relation + _summarize(each))
-        # A timeout's cause is only the cancellation that enforced it.
-        if isinstance(each.__cause__, Exception):
-            unvisited.append(("; caused by ", each.__cause__))
-        if isinstance(each, BaseExceptionGroup):
-            unvisited.extend(("; with ", member) for member in reversed(each.exceptions))
+        with suppress(BaseException):  # An error's attributes can be properties that raise.
+            # A timeout's cause is only the cancellation that enforced it.
+            if isinstance(each.__cause__, Exception):
+                unvisited.append(("; caused by ", each.__cause__))
+            if isinstance(each, BaseExceptionGroup):
+                unvisited.extend(("; with ", member) for member in reversed(each.exceptions))
     share = _MAX_ERROR_LENGTH // len(links)  # So that a long message cannot crowd out its cause.
     if sum(map(len, links)) > _MAX_ERROR_LENGTH:
         links = [link[:share] for link in links]
@@ -65,7 +67,7 @@ def format_traceback(error: BaseException) -> str:
     """`error` as Python prints it, less the middle of a long one."""
     try:
         text = "".join(traceback.format_exception(error))
-    except Exception:  # An error's attributes can be properties that raise.
+    except BaseException:  # An error's attributes can be properties that raise.
         return _summarize(error)
     if len(text) > _MAX_TRACEBACK_LENGTH:
         half = _MAX_TRACEBACK_LENGTH // 2
@@ -76,6 +78,6 @@ def format_traceback(error: BaseException) -> str:
 def _summarize(error: BaseException) -> str:
     try:
         message = str(error)[:_MAX_ERROR_LENGTH]
-    except Exception:
+    except BaseException:
         message = "<its str() raised>"
     return to_storable(f"{type(error).__name__}: {message}".removesuffix(": "))

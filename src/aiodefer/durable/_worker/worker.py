@@ -35,11 +35,13 @@ from .outcomes import admit, details_of, judge
 from .peers import tell_peers
 from .pruner import Pruner
 from .reports import DisplacedSlots, ResultReporter, log, report_ignored
+from .waiters import is_awaiting_result
 
 _FIRST_BACKOFF = 0.05
 _MAX_BACKOFF = 2.0
 # After a stop, how many turns may fail before what is unrecorded is left to lapse.
 _LAST_TRIES = 3
+_STANDSTILL_WARNING_PERIOD = 600.0
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ class Worker:
         self._failures = 0
         self._tries_left = _LAST_TRIES
         # On the real clock whatever `clock` is: other processes and outages do not follow it.
-        self._poll_at = self._watch_at = -inf
+        self._poll_at = self._watch_at = self._may_warn_at = -inf
 
     def hear(self, visible_at: Micros) -> None:
         """A job becomes claimable at this time."""
@@ -162,6 +164,7 @@ class Worker:
             until_pruning = self._pruner.step(self._table.is_claiming and not self._failures)
             beat_at = inf if self._failures else self.heartbeat.step(now, len(self._calls))
             self._announcer.deliver()
+            self._warn_of_standstill()
         except BaseException:
             self._recover()
             raise
@@ -341,6 +344,21 @@ class Worker:
         result = judge(lease, self._tasks.by_name[lease.claim.name], call.result(), ended_at)
         if not self._table.end(lease, result):
             report_ignored(result)
+
+    def _warn_of_standstill(self) -> None:
+        is_full = len(self._calls) >= self._settings.max_concurrency
+        if (
+            is_full
+            and self._may_warn_at <= time.monotonic()
+            and all(map(is_awaiting_result, self._calls.values()))
+        ):
+            self._may_warn_at = time.monotonic() + _STANDSTILL_WARNING_PERIOD
+            logger.warning(
+                "All %d of this worker's max_concurrency slots are held by tasks that await "
+                "result(), so it stands still unless another worker runs the jobs they wait for; "
+                "give those jobs a queue and a worker of their own, or raise max_concurrency",
+                len(self._calls),
+            )
 
     def _give_up_on_old_leases(self, now: float) -> None:
         for lease in self._table.give_up(now):
