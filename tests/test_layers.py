@@ -13,8 +13,10 @@ SOURCE = Path(__file__).parents[1] / "src" / "aiodefer"
 
 # Top down. A module may import from its own folder, and from those after it.
 LAYERS = """
-    __main__ dashboard integrations
-    durable._cli durable._scheduler durable._worker durable._store durable._rules durable
+    __main__ dashboard _cli integrations
+    durable.__init__ durable._scheduler durable._admin durable._lifetime durable._bulk
+    durable._settings durable._results durable._borrowed durable._worker durable._tasks
+    durable._store durable._rules durable
     __init__ testing _scheduler _intake _loop _state _options _policy timers _runtime
     _callbacks _clock _lock _log _checks _errors
 """.split()  # noqa: SIM905
@@ -43,10 +45,6 @@ def layer_of(module):
     return next(n for n, layer in enumerate(LAYERS) if f"{module}.".startswith(f"{layer}."))
 
 
-def is_loose_in_durable(module):
-    return LAYERS[layer_of(module)] == "durable"
-
-
 def test_there_is_no_import_circle():
     graph = {module: set(imports_of(module)) for module in MODULES}
     assert "_loop.session" in graph["_scheduler"]
@@ -59,9 +57,26 @@ def test_imports_point_down():
         for module in MODULES
         for imported in imports_of(module)
         if layer_of(imported) < layer_of(module)
-        and not (is_loose_in_durable(module) and imported.startswith("durable."))
     ]
     assert upward == []
+
+
+def test_readers_of_a_store_use_one_door():
+    readers = [each for each in MODULES if layer_of(each) < LAYERS.index("durable.__init__")]
+    used = {name for each in readers for name in imports_of(each) if name.startswith("durable.")}
+    assert used == {"durable.__init__", "durable._admin"}
+    private = r"\._(lifetime|tasks|reporter|stop_timeout)\b|_admin\._"
+    texts = {each: ast.unparse(MODULES[each]) for each in readers}
+    assert [each for each, text in texts.items() if re.search(rf"(?<!self){private}", text)] == []
+
+
+def test_only_a_databases_own_folder_tells_it_from_the_other():
+    asks = r"is_sqlite|isinstance\([^)]*(Sqlite|Postgres)|== '(SQLite|PostgreSQL)'"
+    found = {each for each, tree in MODULES.items() if re.search(asks, ast.unparse(tree))}
+    # That module tells callers' drivers apart, and not stores.
+    assert {each for each in found if not re.search("sqlite|postgres", each)} == {
+        "durable._borrowed.drivers"
+    }
 
 
 @pytest.mark.parametrize("pattern", [r"\b(table|inbox|events)\.lock\b", r"\b(job|work)\._\w+ = "])

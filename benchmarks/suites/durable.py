@@ -207,9 +207,9 @@ async def renewal(entrant: Entrant) -> Reading:
 
     take_turn, durations, started, may_end = worker.take_turn, [], [], asyncio.Event()
 
-    def timed_turn(store, clock, turn):
+    def timed_turn(store, turn):
         watch = Stopwatch()
-        reply = take_turn(store, clock, turn)
+        reply = take_turn(store, turn)
         if len(turn.renewals) == entrant.size and all(reply.renewed):
             durations.append(watch.wall())
         return reply

@@ -14,7 +14,18 @@ from ._errors import (
     SchedulerFullError,
 )
 from ._loop.stop import StopReport
-from ._policy import Calendar, Cron, Debounce, Every, Limit, Retry, RRule, Snooze, parse_trigger
+from ._policy import (
+    Calendar,
+    Cron,
+    Debounce,
+    Every,
+    Limit,
+    Retry,
+    RRule,
+    Snooze,
+    Wait,
+    parse_trigger,
+)
 from ._scheduler import Scheduler
 from ._state.events import JobEvent
 from ._state.job import Job
@@ -48,6 +59,7 @@ __all__ = [
     "Statistics",
     "StopReport",
     "SystemClock",
+    "Wait",
     "current_run",
     "parse_trigger",
 ]

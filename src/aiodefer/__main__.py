@@ -100,6 +100,10 @@ def _build_parser() -> argparse.ArgumentParser:
     )
     add_filters(jobs)
 
+    show = add("show", "show one job, why it waits, and its attempts")
+    show.add_argument("id", metavar="ID", type=int)
+    show.add_argument("--json", dest="as_json", action="store_true", help="print a JSON object")
+
     history = add_listing("history", "list ended attempts, newest first")
     history.add_argument("--name", help="only of this task")
     history.add_argument("--key", help="only with this key")
@@ -194,7 +198,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     options = _parse(arguments)
     name = options.pop("command").replace("-", "_")
-    home = "aiodefer.dashboard._command" if name == "dashboard" else "aiodefer.durable._cli"
+    home = "aiodefer.dashboard._command" if name == "dashboard" else "aiodefer._cli"
     try:
         command = _cron if name == "cron" else getattr(import_module(home), name)
         command(**options)

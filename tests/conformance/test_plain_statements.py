@@ -5,11 +5,11 @@ import itertools
 import pytest
 
 from aiodefer import Limit
-from aiodefer._policy.timescales import span, to_micros
+from aiodefer._policy.timescales import SECOND, seconds_to_micros, to_micros
 from aiodefer.durable._rules.claims import ClaimResult, Outcome
 from aiodefer.durable._rules.row import Row
 from aiodefer.durable._store import statements
-from aiodefer.durable._store.turns import Turn, take_turn
+from aiodefer.durable._store.turn.turn import Turn, take_turn
 from aiodefer.durable._store.url import to_store_factory
 
 from ..durable.support import START
@@ -45,6 +45,8 @@ TRAITS = [
     {"is_paused": True},
     {"run_now_at": NOW},
     {"must_interrupt": True},
+    {"snoozed_until": NOW},
+    {"args": f'["{"x" * 5000}"]'},
     {"state": "running", "token": 1},
     {"state": "cancelled", "token": 1},
 ]
@@ -59,7 +61,7 @@ MISHAPS = [
 
 
 def new_turn(keeps_history, **changes):
-    idle = Turn(0, (), (), (), span(30), ["a", "b"], 0, {}, True, True, span(1), "w", keeps_history)
+    idle = Turn(0, seconds_to_micros(30), "w", keeps_history, ["a", "b"], look_ahead=SECOND)
     return idle._replace(limits={"b": Limit("b", concurrency=50, by=str)}, **changes)
 
 
@@ -72,12 +74,13 @@ def play(db, clock, keeps_history, with_suspect):
     ]
     rows = [row._replace(key=row.key and f"k{row.id}") for row in rows]
     store, seen = to_store_factory(db.url)(), []
+    store.context.clock = clock
     mishaps = itertools.cycle([*MISHAPS, *["id = id"] * 4])
     spreads = itertools.cycle([0, 1])  # Runs that end together take a shorter statement.
     try:
         with store.transaction() as transaction:
             transaction.write(rows, ())
-        while claims := take_turn(store, clock, new_turn(keeps_history, room=9)).claims:
+        while claims := take_turn(store, new_turn(keeps_history, room=9)).claims:
             seen += [claim._replace(is_awaited=False) for claim in claims]
             seen += db.execute("SELECT * FROM aiodefer_jobs ORDER BY id")
             spread = next(spreads)
@@ -88,8 +91,8 @@ def play(db, clock, keeps_history, with_suspect):
                 [r for r in results if r.claim.key or r.claim.series],
                 [r for r in results if not (r.claim.key or r.claim.series)],
             ):
-                reply = take_turn(store, clock, new_turn(keeps_history, results=group))
-                seen += [row and row.id for row in reply.settled]
+                reply = take_turn(store, new_turn(keeps_history, results=group))
+                seen += [row and row.id for row in reply.recorded]
         seen += db.execute("SELECT * FROM aiodefer_jobs ORDER BY id")
         seen += db.execute("SELECT * FROM aiodefer_runs ORDER BY job_id, token")
     finally:
@@ -108,7 +111,12 @@ def test_plain_statements_agree_with_the_rules(
 
     def spy(owner, name):
         original = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *a, **k: used.append(name) or original(*a, **k))
+
+        def spying(self, batch, **options):
+            used.extend([name] * len(batch))
+            return original(self, batch, **options)
+
+        monkeypatch.setattr(owner, name, spying)
 
     spy(dialect, "end_plain")
     spy(dialect, "claim_plain")

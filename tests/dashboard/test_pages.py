@@ -212,7 +212,7 @@ async def test_a_series_that_waits_to_retry_gives_that_as_its_next_time(site):
 async def test_failing_series_are_listed_however_many_others_there_are(site, monkeypatch):
     for module in ("_pages", "_memory", "_stored"):
         monkeypatch.setattr(f"aiodefer.dashboard.{module}.MAX_SERIES", 3)
-    monkeypatch.setattr("aiodefer.durable._store.figures._MAX_NOTES", 1)
+    monkeypatch.setattr("aiodefer.durable._store.reads.counts._MAX_NOTES", 1)
     failing = []
     for key in "abcdefgh":  # Neither the oldest, the newest nor the soonest.
         if key in "de":
@@ -294,7 +294,7 @@ async def test_a_long_count_says_so_and_ends_after_the_response(site, monkeypatc
 
 @stores
 async def test_the_charts_count_each_run_once_over_many_steps(site, monkeypatch):
-    monkeypatch.setattr("aiodefer.durable._store.survey.ROWS_PER_STEP", 3)
+    monkeypatch.setattr("aiodefer.durable._store.reads.counts.ROWS_PER_STEP", 3)
     for delay in (0, 10, 4000, 4001):
         await site.add_many(delay, "mail", 5)
     await site.add(0, "broken")

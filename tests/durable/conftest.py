@@ -1,5 +1,6 @@
 import os
 import uuid
+from functools import cache
 
 import psycopg
 import pytest
@@ -8,6 +9,7 @@ from aiodefer.__main__ import main
 from aiodefer.durable import DurableScheduler
 from aiodefer.testing import ManualClock
 
+from . import released
 from .bouncer import Bouncer, find_pgbouncer
 from .databases import Postgres, Sqlite
 from .support import START, Workers
@@ -93,3 +95,17 @@ def run(capsys):
 def workers(tmp_path):
     with Workers(tmp_path) as workers:
         yield workers
+
+
+@pytest.fixture(scope="session")
+def source_of(tmp_path_factory):
+    """Gives an earlier release's source, for PYTHONPATH."""
+
+    @cache
+    def source_of(release):
+        source = released.extract(tmp_path_factory.mktemp(f"release-{release}-"), release)
+        if source is None:
+            pytest.skip(f"the history with commit {released.COMMITS[release]} is not at hand")
+        return source
+
+    return source_of

@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 
 import psycopg
 
-from aiodefer.durable._store.migrations import POSTGRES
+from aiodefer.durable._store.postgres.schema import POSTGRES
 
 
 class Database:

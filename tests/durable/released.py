@@ -1,4 +1,4 @@
-"""Stores and processes of aiodefer 0.1."""
+"""Stores and processes of earlier releases. The dumps are of 0.1."""
 
 import io
 import subprocess
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .support import ROOT
 
-COMMIT = "23d5bfe"
+COMMITS = {"0.1": "23d5bfe", "0.2": "b17bdcc"}
 DUMPS = Path(__file__).parent / "dumps"
 
 # What 0.1 names in its statements.
@@ -15,10 +15,11 @@ COLUMNS = """id, name, key, args, state, due_at, visible_at, token, attempts, la
     last_error, max_lateness, first_call_at, series, slot_at, runs, is_behind"""
 
 
-def extract(directory):
-    """0.1's source, for PYTHONPATH. None in an sdist or a shallow clone."""
+def extract(directory, release):
+    """A release's source, for PYTHONPATH. None in an sdist or a shallow clone."""
     try:
-        done = subprocess.run(["git", "archive", COMMIT, "src"], cwd=ROOT, capture_output=True)
+        command = ["git", "archive", COMMITS[release], "src"]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True)
     except FileNotFoundError:
         return None
     if done.returncode != 0:

@@ -14,7 +14,7 @@ import pytest
 from pydantic import BaseModel, Field, SecretStr
 
 from aiodefer import JobCancelledError
-from aiodefer.durable import DurableScheduler, _history
+from aiodefer.durable import DurableScheduler, _results
 
 from .support import ONE_LOOP, PATIENCE, eventually, recorder
 
@@ -164,9 +164,9 @@ async def test_tasks_that_fill_a_worker_to_await_it_are_warned_of(deploy, clock,
 async def test_a_new_waiter_is_polled_for_without_the_others(db, clock, monkeypatch):
     jobs = DurableScheduler(db.url, worker=False, poll_interval=600)
     await jobs.schedule_many(3600, recorder(jobs, clock)[0], [()] * 2)
-    polls, live_ids = [], _history.live_ids
+    polls, live_ids = [], _results.live_ids
     monkeypatch.setattr(
-        _history, "live_ids", lambda store, ids: polls.append(ids) or live_ids(store, ids)
+        _results, "live_ids", lambda store, ids: polls.append(ids) or live_ids(store, ids)
     )
     async with anyio.create_task_group() as group:
         group.start_soon(jobs.result, 1)

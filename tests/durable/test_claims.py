@@ -2,7 +2,7 @@
 
 import pytest
 
-from aiodefer.durable._store.turns import take_turn
+from aiodefer.durable._store.turn.turn import take_turn
 
 from .support import ONE_LOOP, at, recorder
 
@@ -49,14 +49,14 @@ async def test_a_backlog_does_not_hide_a_lapsed_lease(deploy, clock, db):
 async def test_a_worker_reads_a_jobs_arguments_once(jobs, clock, errors, monkeypatch):
     read = []
 
-    def spying_turn(store, clock, turn):
+    def spying_turn(store, turn):
         def execute(sql, *parameters):
             read.extend(rows := type(store)._execute(store, sql, *parameters))
             return rows
 
         with monkeypatch.context() as patch:
             patch.setattr(store, "_execute", execute)
-            return take_turn(store, clock, turn)
+            return take_turn(store, turn)
 
     @jobs.task("slow")
     async def slow(text: str):

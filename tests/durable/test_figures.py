@@ -11,7 +11,7 @@ import pytest
 
 from aiodefer import Every, Limit, Retry, current_run
 from aiodefer.durable import DurableScheduler, TaskStatistics
-from aiodefer.durable._store.figures import read_figures
+from aiodefer.durable._store.reads.counts import read_figures
 
 from .support import ONE_LOOP, at, eventually, recorder
 
@@ -23,7 +23,7 @@ async def by_name(jobs):
 
 
 async def details(jobs, limit=1000):
-    return {task.name: task for task in (await jobs._inventory.figures(limit)).tasks}
+    return {task.name: task for task in (await jobs._admin.figures(limit)).tasks}
 
 
 def declare(jobs, name="nightly", trigger=None, **options):
@@ -325,7 +325,7 @@ async def test_the_work_of_a_count_does_not_grow_with_the_store(sqlite, clock):
         steps = []
         store.check()
         store._connection.set_progress_handler(lambda: steps.append(None), 100)
-        read_figures(store, clock, limit=50)
+        store.read(partial(read_figures, limit=50))
         store.close()
         return len(steps)
 

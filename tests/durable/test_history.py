@@ -168,7 +168,7 @@ async def test_filters_and_pages_agree_with_the_whole(jobs, clock):
 
 
 async def test_old_runs_are_pruned_even_if_their_task_is_gone(deploy, clock, db, monkeypatch):
-    monkeypatch.setattr("aiodefer.durable._store.history._PRUNING_BATCH", 2)
+    monkeypatch.setattr("aiodefer.durable._store.pruning._PRUNING_BATCH", 2)
     async with deploy() as old:
         note, _ = recorder(old, clock)
         for delay in [0] * 7 + [DAY]:
@@ -182,8 +182,8 @@ async def test_old_runs_are_pruned_even_if_their_task_is_gone(deploy, clock, db,
 
 
 async def test_a_busy_task_is_pruned_to_its_newest_runs(jobs, clock, monkeypatch):
-    monkeypatch.setattr("aiodefer.durable._store.history.MAX_RUNS_OF_A_TASK", 5)
-    monkeypatch.setattr("aiodefer.durable._store.history._PRUNING_BATCH", 2)
+    monkeypatch.setattr("aiodefer.durable._store.pruning.MAX_RUNS_OF_A_TASK", 5)
+    monkeypatch.setattr("aiodefer.durable._store.pruning._PRUNING_BATCH", 2)
     monkeypatch.setattr("aiodefer.durable._worker.pruner._RUNS_BETWEEN_PASSES", 10)
     (busy, _), (rare, _) = recorder(jobs, clock, "busy"), recorder(jobs, clock, "rare")
     async with jobs:
@@ -196,7 +196,7 @@ async def test_a_busy_task_is_pruned_to_its_newest_runs(jobs, clock, monkeypatch
 
 
 async def test_pruning_that_keeps_failing_is_logged(jobs, clock, caplog, monkeypatch):
-    monkeypatch.setattr("aiodefer.durable._store.history._OLDEST_FIRST", "ORDER BY no_such_column")
+    monkeypatch.setattr("aiodefer.durable._store.pruning._OLDEST_FIRST", "ORDER BY no_such_column")
     async with jobs:
         await clock.advance(0)
         await clock.advance(600)

@@ -7,7 +7,7 @@ import pytest
 
 from aiodefer import Every, Retry, current_run
 from aiodefer.durable import DurableScheduler, StoreError
-from aiodefer.durable._store.turns import take_turn
+from aiodefer.durable._store.turn.turn import take_turn
 
 from .support import ONE_LOOP, elapsed, eventually, recorder
 
@@ -68,8 +68,8 @@ async def test_a_failure_is_reported_even_if_the_answer_to_its_commit_is_lost(
     async def bad():
         raise OSError
 
-    def cut_off_once(store, clock, turn):
-        reply = take_turn(store, clock, turn)
+    def cut_off_once(store, turn):
+        reply = take_turn(store, turn)
         if turn.results and not lost:
             lost.append(reply)
             raise StoreError("the connection was cut")
@@ -206,8 +206,8 @@ async def test_a_claim_that_takes_most_of_its_lease_is_released_with_a_warning(
 ):
     note, runs = recorder(jobs, clock)
 
-    def slow_turn(store, clock, turn):
-        reply = take_turn(store, clock, turn)
+    def slow_turn(store, turn):
+        reply = take_turn(store, turn)
         if reply.claims and not elapsed(clock):
             clock.jump(25)
         return reply
@@ -258,7 +258,7 @@ async def test_a_locked_file_makes_callers_wait_then_fail_and_workers_resume(sql
         await jobs.schedule(0, ran.set)
         with sqlite.locked(), monkeypatch.context() as patch:
             await worker.start()
-            patch.setattr("aiodefer.durable._store.sqlite.PATIENCE", 0.2)
+            patch.setattr("aiodefer.durable._store.sqlite.store.PATIENCE", 0.2)
             with pytest.raises(StoreError, match="database is locked"):
                 await jobs.schedule(0, ran.set)
             patch.undo()

@@ -11,8 +11,7 @@ from aiodefer import Every, Limit, Snooze, current_run
 from aiodefer.durable import DurableScheduler, JobFailedError
 from aiodefer.durable._rules.limits import budget_digest
 from aiodefer.durable._rules.rowset import RowSet
-from aiodefer.durable._store.postgres_statements import PostgresStatements
-from aiodefer.durable._store.sqlite_statements import SqliteStatements
+from aiodefer.durable._store.statements import Statements
 
 from ..scheduler.support import Gate
 from .support import ONE_LOOP, PATIENCE, at, elapsed, eventually, recorder
@@ -363,13 +362,12 @@ async def test_get_and_run_now_read_only_the_ends_of_a_queue(jobs, clock, monkey
     note, _ = recorder(jobs, clock)
     await jobs.schedule_many(9, note, zip(range(20)), key=lambda _: "k", on_conflict="queue")
     sizes = []
-    for dialect in (PostgresStatements, SqliteStatements):
 
-        def select(*args, original=dialect._select, **options):
-            sizes.append(len(rows := original(*args, **options)))
-            return rows
+    def select(*args, original=Statements.select, **values):
+        sizes.append(len(rows := original(*args, **values)()))
+        return lambda: rows
 
-        monkeypatch.setattr(dialect, "_select", select)
+    monkeypatch.setattr(Statements, "select", select)
 
     assert (await jobs.get("k")).args == (19,)
     assert await jobs.run_now("k")

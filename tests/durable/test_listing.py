@@ -2,15 +2,15 @@
 
 import logging
 import random
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import pytest
 
 from aiodefer import Every, Limit
-from aiodefer.durable import StoreError, _inventory
-from aiodefer.durable._store.listing import JobFilter, list_rows
-from aiodefer.durable._store.postgres_statements import PostgresStatements
-from aiodefer.durable._store.sqlite_statements import SqliteStatements
+from aiodefer.durable import StoreError, _admin
+from aiodefer.durable._rules.details import JobFilter
+from aiodefer.durable._store.reads.jobs import list_rows
+from aiodefer.durable._store.url import to_store_factory
 
 from .support import ONE_LOOP, at, elapsed, recorder
 
@@ -19,8 +19,8 @@ pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(_inventory, "_IDS_PER_READ", 4)
-    monkeypatch.setattr(_inventory, "_JOBS_PER_COMMIT", 3)
+    monkeypatch.setattr(_admin, "_IDS_PER_READ", 4)
+    monkeypatch.setattr(_admin, "_JOBS_PER_COMMIT", 3)
 
 
 def fragile(jobs, clock, name="fragile"):
@@ -74,34 +74,19 @@ async def test_paging_ends_at_a_row_whose_time_is_damaged(db, jobs, clock):
     assert await jobs.delete_all(state="pending") == 2
 
 
-class Metered:
-    """A store that counts its work: PostgreSQL's rows read, or hundreds of SQLite's steps."""
-
-    is_old = False
-
-    def __init__(self, db):
-        self.db, self.work = db, 0
-
-    def tick(self):
-        self.work += 1
-
-    @contextmanager
-    def transaction(self, write):
-        with closing(self.db.connect()) as connection:
-
-            def execute(sql, *parameters):
-                return connection.execute(sql, parameters).fetchall()
-
-            connection.execute("BEGIN")
-            if self.db.kind == "sqlite":
-                connection.set_progress_handler(self.tick, 100)
-                yield SqliteStatements(execute)
-            else:
-                yield PostgresStatements(execute)
-                [(self.work,)] = execute(
-                    "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables"
-                    " WHERE relid = 'aiodefer_jobs'::regclass"
-                )
+def metered_page(db, wanted, after):
+    """A page, and its work: PostgreSQL's rows read, or hundreds of SQLite's steps."""
+    steps = []
+    with closing(to_store_factory(db.url)()) as store, store.transaction(write=False) as statements:
+        if db.kind == "sqlite":
+            store._connection.set_progress_handler(lambda: steps.append(None), 100)
+            return list_rows(statements, wanted, after, 10), len(steps)
+        page = list_rows(statements, wanted, after, 10)
+        [(work,)] = statements.query(
+            "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables"
+            " WHERE relid = 'aiodefer_jobs'::regclass"
+        )
+    return page, work
 
 
 @pytest.mark.parametrize("is_analyzed", [False, True])
@@ -123,10 +108,13 @@ async def test_a_page_costs_only_its_matches(db, jobs, clock, is_analyzed):
         (JobFilter(states, tag="rare"), None, 3),
         (JobFilter(states, name="many", tag="rare"), None, 0),
         (JobFilter(states, tag="bulk"), middle, 10),
+        (JobFilter(states, key="k"), None, 0),
+        (JobFilter(states, paused=True), None, 0),
+        (JobFilter(states, paused=True, paused_tasks=["few"]), None, 3),
     ]:
-        store = Metered(db)
-        assert len(list_rows(store, wanted, after, 10)) == count
-        assert store.work < 100, (wanted, after)
+        page, work = metered_page(db, wanted, after)
+        assert len(page) == count
+        assert work < 100, (wanted, after)
 
 
 @pytest.mark.usefixtures("small_chunks")
@@ -197,14 +185,14 @@ async def test_delete_all_spares_a_job_that_was_retried_meanwhile(jobs, deploy, 
     async with jobs:
         spared, _ = await jobs.schedule(0, task, 1), await jobs.schedule(0, task, 2)
         await clock.advance(0)
-    list_ids = _inventory.Inventory.ids_of
+    list_ids = _admin.Inventory.ids_of
 
     async def list_then_retry(self, wanted):
         ids = await list_ids(self, wanted)
         await jobs.retry(spared.id)
         return ids
 
-    monkeypatch.setattr(_inventory.Inventory, "ids_of", list_then_retry)
+    monkeypatch.setattr(_admin.Inventory, "ids_of", list_then_retry)
     assert await jobs.delete_all(state="failed") == 1
     assert [job.id for job in await jobs.jobs()] == [spared.id]
 

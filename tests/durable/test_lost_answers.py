@@ -4,7 +4,7 @@ import pytest
 
 from aiodefer import Every, Retry
 from aiodefer.durable import StoreError
-from aiodefer.durable._store.turns import take_turn
+from aiodefer.durable._store.turn.turn import take_turn
 
 pytestmark = pytest.mark.anyio
 
@@ -13,9 +13,9 @@ pytestmark = pytest.mark.anyio
 def lose_each_first_answer(monkeypatch):
     lost = set()
 
-    def cut_off(store, clock, turn):
+    def cut_off(store, turn):
         claims = {(result.claim.id, result.claim.token) for result in turn.results}
-        reply = take_turn(store, clock, turn)
+        reply = take_turn(store, turn)
         if claims - lost:
             lost.update(claims)
             raise StoreError("the connection was cut")

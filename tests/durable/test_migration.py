@@ -13,10 +13,11 @@ import anyio
 import pytest
 
 from aiodefer.durable import DurableScheduler, StoreError
-from aiodefer.durable._store import postgres as postgres_store
-from aiodefer.durable._store import sqlite as sqlite_store
 from aiodefer.durable._store import thread
-from aiodefer.durable._store.migrations import POSTGRES, SQLITE
+from aiodefer.durable._store.postgres import store as postgres_store
+from aiodefer.durable._store.postgres.schema import POSTGRES
+from aiodefer.durable._store.sqlite import store as sqlite_store
+from aiodefer.durable._store.sqlite.schema import SQLITE
 
 from . import released
 from .callers import connect
@@ -58,7 +59,7 @@ async def old_store(db, count=BIG):
 def is_whole(db, layout):
     return (
         db.layout() == layout
-        and db.execute("SELECT migration FROM aiodefer_store") == [(1,)]
+        and db.execute("SELECT migration FROM aiodefer_store") == [(2,)]
         and db.execute("SELECT version FROM aiodefer_schema") == [(1,)]
         and (db.kind == "sqlite" or db.execute(INVALID) == [])
     )
@@ -85,7 +86,7 @@ async def test_an_upgrade_goes_on_from_wherever_it_is_killed(db):
     program = """
         import os, re, signal, sys
         from itertools import count
-        from aiodefer.durable._store import sqlite
+        from aiodefer.durable._store.sqlite import store as sqlite
         from aiodefer.durable._store.url import to_store_factory
 
         sqlite._MIGRATION_HOLD = sqlite._MIGRATION_PAUSE = 0
@@ -346,7 +347,7 @@ async def test_workers_that_start_together_create_one_named_schema(pooled):
     async with anyio.create_task_group() as group:
         for _ in range(8):
             group.start_soon(partial(start_and_stop, pooled, schema="shop"))
-    assert pooled.execute("SELECT migration FROM shop.aiodefer_store") == [(1,)]
+    assert pooled.execute("SELECT migration FROM shop.aiodefer_store") == [(2,)]
 
 
 async def test_a_big_store_in_a_named_schema_is_upgraded_through_a_pooler(pooled):

@@ -5,7 +5,7 @@ import uuid
 import pytest
 
 from aiodefer.durable import DurableScheduler, StoreError
-from aiodefer.durable._store.postgres_grants import grants
+from aiodefer.durable._store.postgres.grants import grants
 
 from .cluster import Cluster
 from .databases import Postgres

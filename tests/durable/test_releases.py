@@ -1,4 +1,4 @@
-"""The real code of 0.1 and today's, on one store. Without the history, the dumps stand in."""
+"""An earlier release's real code and today's, on one store. It needs the git history."""
 
 from pathlib import Path
 
@@ -18,12 +18,9 @@ pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
 NEW = Path(aiodefer.__file__).parents[1]
 
 
-@pytest.fixture(scope="module")
-def old(tmp_path_factory):
-    source = released.extract(tmp_path_factory.mktemp("released"))
-    if source is None:
-        pytest.skip(f"the history with commit {released.COMMIT} is not at hand")
-    return source
+@pytest.fixture(params=released.COMMITS)
+def old(request, source_of):
+    return source_of(request.param)
 
 
 @pytest.fixture
@@ -47,12 +44,12 @@ async def test_jobs_in_every_state_pass_from_one_release_to_the_other(
     await succeeds(spawn(first, "stock"), workers)
     states = {state for (state,) in db.execute("SELECT state FROM aiodefer_jobs")}
     assert states == {"pending", "running", "failed", "cancelled", "finished"}
-    assert ("aiodefer_store" in str(db.layout())) == (first is NEW)
+    assert ("snoozed_until" in str(db.layout())) == (first is NEW)
 
     workers.journal.write_text("")
     await succeeds(spawn(second, "resume"), workers)
     # 0.1 starts a replaced job again once its lease has lapsed.
-    again = ["replaced@30#2"] if second is old else []
+    again = ["replaced@30#2"] if "release-0.1-" in str(second) else []
     assert sorted(workers.labels("run")) == sorted(
         [
             *again,
@@ -69,8 +66,27 @@ async def test_jobs_in_every_state_pass_from_one_release_to_the_other(
     assert workers.labels("left") == ["broken:failed", "nightly:pending"]
 
 
+async def test_the_command_uses_a_store_of_0_2_as_it_is(db, workers, source_of, spawn, run):
+    await succeeds(spawn(source_of("0.2"), "stock"), workers)
+    layout = db.layout()
+    [(id, key)] = db.execute("SELECT id, key FROM aiodefer_jobs WHERE key = 'nightly'")
+    for command in (
+        ["stats"],
+        ["jobs"],
+        ["history", "--outcome", "failed"],
+        ["show", id],
+        ["pause", key],
+        ["run-now", key],
+        ["retry", "--all"],
+        ["cancel", key, "--interrupt"],
+    ):
+        status, _, complaint = await anyio.to_thread.run_sync(run, command[0], db.url, *command[1:])
+        assert (status, complaint) == (0, ""), command
+    assert db.layout() == layout
+
+
 async def test_0_1_runs_what_callers_transactions_have_left_once_it_is_settled(
-    postgres, workers, old, run
+    postgres, workers, source_of, run
 ):
     jobs = DurableScheduler(postgres.url, worker=False)
     tasks = declare_tasks(jobs)
@@ -81,7 +97,7 @@ async def test_0_1_runs_what_callers_transactions_have_left_once_it_is_settled(
         await jobs.stop()
     assert postgres.execute("SELECT key FROM aiodefer_outbox") == [("k",)]
     assert (await anyio.to_thread.run_sync(run, "jobs", postgres.url))[0] == 0
-    workers.start(postgres, PYTHONPATH=old)
+    workers.start(postgres, PYTHONPATH=source_of("0.1"))
     await eventually(lambda: postgres.count() == 0)
     assert sorted(workers.labels("end")) == ["bulk", "keyed", "keyless"]
 
@@ -114,7 +130,7 @@ async def test_a_rolling_deploy_and_its_rollback_lose_double_and_overlap_nothing
 
     before = start(old, "old")
     await runs_jobs_of(before[0], "old")
-    assert "aiodefer_store" not in str(db.layout())
+    assert "snoozed_until" not in str(db.layout())
     upgraded = start(NEW, "new")
     await runs_jobs_of(upgraded[0], "old")
     await runs_jobs_of(before[0], "new")

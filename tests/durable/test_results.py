@@ -11,7 +11,7 @@ import anyio
 import pytest
 
 from aiodefer import Debounce, Every, JobCancelledError, JobExpiredError, Retry, current_run
-from aiodefer.durable import DurableScheduler, JobFailedError, StoreError, _history
+from aiodefer.durable import DurableScheduler, JobFailedError, StoreError, _results
 from aiodefer.durable._store.base import Store
 
 from .support import ONE_LOOP, PATIENCE, eventually, recorder
@@ -269,14 +269,14 @@ async def test_a_job_cannot_wait_for_its_own_result(jobs, deploy, clock, errors)
 async def test_a_job_that_ends_before_its_mark_is_not_called_cancelled(deploy, clock, monkeypatch):
     worker, waiter = deploy(history=None), deploy(worker=False)
     note, runs = recorder(worker, clock)
-    job, mark = await worker.schedule(0, note), _history.History._mark
+    job, mark = await worker.schedule(0, note), _results.Results._mark
 
     async def run_then_mark(*arguments):
         async with worker:
             await eventually(lambda: runs)
         return await mark(*arguments)
 
-    monkeypatch.setattr(_history.History, "_mark", run_then_mark)
+    monkeypatch.setattr(_results.Results, "_mark", run_then_mark)
     monkeypatch.setattr(clock, "_follow", lambda follower: lambda: None)  # A stop would wait.
     with pytest.raises(LookupError):
         await waiter.result(job.id)
@@ -305,14 +305,14 @@ async def test_waiters_outlast_an_outage(db, caplog):
 
 
 async def test_a_mark_that_fails_is_made_later(db, monkeypatch, caplog):
-    jobs, apply = DurableScheduler(db.url, poll_interval=0.02), _history.MarkAwaited.apply
+    jobs, apply = DurableScheduler(db.url, poll_interval=0.02), _results.MarkAwaited.apply
     job = await jobs.schedule(3600, invoicing(jobs))
 
     def fail_once(*_):
-        monkeypatch.setattr(_history.MarkAwaited, "apply", apply)
+        monkeypatch.setattr(_results.MarkAwaited, "apply", apply)
         raise StoreError("it is locked")
 
-    monkeypatch.setattr(_history.MarkAwaited, "apply", fail_once)
+    monkeypatch.setattr(_results.MarkAwaited, "apply", fail_once)
     async with anyio.create_task_group() as group:
         group.start_soon(jobs.result, job.id)
         await eventually(lambda: db.execute("SELECT 1 FROM aiodefer_jobs WHERE is_awaited"))
@@ -329,7 +329,7 @@ async def test_a_timeout_holds_whichever_step_the_store_hangs_in(sqlite, monkeyp
             is_over.wait(PATIENCE)
         return transaction(store, write=write)
 
-    monkeypatch.setattr(_history, "_LAST_LOOK", 0.05)
+    monkeypatch.setattr(_results, "_LAST_LOOK", 0.05)
     async with DurableScheduler(sqlite.url, worker=False) as jobs:
         job = await jobs.schedule(3600, invoicing(jobs))
         monkeypatch.setattr(Store, "transaction", hanging)
@@ -342,8 +342,8 @@ async def test_a_timeout_holds_whichever_step_the_store_hangs_in(sqlite, monkeyp
 async def test_waiters_share_their_looks_and_their_polls(db, monkeypatch):
     jobs, ends = DurableScheduler(db.url, worker=False, poll_interval=0.01), []
     await jobs.schedule_many(3600, invoicing(jobs), [()] * 200)
-    transaction, wait, poll = Store.transaction, _history.Polling.wait, _history.live_ids
-    may_read, reads, polls, waiting = threading.Event(), [], [], set()
+    transaction, poll = Store.transaction, _results.live_ids
+    may_read, reads, polls = threading.Event(), [], []
 
     def counted(store, *, write=True):
         may_read.wait(PATIENCE)
@@ -355,27 +355,15 @@ async def test_waiters_share_their_looks_and_their_polls(db, monkeypatch):
             await jobs.result(id)
         ends.append(id)
 
-    def noted_wait(polling, waiter, time_left):
-        waiting.add(waiter)
-        return wait(polling, waiter, time_left)
-
     monkeypatch.setattr(Store, "transaction", counted)
-    monkeypatch.setattr(_history.Polling, "wait", noted_wait)
-    monkeypatch.setattr(
-        _history, "live_ids", lambda store, ids: polls.append(1) or poll(store, ids)
-    )
-    monkeypatch.setattr("aiodefer.durable._worker.waiters._STALL", 2 * PATIENCE)
+    monkeypatch.setattr(_results, "live_ids", lambda of, ids: polls.append(1) or poll(of, ids))
     async with anyio.create_task_group() as group:
         for id in range(1, 201):
             group.start_soon(ask, id)
         await anyio.wait_all_tasks_blocked()
         may_read.set()
-        await eventually(lambda: len(waiting) == 200)
-        assert len(reads) - len(polls) <= 2
-        # Whichever of them polls, it leaves, and another goes on.
-        for count in (1, 100, 199, 200):
-            poller = await eventually(lambda: jobs._lifetime.history._polling._poller)
-            others = sorted({*range(1, 201)} - {*ends, poller.id})[: count - len(ends) - 1]
-            gone = ", ".join(map(str, [poller.id, *others]))
-            db.execute(f"DELETE FROM aiodefer_jobs WHERE id IN ({gone})")
+        await eventually(lambda: len(jobs._lifetime.results._waiters) == 200)
+        assert len(reads) - len(polls) <= 3  # A poll may have begun, and not yet be counted.
+        for count in (1, 100, 199, 200):  # The polls go on, whoever leaves.
+            db.execute(f"DELETE FROM aiodefer_jobs WHERE id <= {count}")
             await eventually(lambda: len(ends) == count)  # noqa: B023

@@ -11,7 +11,7 @@ import pytest
 
 from aiodefer import AiodeferError
 from aiodefer.durable import DurableScheduler, StoreError
-from aiodefer.durable._store.sqlite_statements import SqliteStatements
+from aiodefer.durable._store.sqlite.statements import SqliteStatements
 
 from .support import ONE_LOOP, eventually
 
@@ -94,7 +94,7 @@ async def test_a_backup_copied_over_the_file_is_reported(sqlite, tmp_path, caplo
 async def test_a_write_during_which_the_file_goes_is_not_acknowledged(sqlite, monkeypatch):
     jobs, note = producer(sqlite.url)
     async with jobs:
-        monkeypatch.setattr(SqliteStatements, "announce", lambda *_: sqlite.path.unlink())
+        monkeypatch.setattr(SqliteStatements, "wake_workers", lambda *_: sqlite.path.unlink())
         with pytest.raises(StoreError, match="deleted or replaced"):
             await jobs.schedule(60, note, "lost")
 
@@ -104,7 +104,7 @@ async def test_a_fork_does_not_wait_for_another_process_s_lock(sqlite, workers):
     program = """
         import os, sys, threading
         from aiodefer.durable import DurableScheduler
-        from aiodefer.durable._store import sqlite
+        from aiodefer.durable._store.sqlite import store as sqlite
 
         sqlite.PATIENCE = 3600
         jobs = DurableScheduler(sys.argv[1], worker=False)

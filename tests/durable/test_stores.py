@@ -92,7 +92,7 @@ async def test_a_new_store_has_the_layout_of_an_upgraded_one(db, deploy):
         assert db.layout() == fresh
 
 
-def replacements(caplog):
+def generation(caplog):
     errors = [record for record in caplog.records if record.levelno == logging.ERROR]
     return sum("was replaced" in record.getMessage() for record in errors)
 
@@ -112,7 +112,7 @@ async def test_a_store_that_is_made_again_is_reported_and_gets_its_series(
             for _ in range(refill):
                 await producer.schedule(3600, other)
         await clock.advance(25)
-    assert replacements(caplog) == 1
+    assert generation(caplog) == 1
     assert len(ticks) == 3
     assert db.count() == refill + 1
 
@@ -124,7 +124,7 @@ async def test_a_store_with_another_id_is_another_whatever_else_is_alike(db, job
     for _ in range(2):
         await jobs.schedule(1, note)
     await jobs.stop()
-    assert replacements(caplog) == 1
+    assert generation(caplog) == 1
 
 
 async def test_tables_restored_from_a_dump_are_another_store_despite_their_id(postgres, caplog):
@@ -137,7 +137,7 @@ async def test_tables_restored_from_a_dump_are_another_store_despite_their_id(po
             "CREATE TABLE aiodefer_jobs (LIKE lost INCLUDING ALL)"
         )
         await jobs.schedule(1, note)
-    assert replacements(caplog) == 1
+    assert generation(caplog) == 1
 
 
 async def test_upkeep_is_no_replacement(db, jobs, clock, caplog):

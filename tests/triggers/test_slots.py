@@ -8,7 +8,7 @@ from aiodefer import Cron, Every
 from aiodefer._log import Subject
 from aiodefer._policy.slots import slots_of, warn_of_displaced
 from aiodefer._policy.stored import from_text, to_text
-from aiodefer._policy.timescales import span, to_micros
+from aiodefer._policy.timescales import seconds_to_micros, to_micros
 from aiodefer.durable._rules import series
 from aiodefer.durable._rules.row import Row
 from aiodefer.testing import ManualClock
@@ -178,4 +178,4 @@ def test_a_stored_every_has_missed_slots_only_until_it_is_over(options):
 
 def test_a_period_below_a_microsecond_still_moves_a_stored_series():
     every = Every(1e-9)
-    assert run(stored(every), every, 1).slot_at == micros(1) + span(1e-6)
+    assert run(stored(every), every, 1).slot_at == micros(1) + seconds_to_micros(1e-6)

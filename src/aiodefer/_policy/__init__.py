@@ -9,6 +9,7 @@ from .recurring import Recurring
 from .retry import Retry
 from .rrule.trigger import RRule
 from .snooze import Snooze
+from .wait import Wait
 from .wall import Calendar
 
 __all__ = [
@@ -21,5 +22,6 @@ __all__ = [
     "Recurring",
     "Retry",
     "Snooze",
+    "Wait",
     "parse_trigger",
 ]

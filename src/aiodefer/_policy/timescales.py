@@ -10,12 +10,14 @@ from aiodefer._clock import WallAnchor
 # Whole microseconds since 1970, so that slots add up exactly.
 Micros: TypeAlias = int
 
+SECOND: Micros = 1_000_000
+
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
 
-def span(seconds: float) -> Micros:
-    return round(seconds * 1_000_000)
+def seconds_to_micros(seconds: float) -> Micros:
+    return round(seconds * SECOND)
 
 
 def to_micros(instant: datetime) -> Micros:
@@ -62,7 +64,7 @@ class WallScale(Timescale):
         self.now = now
 
     def length_of(self, seconds: float) -> Micros:
-        return span(seconds)
+        return seconds_to_micros(seconds)
 
     def time_of(self, instant: datetime) -> Micros:
         return to_micros(instant)

@@ -2,7 +2,9 @@
 
 import asyncio
 import sys
+from collections.abc import Callable, Iterable
 from contextvars import Context
+from functools import partial
 
 from ._asyncio import AsyncioHost, AsyncioSignal
 from ._base import BaseSignal, Host, Task
@@ -13,6 +15,7 @@ __all__ = [
     "Signal",
     "Task",
     "adopt_context",
+    "call_on_loops",
     "is_loop_running",
     "new_host",
     "trio_task",
@@ -63,3 +66,22 @@ async def adopt_context(context: Context) -> None:
 
         trio.lowlevel.current_task().context = context
         await trio.lowlevel.cancel_shielded_checkpoint()
+
+
+def call_on_loops(calls: Iterable[tuple[Host, Callable[[], None]]]) -> None:
+    """Call each function on its host's loop, from any thread, with one wake for each loop.
+
+    A few hundred wakes would fill a loop's pipe, and the program would then lose signals.
+    """
+    hosts: dict[int, Host] = {}
+    functions: dict[int, list[Callable[[], None]]] = {}
+    for host, function in calls:
+        hosts[host.thread] = host  # The newest: an older one's loop may have closed since.
+        functions.setdefault(host.thread, []).append(function)
+    for thread, host in hosts.items():
+        host.call_soon(partial(_call_each, functions[thread]))
+
+
+def _call_each(functions: list[Callable[[], None]]) -> None:
+    for function in functions:
+        function()

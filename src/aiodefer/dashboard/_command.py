@@ -10,10 +10,10 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from aiodefer._cli.commands import ask
+from aiodefer._cli.errors import CommandError
 from aiodefer._errors import missing_extra
 from aiodefer.durable import DurableScheduler
-from aiodefer.durable._cli.commands import ask
-from aiodefer.durable._cli.errors import CommandError
 
 from . import _app
 

@@ -14,7 +14,7 @@ import anyio.lowlevel
 
 from aiodefer._checks import show
 from aiodefer._policy import Recurring
-from aiodefer._policy.timescales import END_OF_TIME, Micros, span, to_micros
+from aiodefer._policy.timescales import END_OF_TIME, SECOND, Micros, seconds_to_micros, to_micros
 from aiodefer._scheduler import Scheduler
 from aiodefer._state import inspection
 from aiodefer._state.job import Job
@@ -51,7 +51,7 @@ _Soonest: TypeAlias = list[tuple[Cursor, Job[Any]]]
 
 _NEVER = 1e12  # In seconds. It fits a cursor, as infinity does not.
 # For how long a failure is a problem.
-_RECENT = span(3600)
+_RECENT = seconds_to_micros(3600)
 _CHANGES_PER_STEP = 100
 _BRIEF_ARGS, _WHOLE_ARGS = 100, 5000  # In characters.
 _CHANGES: dict[Action, Callable[[Job[Any]], bool]] = {
@@ -99,7 +99,7 @@ class MemorySource(Source):
     async def _count(self, census: JobCounts) -> Steps:
         table = self._table
         now, wall = table.monotonic(), await self.now()
-        horizon = now + TIMELINE_CELL * TIMELINE_CELLS / span(1)
+        horizon = now + TIMELINE_CELL * TIMELINE_CELLS / SECOND
         with closing(self._table.walk_in_steps()) as steps:
             for some in steps:
                 for job in some:
@@ -112,7 +112,9 @@ class MemorySource(Source):
                     if state is RUNNING:
                         counts.running += 1
                         if (since := inspection.running_since(job)) is not None:
-                            counts.running_for = max(counts.running_for, span(now - since))
+                            counts.running_for = max(
+                                counts.running_for, seconds_to_micros(now - since)
+                            )
                         continue
                     counts.pending += 1
                     if is_paused:
@@ -121,11 +123,11 @@ class MemorySource(Source):
                         counts.due += 1
                         if inspection.is_held_back(table, job):
                             counts.held += 1
-                            counts.held_for = max(counts.held_for, span(now - due))
+                            counts.held_for = max(counts.held_for, seconds_to_micros(now - due))
                         else:
-                            counts.lateness = max(counts.lateness, span(now - due))
+                            counts.lateness = max(counts.lateness, seconds_to_micros(now - due))
                     elif due < horizon and not is_series:
-                        counts.timeline[(wall + span(due - now)) // TIMELINE_CELL] += 1
+                        counts.timeline[(wall + seconds_to_micros(due - now)) // TIMELINE_CELL] += 1
                 yield len(some)
 
     async def activity(self, visit: Visit, width: Micros, cells: int) -> RunCounts:
@@ -154,7 +156,13 @@ class MemorySource(Source):
         with closing(self._table.walk_in_steps()) as steps:
             for some in steps:
                 entries = (
-                    ((span(min(inspection.due_time(self._table, job), _NEVER)), job.id), job)
+                    (
+                        (
+                            seconds_to_micros(min(inspection.due_time(self._table, job), _NEVER)),
+                            job.id,
+                        ),
+                        job,
+                    )
                     for job in some
                     if _accepts(wanted, job)
                 )
@@ -333,7 +341,7 @@ def _ended_job(last: Record) -> JobView:
         tag=last.tag,
         state="cancelled" if last.outcome == "snoozed" else last.outcome,
         args=None,
-        due_at=last.ended_at - span(last.duration),
+        due_at=last.ended_at - seconds_to_micros(last.duration),
         attempts=last.attempt,
         error=last.error,
         is_kept=False,

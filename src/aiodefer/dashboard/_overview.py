@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
 from aiodefer._policy.slots import Slots
-from aiodefer._policy.timescales import Micros, WallScale, span
+from aiodefer._policy.timescales import Micros, WallScale, seconds_to_micros
 
 from ._scans import Steps
 from ._text import in_thread
@@ -29,6 +29,7 @@ _KINDS = {
     "lapsed": "bad",
     "series": "bad",
     "failed": "bad",
+    "slowed": "warn",
     "stuck": "warn",
     "lingering": "warn",
     "held": "warn",
@@ -43,7 +44,7 @@ _TIMELINE_ROWS = 10
 # Following a series through a day costs about as much as looking at this many jobs.
 _WORK_OF_A_SERIES = 250
 # Memory's times are monotonic, and each is turned into a wall time by itself.
-_ROUNDING = span(0.001)
+_ROUNDING = seconds_to_micros(0.001)
 
 # For each task, how many runs fall due in each cell, counted since 1970.
 Forecast: TypeAlias = defaultdict[str | None, Counter[int]]
@@ -72,6 +73,8 @@ def find_problems(source: str, situation: Situation) -> Iterator[Problem]:
         yield Problem("stopped", source, detail=situation.phase)
     if situation.is_paused:
         yield Problem("scheduler", source)
+    if situation.slowed_by is not None:
+        yield Problem("slowed", source, detail=situation.slowed_by)
     if situation.lingering:
         yield Problem("lingering", source, number=situation.lingering)
     is_held = situation.is_paused or situation.phase != "started"

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from starlette.exceptions import HTTPException
 
 from aiodefer._errors import AiodeferError
-from aiodefer._policy.timescales import span
+from aiodefer._policy.timescales import seconds_to_micros
 
 from ._memory import MemorySource
 from ._overview import (
@@ -30,7 +30,7 @@ from ._views import MAX_SERIES, PAGE_SIZE, TIMELINE_CELL, RunSelection
 Context: TypeAlias = dict[str, object]
 
 # The width of a bar in the charts, and how many there are.
-_SPANS = {"hour": (span(60), 60), "day": (span(1800), 48)}
+_SPANS = {"hour": (seconds_to_micros(60), 60), "day": (seconds_to_micros(1800), 48)}
 _ATTEMPTS_SHOWN = 20
 _NEXT_SLOTS = 3
 

@@ -8,7 +8,7 @@ from traceback import TracebackException
 from typing import Any, NamedTuple
 
 from aiodefer._checks import show
-from aiodefer._policy.timescales import Micros, span, to_micros
+from aiodefer._policy.timescales import Micros, seconds_to_micros, to_micros
 from aiodefer._state.events import JobEvent
 from aiodefer._state.inspection import is_series
 from aiodefer._state.job import Job
@@ -21,7 +21,7 @@ MAX_RUNS = 1000
 MAX_FAILURES = 500
 
 _MAX_HANDLES = 5000
-_MINUTE = span(60)
+_MINUTE = seconds_to_micros(60)
 _MINUTES = 24 * 60
 _OUTCOMES = {
     "succeeded": "succeeded",
@@ -71,7 +71,7 @@ class Record(NamedTuple):
             attempt=self.attempt,
             outcome=self.outcome,
             ended_at=self.ended_at,
-            duration=span(self.duration),
+            duration=seconds_to_micros(self.duration),
             cursor=(self.serial,),
             error=self.error,
             traceback=None if traceback is None else "".join(traceback.format()),

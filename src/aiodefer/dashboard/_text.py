@@ -12,7 +12,7 @@ import jinja2
 from markupsafe import Markup
 
 from aiodefer._checks import printable
-from aiodefer._policy.timescales import Micros, span, to_datetime
+from aiodefer._policy.timescales import SECOND, Micros, to_datetime
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -88,7 +88,7 @@ def _counted(count: int, noun: str, plural: str | None = None) -> str:
 
 
 def _length_of(length: Micros) -> str:
-    seconds = abs(length) / span(1)
+    seconds = abs(length) / SECOND
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"
     (unit, size), *smaller = [each for each in _UNITS if each[1] <= seconds]

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 from aiodefer._policy import Limit, Recurring
-from aiodefer._policy.timescales import Micros, span
+from aiodefer._policy.timescales import Micros, seconds_to_micros
 
 PAGE_SIZE = 50
 MAX_SERIES = 500
 MAX_TASKS = 1000
 OUTCOMES_OF_A_SERIES = 10
 
-LATE_AFTER = span(60)
-STUCK_AFTER = span(15 * 60)
+LATE_AFTER = seconds_to_micros(60)
+STUCK_AFTER = seconds_to_micros(15 * 60)
 
-TIMELINE_CELL = span(1800)
+TIMELINE_CELL = seconds_to_micros(1800)
 TIMELINE_CELLS = 48
 
 # Where the next page begins. Its meaning is the source's own.
@@ -168,6 +168,7 @@ class Situation:
     is_paused: bool = False
     phase: str = "started"
     lingering: int = 0
+    slowed_by: str | None = None  # A sentence about what slows a store down.
 
 
 class RunCounts:

@@ -7,7 +7,7 @@ try:
 except ImportError as error:
     raise _missing_extra("aiodefer.durable", "pydantic", "durable") from error
 
-from ._history import JobFailedError
+from ._results import JobFailedError
 from ._rules.figures import TaskStatistics, WorkerInfo
 from ._rules.row import StoredJob, StoreStatistics
 from ._rules.runs import StoredRun

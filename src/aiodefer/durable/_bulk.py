@@ -3,21 +3,20 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, NoReturn, Protocol, Self
+from functools import partial
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import anyio.lowlevel
 
 from aiodefer._checks import show
-from aiodefer._clock import Clock
 from aiodefer._errors import KeyConflictError
 from aiodefer._policy.timescales import Micros
 
 from ._rules.limits import dump_group
-from ._rules.requests import Answers, Enqueue, InTurn
+from ._rules.requests import Answers, Enqueue, RequestBatch
 from ._store.base import Store, StoreError
-from ._store.copies import insert_copies
 from ._store.thread import StoreThread
-from ._store.transactions import commit_changes, read_now
+from ._store.transactions import commit_changes, insert_copies
 from ._tasks import RegisteredTask, check_text
 
 _MAX_COPIES = 5000
@@ -30,7 +29,7 @@ _SLICE = 0.002
 class Destination(Protocol):
     now: Micros
 
-    async def apply(self, change: InTurn) -> Answers: ...
+    async def apply(self, change: RequestBatch) -> Answers: ...
 
     async def copy(
         self, request: Enqueue, payloads: Sequence[str], groups: Sequence[str | None] = ()
@@ -40,45 +39,20 @@ class Destination(Protocol):
 class OwnCommits:
     """Gives each chunk a commit of its own, so that other callers' commits pass between them."""
 
-    def __init__(
-        self,
-        thread: StoreThread,
-        clock: Clock | None,
-        on_news: Callable[[Micros], None],
-        now: Micros,
-    ) -> None:
+    def __init__(self, thread: StoreThread, now: Micros) -> None:
         self.now = now
         self._thread = thread
-        self._clock = clock
-        self._on_news = on_news
 
-    @classmethod
-    async def begin(
-        cls, thread: StoreThread, clock: Clock | None, on_news: Callable[[Micros], None]
-    ) -> Self:
-        def look(store: Store) -> Micros:
-            with store.transaction(write=False) as statements:
-                return read_now(statements, clock)
-
-        return cls(thread, clock, on_news, await thread.call(look))
-
-    async def apply(self, change: InTurn) -> Answers:
-        def commit(store: Store) -> Answers:
-            answers: list[Answers]
-            answers, news = commit_changes(store, self._clock, [change])
-            if news is not None:
-                self._on_news(news)
-            return answers[0]
-
-        return await self._thread.call(commit)
+    async def apply(self, change: RequestBatch) -> Answers:
+        answers: list[Answers] = await self._thread.call(partial(commit_changes, changes=[change]))
+        return answers[0]
 
     async def copy(
         self, request: Enqueue, payloads: Sequence[str], groups: Sequence[str | None] = ()
     ) -> None:
         def commit(store: Store) -> None:
             with store.transaction() as statements:
-                news = insert_copies(statements, self._clock, request, payloads, groups)
-            self._on_news(news)
+                insert_copies(statements, request, payloads, groups)
 
         await self._thread.call(commit)
 
@@ -181,7 +155,7 @@ class Bulk:
             requests = [
                 replace(pattern, args=args, key=key, limit_group=group) for args, key, group in rows
             ]
-            results, kept, refusal = await destination.apply(InTurn(requests=requests))
+            results, kept, refusal = await destination.apply(RequestBatch(requests=requests))
             passed = len(results)
         self._passed += passed
         self._stored += passed - kept

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
 from typing import Literal
 
 import anyio
@@ -13,18 +12,20 @@ from aiodefer._policy.timescales import Micros
 from aiodefer._runtime import trio_task
 
 from ._borrowed.borrower import Borrower
-from ._history import History
+from ._results import Results
 from ._rules.row import Row
-from ._store.base import Store, StoreError
+from ._store.base import StoreError
+from ._store.statements import StoreContext
 from ._store.thread import StoreThread
 from ._store.transactions import rebase_series
+from ._store.turn.limits import prepare_waitlists
 from ._store.url import StoreFactory
-from ._store.waitlists import prepare_waitlists
 from ._tasks import TaskRegistry
 from ._worker.driver import WorkerDriver
 from ._worker.peers import tell_peers
 from ._worker.reports import ResultReporter
-from ._worker.worker import Worker, WorkerSettings
+from ._worker.settings import WorkerSettings
+from ._worker.worker import Worker
 
 _DISCONNECT_TIMEOUT = 2.0
 
@@ -39,14 +40,12 @@ class Lifetime:
         tasks: TaskRegistry,
         reporter: ResultReporter,
     ) -> None:
-        new_store = partial(_with_declarations, new_store, tasks)
         # Two connections, so that listing a million rows cannot hold up the renewal of a lease.
-        self.writer = StoreThread(new_store(), settings.clock, self.hear)
-        self.reader = StoreThread(new_store(), settings.clock, self.hear)
-        self.borrower = Borrower(self.writer, settings.clock, self.hear)
-        self.history = History(
-            settings, tasks, reporter.waiters, self.reader.call, self.writer.call
-        )
+        self.writer, self.reader = StoreThread(new_store()), StoreThread(new_store())
+        for store in (self.writer.store, self.reader.store):
+            store.context, store.on_wake = StoreContext(settings.clock, tasks.triggers), self._wake
+        self.borrower = Borrower(self.writer, self.reader)
+        self.results = Results(self.reader, self.writer, tasks, settings.poll_interval)
         self.new_store = new_store
         self.settings = settings
         self._tasks = tasks
@@ -74,13 +73,13 @@ class Lifetime:
         driver = self._own_driver()
         return [] if driver is None else driver.worker.running()
 
-    def hear(self, visible_at: Micros) -> None:
-        """A job becomes claimable at this time. For any thread."""
+    def _wake(self, visible_at: Micros) -> None:
+        """Have this process's workers look at the store at this time. For any thread."""
         if (driver := self._own_driver()) is not None and driver.is_on_loop():
             driver.worker.hear(visible_at)
         tell_peers(self.settings.clock, visible_at)
 
-    async def start(self, *, is_worker: bool) -> WorkerDriver | None:
+    async def start(self) -> WorkerDriver | None:
         """Returns the driver, if this call began one."""
         if self.is_started():
             return None
@@ -89,15 +88,15 @@ class Lifetime:
             await draining.stopped()
         await writer.call(lambda store: store.check())
         await self.borrower.prepare()
-        replacements = writer.store.replacements
+        generation = writer.store.generation
         worker = None
-        if is_worker:
+        if self.settings.is_worker:
             for declaration in self._tasks.declarations:
                 await writer.call(declaration)
-            await writer.call(lambda store: rebase_series(store, clock))
+            await writer.call(rebase_series)
             names = list(self._tasks.by_name)
-            await writer.call(lambda store: prepare_waitlists(store, clock, names))
-            worker = Worker(self.settings, self._tasks, writer, self._reporter, replacements)
+            await writer.call(lambda store: prepare_waitlists(store, names))
+            worker = Worker(self.settings, self._tasks, writer, self._reporter, generation)
             await worker.heartbeat.begin()
         if self.is_started() or self._stops != stops:
             if worker is not None:
@@ -112,7 +111,8 @@ class Lifetime:
             logger.warning(
                 "This worker serves %s, but has no task there; check `queues` against its tasks' "
                 "queues, which are %s",
-                *(sorted(unknown), sorted(self._tasks.queues())),
+                sorted(unknown),
+                sorted(self._tasks.queues()),
             )
         self._driver = driver = WorkerDriver(worker, writer, clock)
         await driver.open()
@@ -133,8 +133,8 @@ class Lifetime:
                 self.writer.let_go(self)
                 self.reader.let_go(self)
 
-    async def enter_block(self, *, is_worker: bool) -> None:
-        driver = await self.start(is_worker=is_worker)
+    async def enter_block(self) -> None:
+        driver = await self.start()
         if (task := trio_task()) is not None:
             self._blocks.setdefault(task, []).append(driver)
 
@@ -154,9 +154,3 @@ class Lifetime:
     def _own_driver(self) -> WorkerDriver | None:
         driver = self._driver
         return driver if driver is not None and driver.pid == os.getpid() else None
-
-
-def _with_declarations(new_store: StoreFactory, tasks: TaskRegistry) -> Store:
-    store = new_store()
-    store.declared = tasks.triggers
-    return store

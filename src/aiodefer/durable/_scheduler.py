@@ -4,40 +4,46 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta
+from math import inf
 from types import EllipsisType, TracebackType
 from typing import Any, Literal, Self, TypeAlias, TypeVar, TypeVarTuple, Unpack
 
 from aiodefer._callbacks import MISSING, name_of
-from aiodefer._checks import Duration, check_choice, show
+from aiodefer._checks import Duration, check_choice, check_count, show, to_seconds
 from aiodefer._clock import Clock, to_clock
-from aiodefer._loop.middleware import Middleware
-from aiodefer._policy import Debounce, Limit, Recurring, Retry
+from aiodefer._loop.middleware import Middleware, check_middleware
+from aiodefer._policy import Debounce, Limit, Recurring, Retry, Wait
 from aiodefer._policy.conflict import OnConflict
+from aiodefer._policy.timescales import to_micros
 from aiodefer._runtime import trio_task
 from aiodefer._state.events import Listener
 from aiodefer._state.states import JobState
 
-from ._inventory import Inventory, to_filter, to_states
+from ._admin import Admin, to_filter
+from ._bulk import Bulk, OwnCommits
 from ._lifetime import Lifetime
-from ._producer import Producer, to_cancel
+from ._results import no_such_job
 from ._rules.figures import TaskStatistics, WorkerInfo
-from ._rules.requests import Delete, Revive
-from ._rules.row import StoredJob, StoreStatistics
-from ._rules.runs import RunOutcome, StoredRun
+from ._rules.requests import Cancel, Change, Enqueue
+from ._rules.row import LISTED_STATES, StoredJob, StoreStatistics
+from ._rules.runs import RUN_OUTCOMES, RunFilter, RunOutcome, StoredRun
 from ._rules.steering import Pause, Resume, RunNow
-from ._settings import check_on_error, to_settings, to_test_store, to_timeout
-from ._store.queries import count_rows
-from ._store.url import StoreUrl, to_store_factory
+from ._settings import check_after, check_on_error, to_queues, to_states, to_timeout
+from ._store.url import StoreUrl, to_store_factory, to_test_store
 from ._tasks import (
     CallOptions,
     NoOptions,
     TaskOptions,
     TaskRegistry,
     check_flag,
+    check_id,
+    check_sought_key,
+    check_text,
     names_of_caller,
     refuse_options,
 )
 from ._worker.reports import OnStoredError, ResultReporter
+from ._worker.settings import WorkerSettings
 
 F = TypeVar("F", bound=Callable[..., Any])
 Ts = TypeVarTuple("Ts")
@@ -89,20 +95,26 @@ class DurableScheduler:
         queues: Iterable[str] | None = None,
         middleware: Iterable[Middleware] = (),
     ) -> None:
-        settings = to_settings(
-            lease, max_concurrency, poll_interval, clock, history, queues, middleware
+        settings = WorkerSettings(
+            is_worker=check_flag(worker, "worker"),
+            lease=to_seconds(lease, "lease", positive=True),
+            max_concurrency=check_count(max_concurrency, "max_concurrency"),
+            poll_interval=to_seconds(poll_interval, "poll_interval", positive=True),
+            clock=None if clock is None else to_clock(clock),
+            history=None if history is None else to_seconds(history, "history", positive=True),
+            queues=None if queues is None else to_queues(queues),
+            middleware=check_middleware(middleware),
         )
         self._stop_timeout = to_timeout(stop_timeout, "stop_timeout")
-        self._is_worker = check_flag(worker, "worker")
         self._schema = schema
-        self._tasks = TaskRegistry()
+        self._tasks = TaskRegistry(settings.middleware)
         self._reporter = ResultReporter(self._tasks, check_on_error(on_error))
         new_store = to_store_factory(url, schema=schema, migrate=migrate)
-        self._use(Lifetime(new_store, settings, self._tasks, self._reporter))
+        self._lifetime = Lifetime(new_store, settings, self._tasks, self._reporter)
+        self._admin = Admin(lambda: self._lifetime, self._tasks)
 
     def __repr__(self) -> str:
-        label = self._lifetime.writer.store.label
-        return f"<DurableScheduler {label}, {len(self._tasks.by_name)} task(s)>"
+        return f"<DurableScheduler {self._admin.label}, {len(self._tasks.by_name)} task(s)>"
 
     def task(
         self,
@@ -174,7 +186,7 @@ class DurableScheduler:
             declaration = self._tasks.declare(
                 trigger, known_as, function, options, max_lateness, names_before
             )
-            if self._lifetime.is_started() and self._is_worker:
+            if self._lifetime.is_started() and self._lifetime.settings.is_worker:
                 self._lifetime.writer.call_later(declaration)
             return function
 
@@ -215,8 +227,8 @@ class DurableScheduler:
         """
         refuse_options(unknown)
         options = CallOptions(key, on_conflict, max_lateness, priority, tag)
-        enqueue = self._producer.to_enqueue(when, task, args, options)
-        return self._tasks.snapshot(await self._producer.send(enqueue, connection))
+        enqueue = self._tasks.to_enqueue(when, task, args, options)
+        return self._tasks.snapshot(await self._send(enqueue, connection))
 
     def schedule_blocking(
         self,
@@ -235,8 +247,8 @@ class DurableScheduler:
         """`schedule` for sync code, in any thread, and for a sync `connection`."""
         refuse_options(unknown)
         options = CallOptions(key, on_conflict, max_lateness, priority, tag)
-        enqueue = self._producer.to_enqueue(when, task, args, options)
-        return self._tasks.snapshot(self._producer.send_blocking(enqueue, connection))
+        enqueue = self._tasks.to_enqueue(when, task, args, options)
+        return self._tasks.snapshot(self._send_blocking(enqueue, connection))
 
     async def schedule_many(
         self,
@@ -262,8 +274,13 @@ class DurableScheduler:
         """
         refuse_options(unknown)
         options = CallOptions(None if key is None else "", on_conflict, None, priority, tag)
-        pattern = self._producer.to_enqueue(when, task, None, options)
-        return await self._producer.send_many(pattern, rows, key, connection)
+        pattern = self._tasks.to_enqueue(when, task, None, options)
+        bulk = Bulk(pattern, self._tasks.by_name[pattern.name], rows, key)
+        if connection is None:
+            own = OwnCommits(self._lifetime.writer, await self._admin.now())
+            return await bulk.store(own, is_atomic=False)
+        async with self._lifetime.borrower.join(connection) as theirs, theirs.all_or_nothing():
+            return await bulk.store(theirs, is_atomic=True)
 
     async def cancel(self, key: str, *, interrupt: bool = False, connection: object = None) -> bool:
         """Cancel every live job with this key.
@@ -275,37 +292,57 @@ class DurableScheduler:
             interrupt: Also cut a run short. Its worker hears within `poll_interval`.
             connection: As for `schedule`. The answer is as of the call, not of the commit.
         """
-        return bool(await self._producer.send(to_cancel(key, interrupt), connection))
+        return bool(await self._send(_to_cancel(key, interrupt), connection))
 
     def cancel_blocking(
         self, key: str, *, interrupt: bool = False, connection: object = None
     ) -> bool:
         """`cancel` for sync code, in any thread, and for a sync `connection`."""
-        return bool(self._producer.send_blocking(to_cancel(key, interrupt), connection))
+        return bool(self._send_blocking(_to_cancel(key, interrupt), connection))
 
     async def pause(self, key: str) -> bool:
         """Let this key's job start no run until `resume`. False if the key has no live job."""
-        return await self._inventory.change_key(Pause, key)
+        return await self._lifetime.writer.call(Pause(key=check_sought_key(key)))
 
     async def resume(self, key: str) -> bool:
         """End a `pause`. A series skips the slots that have passed."""
-        return await self._inventory.change_key(Resume, key)
+        return await self._lifetime.writer.call(Resume(key=check_sought_key(key)))
 
     async def run_now(self, key: str) -> bool:
         """Make a one-shot job due now, or add a run to a series. False if a run is unfinished."""
-        return await self._inventory.change_key(RunNow, key)
+        return await self._lifetime.writer.call(RunNow(key=check_sought_key(key)))
 
     async def pause_task(self, name: str) -> None:
         """Let no worker start a job of this task until `resume_task`. Jobs can still be stored."""
-        await self._inventory.set_paused(name, is_paused=True)
+        await self._admin.set_paused(name, is_paused=True)
 
     async def resume_task(self, name: str) -> None:
         """End a `pause_task`. Series treat the slots that have passed as `missed`."""
-        await self._inventory.set_paused(name, is_paused=False)
+        await self._admin.set_paused(name, is_paused=False)
 
     async def get(self, key: str) -> StoredJob | None:
         """The newest pending or running job with this key."""
-        return await self._inventory.get(key)
+        return await self._admin.get(check_sought_key(key))
+
+    async def find(self, id: int) -> StoredJob | None:
+        """The job with this id, in any state.
+
+        Once its row has gone, this is what the history knows: the state that `result` implies, and
+        no arguments. It is None where `result` raises `LookupError`.
+        """
+        return await self._admin.find(check_id(id))
+
+    async def explain(self, id: int) -> tuple[Wait, ...]:
+        """Every reason why the job has not started. There is none once it is running or has ended.
+
+        Raises:
+            LookupError: `find` would give None.
+        """
+        if (details := await self._admin.details(check_id(id), "none")) is not None:
+            return details.waits
+        if await self._admin.find(id) is None:
+            raise no_such_job(id)
+        return ()
 
     async def jobs(
         self,
@@ -323,7 +360,19 @@ class DurableScheduler:
         Args:
             after: The last job of the page before.
         """
-        return await self._inventory.page(to_filter(to_states(state), name, tag), limit, after)
+        wanted, after = to_filter(to_states(state), name, tag), check_after(after, StoredJob)
+        position = None if after is None else (to_micros(after.due_at), after.id)
+        return await self._admin.page(wanted, position, check_count(limit, "limit"))
+
+    async def count(
+        self,
+        state: JobState | str | None = None,
+        *,
+        name: str | None = None,
+        tag: str | None = None,
+    ) -> int:
+        """How many jobs `jobs` would list with no limit. It is exact, and decodes no job."""
+        return await self._admin.count(to_filter(to_states(state), name, tag))
 
     async def history(
         self,
@@ -341,7 +390,19 @@ class DurableScheduler:
             id: A job's id.
             after: The last run of the page before.
         """
-        return await self._lifetime.history.runs(name, key, id, outcome, limit, after)
+        if name is not None:
+            check_text(name, "name")
+        if outcome is not None:
+            check_choice(outcome, "outcome", RUN_OUTCOMES)
+        wanted = RunFilter(
+            name=name,
+            key=None if key is None else check_sought_key(key),
+            id=None if id is None else check_id(id),
+            outcome=outcome,
+            after=None if (after := check_after(after, StoredRun)) is None else after._position,
+        )
+        runs = await self._admin.runs(wanted, check_count(limit, "limit"))
+        return list(map(self._tasks.snapshot_of_run, runs))
 
     async def result(self, id: int, *, timeout: Duration | None = None) -> Any:
         """Wait for a job's end, in any process. Gives its value if its task has `keep_result`.
@@ -353,7 +414,8 @@ class DurableScheduler:
             TimeoutError: It has not ended in time. The job goes on.
             LookupError: The store has neither the job nor a run of it.
         """
-        return await self._lifetime.history.result(id, timeout)
+        seconds = inf if timeout is None else to_seconds(timeout, "timeout")
+        return await self._lifetime.results.result(check_id(id), seconds)
 
     async def retry(self, id: int) -> bool:
         """Make a failed job due now, with all its attempts. False if there is no such job.
@@ -361,7 +423,7 @@ class DurableScheduler:
         Raises:
             KeyConflictError: Another job has taken its key since.
         """
-        return await self._inventory.change_id(Revive, id)
+        return await self._admin.change_one("retry", check_id(id))
 
     async def retry_all(
         self, *, name: str | None = None, tag: str | None = None, spread: Duration = 0
@@ -373,31 +435,35 @@ class DurableScheduler:
         Args:
             spread: They fall due evenly over this time, in the order in which they were due.
         """
-        return await self._inventory.retry_all(name, tag, spread)
+        wanted, seconds = to_filter(["failed"], name, tag), to_seconds(spread, "spread")
+        # All ids are listed first, so that it ends however fast jobs are added or fail again.
+        ids = await self._admin.ids_of(wanted)
+        return await self._admin.change_many("retry", ids, wanted, seconds)
 
     async def delete(self, id: int) -> bool:
         """Remove a job in any state. A run in progress goes on. False if there is no such job."""
-        return await self._inventory.change_id(Delete, id)
+        return await self._admin.change_one("delete", check_id(id))
 
     async def delete_all(
         self, *, state: JobState | str, name: str | None = None, tag: str | None = None
     ) -> int:
         """`delete` the `pending`, `running` or `failed` jobs that match, and return how many."""
-        return await self._inventory.delete_all(state, name, tag)
+        check_choice(state, "state", LISTED_STATES)
+        wanted = to_filter(to_states(state), name, tag)
+        return await self._admin.change_many("delete", await self._admin.ids_of(wanted), wanted)
 
     async def statistics(self) -> StoreStatistics:
         """Count the store's `pending`, `running`, `failed` and `due` jobs. It reads every row."""
-        clock = self._lifetime.settings.clock
-        counts = await self._lifetime.reader.call(lambda store: count_rows(store, clock))
-        return StoreStatistics(*counts, self._reporter.succeeded, self._reporter.expired)
+        counts, reporter = await self._admin.statistics(), self._reporter
+        return replace(counts, succeeded=reporter.succeeded, expired=reporter.expired)
 
     async def tasks(self) -> list[TaskStatistics]:
         """Figures for each task that has a job, a pause or a live worker, in order of name."""
-        return [task.to_statistics() for task in (await self._inventory.figures()).tasks]
+        return [task.to_statistics() for task in (await self._admin.figures()).tasks]
 
     async def workers(self) -> list[WorkerInfo]:
         """The live workers, eldest first. One that has died is listed for up to 30 s more."""
-        return await self._inventory.workers()
+        return await self._admin.workers()
 
     def add_listener(self, listener: Listener) -> Callable[[], None]:
         """Have a sync function hear this process's attempts, on the loop. Returns its remover."""
@@ -413,7 +479,7 @@ class DurableScheduler:
                 "start() cannot work on trio, where a background task needs a block to live in; "
                 "write `async with jobs:` instead"
             )
-        await self._lifetime.start(is_worker=self._is_worker)
+        await self._lifetime.start()
 
     async def stop(
         self,
@@ -433,7 +499,7 @@ class DurableScheduler:
         await self._lifetime.stop(mode, seconds)
 
     async def __aenter__(self) -> Self:
-        await self._lifetime.enter_block(is_worker=self._is_worker)
+        await self._lifetime.enter_block()
         return self
 
     async def __aexit__(
@@ -444,10 +510,16 @@ class DurableScheduler:
     ) -> None:
         await self._lifetime.leave_block(self.stop, has_failed=error is not None)
 
-    def _use(self, lifetime: Lifetime) -> None:
-        self._lifetime = lifetime
-        self._producer = Producer(lifetime, self._tasks)
-        self._inventory = Inventory(lifetime, self._tasks)
+    async def _send(self, request: Enqueue | Cancel, connection: object) -> Any:
+        if connection is None:
+            return await self._lifetime.writer.call(request)
+        return await self._lifetime.borrower.call(request, connection)
+
+    def _send_blocking(self, request: Enqueue | Cancel, connection: object) -> Any:
+        if connection is None:
+            change: Change[Any] = request
+            return self._lifetime.writer.call_blocking(change)
+        return self._lifetime.borrower.call_blocking(request, connection)
 
     @contextmanager
     def _using(self, clock: Clock | None, url: object) -> Iterator[None]:
@@ -456,9 +528,13 @@ class DurableScheduler:
         own.check_at_rest()
         settings = own.settings if clock is None else replace(own.settings, clock=to_clock(clock))
         new_store = own.new_store if url is None else to_test_store(url, self._schema)
-        self._use(Lifetime(new_store, settings, self._tasks, self._reporter))
+        self._lifetime = Lifetime(new_store, settings, self._tasks, self._reporter)
         try:
             yield
         finally:
             self._lifetime.check_at_rest()  # Or `stop` could never reach that worker.
-            self._use(own)
+            self._lifetime = own
+
+
+def _to_cancel(key: str, interrupt: bool) -> Cancel:
+    return Cancel(key=check_sought_key(key), interrupt=check_flag(interrupt, "interrupt"))

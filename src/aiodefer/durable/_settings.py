@@ -1,37 +1,17 @@
 """The checks on a `DurableScheduler`'s arguments."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from typing import TypeVar
 
 from aiodefer._callbacks import place_of
-from aiodefer._checks import Duration, check_count, show, to_seconds
-from aiodefer._clock import Clock, to_clock
-from aiodefer._loop.middleware import Middleware, check_middleware
+from aiodefer._checks import check_choice, show, to_seconds
+from aiodefer._state.states import JobState
 
-from ._store.sqlite import SqliteStore
-from ._store.url import StoreFactory, to_store_factory
+from ._rules.row import LISTED_STATES, RowState
 from ._tasks import check_queue
 from ._worker.reports import OnStoredError
-from ._worker.worker import WorkerSettings
 
-
-def to_settings(
-    lease: Duration,
-    max_concurrency: int,
-    poll_interval: Duration,
-    clock: Clock | None,
-    history: Duration | None,
-    queues: Iterable[str] | None,
-    middleware: Iterable[Middleware],
-) -> WorkerSettings:
-    return WorkerSettings(
-        lease=to_seconds(lease, "lease", positive=True),
-        max_concurrency=check_count(max_concurrency, "max_concurrency"),
-        poll_interval=to_seconds(poll_interval, "poll_interval", positive=True),
-        clock=None if clock is None else to_clock(clock),
-        history=None if history is None else to_seconds(history, "history", positive=True),
-        queues=None if queues is None else _to_queues(queues),
-        middleware=check_middleware(middleware),
-    )
+T = TypeVar("T")
 
 
 def check_on_error(on_error: OnStoredError | None) -> OnStoredError | None:
@@ -48,15 +28,7 @@ def to_timeout(value: object, name: str) -> float | None:
     return None if value is None else to_seconds(value, name)
 
 
-def to_test_store(url: object, schema: str | None) -> StoreFactory:
-    """A store that stands in for a scheduler's own. It is created whatever `migrate` was."""
-    new_store = to_store_factory(url)
-    if isinstance(new_store(), SqliteStore):
-        return new_store
-    return to_store_factory(url, schema=schema)
-
-
-def _to_queues(given: Iterable[str]) -> frozenset[str]:
+def to_queues(given: Iterable[str]) -> frozenset[str]:
     if isinstance(given, str | bytes) or not isinstance(given, Iterable):
         raise TypeError(
             f"queues must be a list of names, not {show(given)}; write, for example, "
@@ -68,3 +40,22 @@ def _to_queues(given: Iterable[str]) -> frozenset[str]:
             "worker=False for none"
         )
     return queues
+
+
+def to_states(state: JobState | str | None) -> Collection[RowState]:
+    """The rows' states that `jobs(state)` lists."""
+    if state is None:
+        return LISTED_STATES
+    check_choice(state, "state", [each.value for each in JobState])
+    known: tuple[RowState, ...] = (*LISTED_STATES, "cancelled")
+    return [each for each in known if each == state]
+
+
+def check_after(after: T | None, kind: type[T]) -> T | None:
+    """Check the last item of the page before."""
+    if after is not None and not isinstance(after, kind):
+        raise TypeError(
+            f"after must be a {kind.__name__}, not {show(after)}; pass the last one of the page "
+            "before"
+        )
+    return after

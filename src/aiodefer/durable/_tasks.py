@@ -1,7 +1,7 @@
 """The functions that stored jobs can name, and the checks on a call of `schedule`."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import islice
@@ -14,13 +14,14 @@ from aiodefer._policy import Debounce, Limit, Recurring, Retry
 from aiodefer._policy.conflict import ON_CONFLICT, OnConflict
 from aiodefer._policy.limit import check_priority
 from aiodefer._policy.recurring import SeriesOptions
-from aiodefer._policy.timescales import Micros, span
+from aiodefer._policy.timescales import Micros, seconds_to_micros
 
-from ._codec import Codec, plain_values
+from ._codec import Codec, plain_value, plain_values
 from ._rules.limits import dump_group
 from ._rules.requests import Declare, Enqueue
 from ._rules.row import Row, StoredJob
-from ._rules.series import dump_trigger
+from ._rules.runs import RunRow, StoredRun
+from ._rules.series import dump_trigger, known_trigger
 
 MAX_TEXT_LENGTH = 1000
 
@@ -66,7 +67,11 @@ class RegisteredTask:
 class TaskRegistry:
     """Tasks are only ever added, and `declarations` is replaced whole: any thread can read it."""
 
-    def __init__(self) -> None:
+    def __init__(self, middleware: Iterable[object]) -> None:
+        # Tracing middleware notes where a job comes from, for the worker that will run it.
+        self._note_origin: Callable[[], str | None] = lambda: None
+        for each in middleware:
+            self._note_origin = getattr(each, "_note_origin", self._note_origin)
         self.by_name: dict[str, RegisteredTask] = {}
         self.declarations: list[Declare] = []
         self.triggers: dict[str, Recurring] = {}  # Of the declared series, by name.
@@ -134,7 +139,6 @@ class TaskRegistry:
         function: Callable[..., Any],
         args: tuple[Any, ...] | None,
         options: CallOptions,
-        trace: str | None,
     ) -> Enqueue:
         """With None as `args`, it is a pattern for many requests, which each bring their own."""
         key, on_conflict, max_lateness, priority, tag = options
@@ -163,7 +167,7 @@ class TaskRegistry:
             max_lateness=_to_lateness(max_lateness),
             priority=task.priority if priority is None else check_priority(priority),
             tag=tag,
-            trace=trace,
+            trace=self._note_origin(),
             limit_group=None if args is None else dump_group(task.limit, args),
         )
 
@@ -174,7 +178,21 @@ class TaskRegistry:
             if is_fatal(error):
                 raise
             args = plain_values(row.args)
-        return StoredJob._from_row(row, args)
+        return StoredJob._from_row(row, args, known_trigger(row, self.triggers))
+
+    def result_of(self, run: RunRow) -> Any:
+        """What a run returned. Raises `TypeError` if that no longer fits its task."""
+        if run.result is None or run.result == "null":  # Or it could not be stored.
+            return None
+        task = self.by_name.get(run.name)
+        return plain_value(run.result) if task is None else task.codec.decode_result(run.result)
+
+    def snapshot_of_run(self, run: RunRow) -> StoredRun:
+        try:
+            result = self.result_of(run)
+        except Exception:  # The annotation has changed, and a listing must still work.
+            result = plain_value(run.result or "null")
+        return StoredRun._from_row(run, result)
 
     def _build(
         self,
@@ -194,7 +212,11 @@ class TaskRegistry:
         retry, timeout, limit, priority, queue, keep_result = options
         checked = Options(function, {"retry": retry, "timeout": timeout, "limit": limit})
         return RegisteredTask(
-            *(name, function, checked.retry, checked.timeout, Codec(name, function, scope)),
+            name=name,
+            function=function,
+            retry=checked.retry,
+            timeout=checked.timeout,
+            codec=Codec(name, function, scope),
             keep_result=check_flag(keep_result, "keep_result"),
             limit=checked.limit,
             priority=check_priority(priority),
@@ -239,15 +261,22 @@ def refuse_options(unknown: Mapping[str, object]) -> None:
         raise TypeError(f"unexpected keyword argument {name!r} for a stored job; {remedy}")
 
 
-def check_sought_key(key: object) -> None:
+def check_id(id: object) -> int:
+    if isinstance(id, bool) or not isinstance(id, int):
+        raise TypeError(f"id must be an int, not {show(id)}; pass the id of a StoredJob")
+    return id
+
+
+def check_sought_key(key: str) -> str:
     """Refuse a key to look jobs up by. The `str()` of a job or of its id would match nothing."""
     if isinstance(key, int | StoredJob):
         raise TypeError(
             f"key must be a str, not {show(key)}; a job and its id are not keys, so pass job.key, "
-            "the text that it was scheduled with. The calls that take an id are delete(id), "
-            "retry(id), result(id) and history(id=...)"
+            "the text that it was scheduled with. The calls that take an id are find(id), "
+            "delete(id), retry(id), result(id) and history(id=...)"
         )
     check_text(key, "key")
+    return key
 
 
 def check_text(value: object, what: str) -> None:
@@ -296,4 +325,8 @@ def _check_when(
 
 
 def _to_lateness(max_lateness: Duration | None) -> Micros | None:
-    return None if max_lateness is None else span(to_seconds(max_lateness, "max_lateness"))
+    return (
+        None
+        if max_lateness is None
+        else seconds_to_micros(to_seconds(max_lateness, "max_lateness"))
+    )

@@ -3,20 +3,16 @@
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from aiodefer._clock import to_clock
 from aiodefer._log import logger
 from aiodefer._runtime import is_loop_running
 from aiodefer._state.run import Run
 from aiodefer.durable import DurableScheduler
-from aiodefer.durable._rules.figures import StoreFigures
-from aiodefer.durable._store.base import PATIENCE
-from aiodefer.durable._store.figures import read_figures
-from aiodefer.durable._store.thread import Call
+from aiodefer.durable._admin import PATIENCE, StoreFigures
 
 # After this many seconds without an answer the store counts as down. Prometheus waits for ten.
 _TIMEOUT = PATIENCE
@@ -47,14 +43,13 @@ class StoreMetrics:
     """Each scrape asks the store's own thread for figures, unless the last has yet to get them."""
 
     def __init__(self, jobs: DurableScheduler) -> None:
-        self._jobs = jobs
+        self._admin = jobs._admin
         self._reading: _Reading | None = None
         # When the last answer was asked for, and the figures unless it was an error.
         self._latest: tuple[float, StoreFigures | None] | None = None
 
     def lateness_of(self, run: Run) -> float:
-        now = to_clock(self._jobs._lifetime.settings.clock).now()
-        return (now - run.due_at).total_seconds()
+        return (self._admin.clock.now() - run.due_at).total_seconds()
 
     def describe(self) -> Iterator[Metric]:
         return _to_metrics(None, None, None)
@@ -75,11 +70,10 @@ class StoreMetrics:
 
     def _ask(self) -> _Reading:
         reading = _Reading(os.getpid(), time.monotonic(), threading.Event())
-        lifetime = self._jobs._lifetime
 
-        def keep_answer() -> None:
+        def keep_answer(answer: Callable[[], StoreFigures]) -> None:
             try:
-                figures = call.result()
+                figures = answer()
             except Exception as error:
                 if self._latest is None or self._latest[1] is not None:
                     logger.warning("The store's metrics cannot be read: %s", str(error))
@@ -87,10 +81,7 @@ class StoreMetrics:
             self._latest = reading.began_at, figures
             reading.done.set()
 
-        call: Call[StoreFigures] = Call(
-            lambda store: read_figures(store, lifetime.settings.clock), keep_answer
-        )
-        lifetime.reader.submit(call)
+        self._admin.figures_later(keep_answer)
         return reading
 
 

@@ -7,8 +7,9 @@ from contextlib import asynccontextmanager, suppress
 import anyio
 
 from aiodefer._policy.timescales import Micros
-from aiodefer.durable._rules.requests import Answers, Enqueue, InTurn
+from aiodefer.durable._rules.requests import Answers, Enqueue, RequestBatch
 from aiodefer.durable._store.base import PATIENCE
+from aiodefer.durable._store.thread import StoreThread
 
 from .drivers import Link
 
@@ -21,16 +22,16 @@ class CallerTransaction(ABC):
 
     Attributes:
         now: The time of the call.
-        news: When this process's worker should look for what was stored, if that is of any use.
+        wake_at: When this process's worker should look for what was stored, if that is of any use.
     """
 
     def __init__(self, link: Link, now: Micros) -> None:
         self.now = now
-        self.news: Micros | None = None
+        self.wake_at: Micros | None = None
         self._link = link
 
     @abstractmethod
-    async def apply(self, change: InTurn) -> Answers:
+    async def apply(self, change: RequestBatch) -> Answers:
         """If a request is refused, those before it may have been stored."""
 
     @abstractmethod
@@ -63,7 +64,21 @@ class CallerTransaction(ABC):
 
     def _note(self, visible_at: Micros | None) -> None:
         if visible_at is not None:
-            self.news = visible_at if self.news is None else min(self.news, visible_at)
+            self.wake_at = visible_at if self.wake_at is None else min(self.wake_at, visible_at)
+
+
+class Joiner(ABC):
+    """One database's way into callers' transactions, for one scheduler."""
+
+    def __init__(self, writer: StoreThread, reader: StoreThread) -> None:
+        self._writer = writer
+        self._reader = reader
+
+    async def prepare(self) -> None:  # noqa: B027
+        """Do at a scheduler's start what a first call would have to."""
+
+    @abstractmethod
+    async def join(self, link: Link, *, is_blocking: bool) -> CallerTransaction: ...
 
 
 def another_database(label: str, found: str) -> ValueError:

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from aiodefer.durable._store.base import StoreError
-from aiodefer.durable._store.statements import Execute
+from aiodefer.durable._store.sql import Execute
 
 T = TypeVar("T")
 

@@ -3,81 +3,151 @@
 It only reads and inserts, so it holds nothing that a worker or another caller could wait for: a job
 without a key goes straight into its table, and any other request into the outbox. Values travel as
 text, which the caller's own codecs leave alone.
+
+A commit that sends a NOTIFY keeps every other such commit of the server waiting through its flush.
+So only one open transaction at a time gets to send one. For any other, our own connection does,
+once it has seen that transaction end.
 """
 
 import json
-from collections.abc import Awaitable, Callable, Sequence
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple
 
-from aiodefer._clock import Clock
-from aiodefer._policy.timescales import Micros, span, to_micros
+from aiodefer._policy.timescales import Micros, seconds_to_micros, to_micros
 from aiodefer.durable._rules.entries import Entry, foresee, to_entry
-from aiodefer.durable._rules.requests import Answers, Cancel, Enqueue, InTurn
+from aiodefer.durable._rules.requests import Answers, Cancel, Enqueue, RequestBatch
 from aiodefer.durable._rules.row import Row, row_from_columns
-from aiodefer.durable._store.base import Store
-from aiodefer.durable._store.copies import postgres_insert, postgres_parameters, to_original
+from aiodefer.durable._store.base import Store, StoreError
 from aiodefer.durable._store.layout import SCHEMA_VERSION
-from aiodefer.durable._store.postgres_statements import CHANNEL, ends_of_keys
-from aiodefer.durable._store.statements import to_json
+from aiodefer.durable._store.postgres.statements import (
+    CHANNEL,
+    INSERT_COPIES,
+    LOCK_SPACE,
+    NOTIFY_LOCK,
+    PostgresStatements,
+)
+from aiodefer.durable._store.sql import bind
+from aiodefer.durable._store.thread import StoreThread
 
-from .base import CallerTransaction, another_database
+from .base import CallerTransaction, Joiner, another_database
 from .drivers import MARK, Link
 
 # A copy of a database has its name and its store's id, but not its server's time of birth. This
 # names no table, so that it cannot fail in another database and take the transaction with it.
 _IDENTITY = """json_build_array(
     extract(epoch FROM pg_postmaster_start_time())::text, current_database())::text"""
-_PROBE = f"SELECT {_IDENTITY}, (extract(epoch FROM clock_timestamp()) * 1e6)::bigint::text"
+_PROBE = f"SELECT {_IDENTITY}, {PostgresStatements.clock_sql}::text"
+_LOCATE = f"""SELECT {_IDENTITY}, relnamespace::regnamespace::text
+    FROM pg_catalog.pg_class WHERE oid = 'aiodefer_jobs'::regclass"""
+# A caller's snapshot may be older than the store, and then it sees no version.
+_VERSION = f"(SELECT coalesce(max(version), {SCHEMA_VERSION}) FROM @aiodefer_schema)"
+_LOOK_UP = f"""SELECT json_build_array({_VERSION},
+    @aiodefer_new_ids_v1(json_array_length(:keys::text::json), :path::text),
+    @aiodefer_look_up_v1(:keys::text::json, :path::text))::text"""
+# Gives the transaction's id, if it is left to us to notify the workers.
+_NOTIFY = f"""CASE WHEN :wake_at::text IS NULL THEN ''
+    WHEN pg_try_advisory_xact_lock({LOCK_SPACE}, {NOTIFY_LOCK})
+    THEN pg_notify('{CHANNEL}', :wake_at::text)::text ELSE pg_current_xact_id()::text END"""
+_COPY = f"""WITH new AS ({INSERT_COPIES} WHERE {_VERSION} = {SCHEMA_VERSION} RETURNING id)
+    SELECT {_NOTIFY}, min(id)::text, {_VERSION}::text FROM new"""
+_POST = f"""WITH new AS (
+        INSERT INTO @aiodefer_outbox (id, key, request)
+        SELECT (entry->>0)::bigint, entry->>1, entry->>2
+        FROM json_array_elements(:entries::text::json) AS entry
+    ) SELECT {_NOTIFY}"""
+_HAVE_ENDED = """SELECT id FROM json_array_elements_text(:ids::json) AS id
+    WHERE pg_visible_in_snapshot(id::xid8, pg_current_snapshot())"""
 
-# A NOTIFY makes commits queue up across the whole server, and polls find what is further off.
-_NEAR = span(600)
-
-_COLUMNS = ", ".join(Row._fields)
+# Polls find a job that is further off than this.
+_NEAR = seconds_to_micros(600)
+# In seconds: the pauses between looks at open transactions, and when one is left to the polls.
+_FIRST_PAUSE, _LONGEST_PAUSE, _WATCH_FOR = 0.005, 0.1, 60.0
 
 
 class Location(NamedTuple):
     identity: list[str]
-    prefix: str  # Of the store's tables, whatever the caller's `search_path`.
+    schema: str  # The store's, quoted, whatever the caller's `search_path`.
 
 
-def locate(store: Store) -> Location:
-    with store.transaction(write=False) as statements:
-        [(identity,)] = statements.query(f"SELECT {_IDENTITY}")
-    return Location(json.loads(identity), store.table(""))
+class PostgresJoiner(Joiner):
+    def __init__(self, writer: StoreThread, reader: StoreThread) -> None:
+        super().__init__(writer, reader)
+        self._location: Location | None = None
+        self._watcher = CommitWatcher(reader)
 
+    async def prepare(self) -> None:
+        """Find the store now, since callers' transactions may later fill a pooler."""
+        self._location = await self._writer.call(_locate)
 
-class PostgresTransaction(CallerTransaction):
-    def __init__(self, link: Link, now: Micros, store: Store, prefix: str) -> None:
-        super().__init__(link, now)
-        self._store = store
-        self._prefix = prefix
-        # A caller's snapshot may be older than the store, and then it sees no version.
-        self._version = (
-            f"(SELECT coalesce(max(version), {SCHEMA_VERSION}) FROM {prefix}aiodefer_schema)"
-        )
-        self._announced: Micros | None = None
-
-    @classmethod
-    async def join(
-        cls,
-        link: Link,
-        store: Store,
-        clock: Clock | None,
-        known: Location | None,
-        locate_again: Callable[[], Awaitable[Location]],
-    ) -> Self:
+    async def join(self, link: Link, *, is_blocking: bool) -> CallerTransaction:
+        store, known = self._writer.store, self._location
         [(text, time)] = await link.execute(_PROBE)
+        clock, identity = store.context.clock, json.loads(text)
         now = int(time) if clock is None else to_micros(clock.now())
-        identity = json.loads(text)
         if known is None or known.identity != identity:  # The server may have restarted.
-            known = await locate_again()
+            known = self._location = await self._locate_for_caller(is_blocking=is_blocking)
         if known.identity != identity:
             server = "" if known.identity[0] == identity[0] else " on another server"
             raise another_database(store.label, f"the database {identity[1]!r}{server}")
-        return cls(link, now, store, known.prefix)
+        return PostgresTransaction(link, now, store, known.schema, self._watcher)
 
-    async def apply(self, change: InTurn) -> Answers:
+    async def _locate_for_caller(self, *, is_blocking: bool) -> Location:
+        try:
+            if is_blocking:
+                return self._writer.call_blocking(_locate)
+            return await self._writer.call(_locate)
+        except StoreError as error:
+            raise StoreError(
+                f"{error} (a first call with `connection` needs one of aiodefer's own too; if open "
+                "transactions can fill a pooler, start the scheduler or make such a call at boot)"
+            ) from None
+
+
+def _locate(store: Store) -> Location:
+    [(identity, schema)] = store.read(lambda statements: statements.query(_LOCATE))
+    return Location(json.loads(identity), schema)
+
+
+class CommitWatcher:
+    """Notifies the workers for callers' transactions, once those have ended. For any thread."""
+
+    def __init__(self, thread: StoreThread) -> None:
+        self._thread = thread
+        # A transaction's id, when its work can be claimed, and when the call was made.
+        self._open: set[tuple[str, Micros, float]] = set()
+
+    def watch(self, transaction: str, wake_at: Micros) -> None:
+        self._open.add((transaction, wake_at, time.monotonic()))
+        self._thread.call_after(_FIRST_PAUSE, self._look)
+
+    def _look(self, store: Store) -> None:
+        now = time.monotonic()
+        self._open -= {each for each in self._open.copy() if each[2] < now - _WATCH_FOR}
+        if not (watched := self._open.copy()):
+            return
+        youngest = now - max(called_at for _, _, called_at in watched)
+        self._thread.call_after(min(max(youngest / 2, _FIRST_PAUSE), _LONGEST_PAUSE), self._look)
+        with store.transaction(write=False) as statements:
+            found = statements.query(_HAVE_ENDED, ids={id for id, _, _ in watched})
+            ids = {id for (id,) in found}
+            ended = {each for each in watched if each[0] in ids}
+            statements.wake_workers(min((wake_at for _, wake_at, _ in ended), default=None))
+        self._open -= ended
+
+
+class PostgresTransaction(CallerTransaction):
+    def __init__(
+        self, link: Link, now: Micros, store: Store, schema: str, watcher: CommitWatcher
+    ) -> None:
+        super().__init__(link, now)
+        self._store = store
+        self._schema = schema
+        self._watcher = watcher
+        self._notified_for = now + _NEAR
+
+    async def apply(self, change: RequestBatch) -> Answers:
         requests = [
             replace(each, called_at=self.now) if isinstance(each, Enqueue) else each
             for each in change.requests
@@ -90,65 +160,41 @@ class PostgresTransaction(CallerTransaction):
     async def copy(
         self, request: Enqueue, payloads: Sequence[str], groups: Sequence[str | None] = ()
     ) -> Row:
-        original = to_original(request, tick=0)
-        insert = f"{postgres_insert(self._prefix, MARK)} WHERE {self._version} = {SCHEMA_VERSION}"
-        [(id, version)] = await self._link.execute(
-            f"WITH new AS ({insert} RETURNING id)"
-            f" SELECT min(id)::text, {self._version}::text FROM new",
-            *postgres_parameters(self._prefix, original, payloads, groups),
-        )
+        original = request.to_original(tick=0)
+        values = {"original": original._asdict(), "payloads": payloads, "groups": groups}
+        id, version = await self._write(_COPY, original.due_at, values)
         self._store.check_version(int(version))
-        await self._announce(original.due_at)
         return original._replace(id=int(id))
 
     async def _post(self, requests: Sequence[Enqueue | Cancel]) -> Answers:
-        ids, rows, entries = await self._look_up([each.key or "" for each in requests])
+        [(text,)] = await self._execute(_LOOK_UP, {"keys": [each.key for each in requests]})
+        version, ids, (jobs, entries) = json.loads(text)
+        self._store.check_version(version)
+        rows = [row_from_columns([job[column] for column in Row._fields]) for job in jobs]
         requests = [replace(each, id=id) for each, id in zip(requests, ids, strict=True)]
-        answers, visible_at = foresee(InTurn(requests=requests), rows, entries, self.now)
+        batch = RequestBatch(requests=requests)
+        answers, wake_at = foresee(batch, rows, map(Entry._make, entries), self.now)
         if answers.refusal is None:
-            await self._link.execute(
-                f"INSERT INTO {self._prefix}aiodefer_outbox (id, key, request)"
-                " SELECT (entry->>0)::bigint, entry->>1, entry->>2"
-                f" FROM json_array_elements({MARK}::text::json) AS entry",
-                to_json([to_entry(each) for each in requests]),
-            )
             # A job that waits for its key now may be free to run by the time of the commit.
             times = [each.due_at for each in answers.results if isinstance(each, Row)]
-            await self._announce(min(times, default=visible_at))
+            entries = [to_entry(each) for each in requests]
+            await self._write(_POST, min(times, default=wake_at), {"entries": entries})
         return answers
 
-    async def _look_up(self, keys: list[str]) -> tuple[list[int], list[Row], list[Entry]]:
-        """A new id for each key, and their rows and entries: at one instant, as entries move."""
-        # With IN, the planner would expect a hundred keys, and read the whole table for them.
-        has_key = "left(key, 500) = ANY(ARRAY(SELECT left(wanted, 500) FROM keys))"
-        ends = ends_of_keys(f"{self._prefix}aiodefer_jobs", "(SELECT DISTINCT * FROM keys) AS keys")
-        [(text,)] = await self._link.execute(
-            f"""WITH keys (wanted) AS (SELECT json_array_elements_text({MARK}::text::json))
-            SELECT json_build_array(
-                {self._version},
-                ARRAY(SELECT nextval((SELECT {MARK}::text::regclass)) FROM keys),
-                ARRAY(SELECT json_build_array({_COLUMNS}) FROM {self._prefix}aiodefer_jobs
-                    WHERE id = ANY({ends})),
-                ARRAY(SELECT json_build_array(id, key, request) FROM {self._prefix}aiodefer_outbox
-                    WHERE {has_key})
-            )::text""",
-            to_json(keys),
-            f"{self._prefix}aiodefer_job_ids",
-        )
-        version, ids, rows, entries = json.loads(text)
-        self._store.check_version(version)
-        wanted = set(keys)
-        return (
-            sorted(ids),
-            [row for row in map(row_from_columns, rows) if row.key in wanted],
-            [entry for entry in map(Entry._make, entries) if entry.key in wanted],
-        )
+    async def _write(self, sql: str, wake_at: Micros | None, values: Mapping[str, object]) -> Any:
+        """Run a statement that gives `_NOTIFY` and then other columns, and return those."""
+        if wake_at is not None and wake_at > self.now:
+            self._note(wake_at)  # The commit may come first, and a pooler passes on no NOTIFY.
+        if wake_at is not None and wake_at < self._notified_for:
+            self._notified_for = wake_at = max(0, wake_at)
+        else:
+            wake_at = None
+        text = None if wake_at is None else str(wake_at)
+        [(transaction, *rest)] = await self._execute(sql, {**values, "wake_at": text})
+        if transaction and wake_at is not None:
+            self._watcher.watch(transaction, wake_at)
+        return rest
 
-    async def _announce(self, visible_at: Micros | None) -> None:
-        if visible_at is None:
-            return
-        if visible_at > self.now:  # The commit may come first, and a pooler passes on no NOTIFY.
-            self._note(visible_at)
-        if visible_at < (self.now + _NEAR if self._announced is None else self._announced):
-            self._announced = visible_at
-            await self._link.execute(f"NOTIFY {CHANNEL}, '{max(0, visible_at):d}'")
+    async def _execute(self, sql: str, values: dict[str, object]) -> list[Any]:
+        text, parameters = bind(sql, MARK, values | {"path": self._schema})
+        return await self._link.execute(text.replace("@", f"{self._schema}."), *parameters)

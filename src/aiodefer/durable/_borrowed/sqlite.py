@@ -9,18 +9,18 @@ import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Self, TypeVar
+from typing import TypeVar
 
-from aiodefer._clock import Clock
 from aiodefer._policy.timescales import Micros
-from aiodefer.durable._rules.requests import Answers, Enqueue, InTurn
-from aiodefer.durable._store.copies import insert_copies
-from aiodefer.durable._store.sqlite import SqliteStore
-from aiodefer.durable._store.sqlite_statements import SqliteStatements
-from aiodefer.durable._store.statements import Execute, Statements
-from aiodefer.durable._store.transactions import apply_changes, log_warnings, read_now
+from aiodefer.durable._rules.requests import Answers, Enqueue, RequestBatch
+from aiodefer.durable._store.base import log_warnings
+from aiodefer.durable._store.sql import Execute, at_once
+from aiodefer.durable._store.sqlite.statements import SqliteStatements
+from aiodefer.durable._store.sqlite.store import SqliteStore
+from aiodefer.durable._store.statements import Statements, StoreContext
+from aiodefer.durable._store.transactions import apply_changes, insert_copies
 
-from .base import CallerTransaction, another_database
+from .base import CallerTransaction, Joiner, another_database
 from .drivers import Link
 
 T = TypeVar("T")
@@ -31,44 +31,42 @@ _LOCK = "UPDATE aiodefer_job_ids SET last_id = last_id WHERE 0"
 _SAVEPOINT = "SAVEPOINT aiodefer"
 
 
+class SqliteJoiner(Joiner):
+    async def join(self, link: Link, *, is_blocking: bool) -> CallerTransaction:
+        store = self._writer.store
+        assert isinstance(store, SqliteStore)
+        return SqliteTransaction(link, await link.run(partial(_prepare, store)), store.context)
+
+
 class SqliteTransaction(CallerTransaction):
-    def __init__(self, link: Link, now: Micros, clock: Clock | None) -> None:
+    def __init__(self, link: Link, now: Micros, context: StoreContext) -> None:
         super().__init__(link, now)
-        self._clock = clock
+        self._context = context
 
-    @classmethod
-    async def join(cls, link: Link, store: SqliteStore, clock: Clock | None) -> Self:
-        return cls(link, await link.run(partial(_prepare, store, clock)), clock)
-
-    async def apply(self, change: InTurn) -> Answers:
-        answers: list[Answers]
-        answers, news, rows = await self._write(
-            partial(apply_changes, clock=self._clock, changes=[change])
-        )
-        log_warnings(rows)  # Now, since nothing tells us of the commit.
-        # The worker's turn waits for the write lock, and so follows the commit at once.
-        self._note(news)
+    async def apply(self, change: RequestBatch) -> Answers:
+        answers: list[Answers] = await self._write(partial(apply_changes, changes=[change]))
         return answers[0]
 
     async def copy(
         self, request: Enqueue, payloads: Sequence[str], groups: Sequence[str | None] = ()
     ) -> None:
-        self._note(
-            await self._write(
-                lambda sql: insert_copies(sql, self._clock, request, payloads, groups)
-            )
-        )
+        await self._write(lambda statements: insert_copies(statements, request, payloads, groups))
 
     async def _write(self, work: Callable[[Statements], T]) -> T:
         def run(execute: Execute) -> T:
+            statements = SqliteStatements(at_once(execute), self._context)
             with _savepoint(execute):
                 execute(_LOCK)  # Again, for a connection that commits each statement.
-                return work(SqliteStatements(execute))
+                result = work(statements)
+            log_warnings(statements)  # Now, since nothing tells us of the commit.
+            # The worker's turn waits for the write lock, and so follows the commit at once.
+            self._note(statements.wake_at)
+            return result
 
         return await self._link.run(run)
 
 
-def _prepare(store: SqliteStore, clock: Clock | None, execute: Execute) -> Micros:
+def _prepare(store: SqliteStore, execute: Execute) -> Micros:
     """Check the file, take its lock, see that it holds a store, and return the time."""
     (_, _, file), *_ = execute("PRAGMA database_list")
     if not _is_same_file(file, store.path):
@@ -88,7 +86,7 @@ def _prepare(store: SqliteStore, clock: Clock | None, execute: Execute) -> Micro
     with _savepoint(execute):
         execute(_LOCK)
         store.migrate_through(execute)
-    return read_now(SqliteStatements(execute), clock)
+    return SqliteStatements(at_once(execute), store.context).now()()
 
 
 def _is_same_file(one: str | bytes, other: os.PathLike[str]) -> bool:

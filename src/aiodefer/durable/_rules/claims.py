@@ -6,32 +6,33 @@
     a retry, a release,    a renewal; or a lapse,
     a snooze, a new slot   and another claim
 
-Each claim raises the row's token. A worker writes only through `_held_row`, which finds nothing
+Each claim raises the row's token. A worker writes only through `_leased_row`, which finds nothing
 once the token has moved on: that is the fence.
 
 Most rows need none of these rules, and the store claims and ends them with statements of its own:
-see `plain_claims` and `ClaimResult.is_plain`.
+see `plain_claim` and `ClaimResult.is_plain`.
 """
 
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
 from enum import Enum
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from aiodefer._policy.snooze import Snooze
-from aiodefer._policy.timescales import Micros, span, to_micros
+from aiodefer._policy.timescales import SECOND, Micros, seconds_to_micros, to_micros
 
 from .notes import Notes, describe, format_traceback
 from .row import MAX_LAPSES, Row
 from .rowset import RowSet
 from .runs import RunOutcome, RunRow
 from .series import advance, catch_up, release, trigger_of
-from .steering import end_extra_run, is_snoozed
+from .status import is_snoozed
+from .steering import end_extra_run
 
 # A row that a worker cannot read may be a newer deploy's, so it is offered again for this long.
-_UNREADABLE_FOR = span(3600)
-_SHORTEST_OFFER, _LONGEST_OFFER = span(1), span(60)
+_UNREADABLE_FOR = seconds_to_micros(3600)
+_SHORTEST_OFFER, _LONGEST_OFFER = SECOND, seconds_to_micros(60)
 
 _CUT_SHORT = "it was cancelled in mid-run, and that run was cut short; retry it, or delete it"
 
@@ -81,13 +82,14 @@ class ClaimResult(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether all that `settle` would do is to delete the row, if it is still held."""
+        """Whether all that `record_result` would do is to delete the row, if it is still held."""
         claim = self.claim
         is_alone = claim.key is None and claim.series is None
-        return self.outcome is Outcome.SUCCEEDED and self.value is None and is_alone
+        is_bare = self.value is None and self.ended_at is not None
+        return self.outcome is Outcome.SUCCEEDED and is_bare and is_alone
 
     def is_retried(self, after: Row | None) -> bool:
-        """For a failure, given the row as `settle` has left it."""
+        """For a failure, given the row as `record_result` has left it."""
         if after is None or after.state != "pending":
             return False
         return after.attempts == self.claim.attempts
@@ -96,7 +98,7 @@ class ClaimResult(NamedTuple):
 class NewJob(NamedTuple):
     """A visible one-shot job that has never been claimed: its other columns have their defaults."""
 
-    visible_at: Micros
+    due_at: Micros
     id: int
     name: str
     key: str | None
@@ -108,21 +110,38 @@ class NewJob(NamedTuple):
     trace: str | None
     limit_group: str | None
 
+    @property
+    def visible_at(self) -> Micros:
+        return self.due_at
 
-def plain_claims(
-    jobs: list[NewJob], now: Micros, lease: Micros, worker: str, budgets: Mapping[int, str | None]
-) -> list[Row]:
-    """What `claim_row` would make of them, but for `is_awaited`, which only `settle` reads."""
-    lease_end, budget_of = now + lease, budgets.get
-    return [
-        Row._make((
-            id, name, key, args, "running", due_at, lease_end, 1, 1, 0, True, None, max_lateness,
-            first_call_at, None, None, 0, False, worker, now, False,
-            priority, tag, trace, group, budget_of(id), False, None, False,
-        ))
-        for due_at, id, name, key, args, max_lateness, first_call_at, priority, tag, trace, group
-        in jobs
-    ]  # fmt: skip
+
+Candidate: TypeAlias = NewJob | Row
+
+
+def plain_claim(
+    job: NewJob, now: Micros, lease: Micros, worker: str, budget: str | None = None
+) -> Row:
+    """The row that `claim_row` would make of a new job, but for `is_awaited`."""
+    return Row(
+        job.id,
+        job.name,
+        job.key,
+        job.args,
+        "running",
+        job.due_at,
+        visible_at=now + lease,
+        token=1,
+        attempts=1,
+        max_lateness=job.max_lateness,
+        first_call_at=job.first_call_at,
+        worker=worker,
+        started_at=now,
+        priority=job.priority,
+        tag=job.tag,
+        trace=job.trace,
+        limit_group=job.limit_group,
+        budget=budget,
+    )
 
 
 def will_be_suspect(row: Row) -> bool:
@@ -130,7 +149,7 @@ def will_be_suspect(row: Row) -> bool:
     return row.lapses_if_claimed == MAX_LAPSES - 1
 
 
-def will_run(rows: RowSet, row: NewJob | Row) -> bool:
+def will_run(rows: RowSet, row: Candidate) -> bool:
     """False if its claim will only end it, and so needs no room in its group."""
     if isinstance(row, NewJob):
         return row.max_lateness is None or rows.now - row.visible_at <= row.max_lateness
@@ -139,18 +158,12 @@ def will_run(rows: RowSet, row: NewJob | Row) -> bool:
     return row.max_lateness is None or not is_too_late(_about_to_run(row, rows), rows.now)
 
 
-def keep_own(rows: RowSet, visible: list[Row], held: Mapping[int, int], lease: Micros) -> list[Row]:
-    """Renew those of these rows that this worker still runs, and return the others.
+def keep_own(rows: RowSet, job: Candidate, running: Mapping[int, int], lease: Micros) -> bool:
+    """Renew a job's lapsed lease if this worker still runs the job, and say whether it does.
 
     A step of the database's clock, or a suspend, ends a lease long before its renewal is due.
     """
-    others = []
-    for row in visible:
-        if row.is_leased and held.get(row.id) == row.token:
-            renew(rows, row, lease)
-        else:
-            others.append(row)
-    return others
+    return isinstance(job, Row) and running.get(job.id) == job.token and renew(rows, job, lease)
 
 
 def claim_row(rows: RowSet, row: Row, lease: Micros, worker: str, budget: str | None) -> Row:
@@ -175,7 +188,7 @@ def claim_row(rows: RowSet, row: Row, lease: Micros, worker: str, budget: str | 
 def set_aside(rows: RowSet, row: Row) -> None:
     """For a visible row that may not start. If its lease has lapsed, it is pending again."""
     if row.is_leased:
-        settle(rows, ClaimResult(row, Outcome.LAPSED))
+        record_result(rows, ClaimResult(row, Outcome.LAPSED))
     else:
         rows.put(row._replace(visible_at=None))
 
@@ -187,7 +200,7 @@ def _about_to_run(row: Row, rows: RowSet) -> Row:
         with suppress(Exception):  # The worker will find it unreadable, and say why.
             trigger = trigger_of(row, rows.declared)
             # Like a retry, a snoozed attempt keeps its slot.
-            begun = row._replace(attempts=1) if is_snoozed(row, trigger) else row
+            begun = row._replace(attempts=row.attempts or int(is_snoozed(row, trigger)))
             row = catch_up(begun, trigger, rows.now)._replace(attempts=row.attempts)
     return row
 
@@ -204,31 +217,31 @@ def is_too_late(claim: Row, now: Micros) -> bool:
 
 
 def renew(rows: RowSet, claim: Row, lease: Micros) -> bool:
-    if (row := _held_row(rows, claim)) is not None:
+    if (row := _leased_row(rows, claim)) is not None:
         rows.put(row._replace(visible_at=rows.now + lease))
     return row is not None
 
 
-def settle(rows: RowSet, result: ClaimResult) -> Row | None:
+def record_result(rows: RowSet, result: ClaimResult) -> Row | None:
     """Record `result`. Returns the row as that leaves it, or None if it came too late."""
-    row = _held_row(rows, result.claim)
+    row = _leased_row(rows, result.claim)
     if row is None:
         # Only this result can have failed the row under this token: its commit went unanswered.
         row = rows.get(result.claim.id)
         is_repeat = row is not None and (row.token, row.state) == (result.claim.token, "failed")
         return row if is_repeat else None
     after = _apply(rows, row, result)
-    _record(rows, result, row, after)
+    _add_to_history(rows, result, row, after)
     return after
 
 
-def settle_again(result: ClaimResult, run: RunRow, now: Micros) -> Row:
-    """What `settle` returned in the unanswered commit that has recorded `result` as `run`."""
+def record_again(result: ClaimResult, run: RunRow, now: Micros) -> Row:
+    """What `record_result` returned in the unanswered commit that recorded `result` as `run`."""
     claim = result.claim._replace(may_retry=result.claim.may_retry and not run.is_final)
     return _apply(RowSet([claim], (), now, tick=0), claim, result)
 
 
-def _record(rows: RowSet, result: ClaimResult, before: Row, after: Row) -> None:
+def _add_to_history(rows: RowSet, result: ClaimResult, before: Row, after: Row) -> None:
     outcome = result.outcome
     if outcome is Outcome.RELEASED or (outcome is Outcome.UNREADABLE and after.state != "failed"):
         return  # No attempt was made, and none is used up.
@@ -247,8 +260,8 @@ def _apply(rows: RowSet, row: Row, result: ClaimResult) -> Row:
     outcome = result.outcome
     if outcome in UNFINISHED or outcome is Outcome.UNREADABLE:
         return _put_back(rows, row, result)
-    if row.series is None:
-        row = row._replace(run_now_at=None)  # It has had its attempt.
+    # A one-shot job has had the attempt that `run_now` allowed it.
+    row = row._replace(snoozed_until=None, run_now_at=row.run_now_at if row.series else None)
     if result.snooze is not None:
         return _snooze(rows, row, result.snooze)
 
@@ -272,11 +285,12 @@ def _snooze(rows: RowSet, row: Row, snooze: Snooze) -> Row:
         return rows.delete(row._replace(state="cancelled"))
     row = Notes(False, None, Notes.of(row).error).onto(row)
     row = row._replace(state="pending", slot_at=row.slot, attempts=row.attempts - 1)
-    return rows.put(row._replace(due_at=end_of_snooze(rows, snooze)))
+    until = end_of_snooze(rows, snooze)
+    return rows.put(row._replace(due_at=until, snoozed_until=until))
 
 
-def _held_row(rows: RowSet, claim: Row) -> Row | None:
-    """The row of `claim` as it is now, unless the claim has been settled or taken over."""
+def _leased_row(rows: RowSet, claim: Row) -> Row | None:
+    """The row of `claim` as it is now, unless the claim has ended or taken over."""
     row = rows.get(claim.id)
     return row if row is not None and row.token == claim.token and row.is_leased else None
 
@@ -308,7 +322,7 @@ def _offer_again(rows: RowSet, row: Row, error: str) -> Row:
     since = rows.now if notes.unreadable_since is None else min(notes.unreadable_since, rows.now)
     if rows.now - since >= _UNREADABLE_FOR:
         return rows.put(row._replace(state="failed", last_error=error))
-    # To wait for as long as it has waited already doubles the wait, with nothing to count.
+    # Back off exponentially without a counter: wait as long as the row has been unreadable.
     wait = min(max(rows.now - since, _SHORTEST_OFFER), _LONGEST_OFFER)
     row = notes._replace(unreadable_since=since, error=error).onto(row)
     return rows.hide(row, rows.now + wait)

@@ -19,14 +19,12 @@ from aiodefer._policy.stored import from_text
 from aiodefer._policy.timescales import Micros
 
 from .notes import describe
-from .requests import Answers, Cancel, Change, Enqueue, InTurn
-from .row import DAMAGED, Row, row_from_columns, to_storable
+from .requests import Answers, Cancel, Change, Enqueue, RequestBatch
+from .row import DAMAGED, MAX_ID, Row, row_from_columns, to_storable
 from .rowset import RowSet
 
 # The task of a failed job that stands for an entry which could not be used.
 _UNUSABLE_NAME = "aiodefer.outbox"
-# From here up, ids stand in for those that only the settling can draw.
-_UNDRAWN = 2**62
 
 
 class Entry(NamedTuple):
@@ -106,7 +104,7 @@ def to_change(entry: Entry) -> Committed | Unusable:
 
 
 def foresee(
-    change: InTurn, stored: Iterable[Row], entries: Iterable[Entry], now: Micros
+    change: RequestBatch, stored: Iterable[Row], entries: Iterable[Entry], now: Micros
 ) -> tuple[Answers, Micros | None]:
     """What `change` would answer if it were settled now, and when its work would be claimable.
 
@@ -114,14 +112,14 @@ def foresee(
         stored: The unfailed rows with its keys, or the ends of each key.
         entries: Those with its keys that its caller can see: committed ones, and its own.
     """
-    rows = RowSet(stored, change.keys, now, 0, count(_UNDRAWN))
+    rows = RowSet(stored, change.keys, now, 0, count(MAX_ID))
     for entry in sorted(entries):
         to_change(entry).apply(rows)
     answers = change.apply(rows)
     for index, result in enumerate(answers.results):
-        if isinstance(result, Row) and result.id >= _UNDRAWN:
+        if isinstance(result, Row) and result.id >= MAX_ID:
             answers.results[index] = result._replace(id=change.requests[index].id or 0)
-    return answers, rows.close().visible_at
+    return answers, rows.close().wake_at
 
 
 def _to_request(entry: Entry) -> Enqueue | Cancel:

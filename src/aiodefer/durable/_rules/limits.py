@@ -13,26 +13,27 @@ import hashlib
 import json
 from collections.abc import Sequence
 from copy import deepcopy
+from datetime import datetime
 from functools import lru_cache
 from math import inf
 from typing import Any, NamedTuple, TypeAlias
 
 from aiodefer._checks import MAX_SECONDS, show
 from aiodefer._policy.limit import Budget, Limit
-from aiodefer._policy.timescales import END_OF_TIME, Micros, span
+from aiodefer._policy.timescales import END_OF_TIME, SECOND, Micros, seconds_to_micros, to_datetime
+from aiodefer._policy.wait import Wait, limit_waits
 
 from .row import START_OF_TIME, to_storable
 
-_SECOND = span(1)
 _MAX_GROUP_LENGTH = 1000
 # A deploy may change a limit's numbers under the rows that wait for it.
-_LONGEST_WAIT = span(600)
+_LONGEST_WAIT = seconds_to_micros(600)
 # For how long a place is left to a job that goes first, but that only other workers can run.
-_COURTESY = span(2)
+_COURTESY = seconds_to_micros(2)
 
 # What a budget's row can hold.
-_TIMES = range(START_OF_TIME, END_OF_TIME + span(MAX_SECONDS))
-_WINDOWS = range(span(MAX_SECONDS) + 1)
+_TIMES = range(START_OF_TIME, END_OF_TIME + seconds_to_micros(MAX_SECONDS))
+_WINDOWS = range(seconds_to_micros(MAX_SECONDS) + 1)
 _COUNTS = range(1, 2**53)
 
 # The lower goes first: the priority, negated, then a time and an id.
@@ -55,6 +56,22 @@ def dump_group(limit: Limit | None, args: tuple[Any, ...]) -> str | None:
             f"at most {_MAX_GROUP_LENGTH:,} characters; shorten it, or use a hash of it"
         )
     return json.dumps(group if isinstance(group, str) else int(group))
+
+
+def dump_limit(limit: Limit) -> str:
+    """A task's limit as its workers announce it, for processes that do not know the task."""
+    numbers = {"concurrency": limit.concurrency, "rate": limit.rate, "per": limit.per}
+    return json.dumps({"name": limit.name, **numbers, "has_groups": limit.by is not None})
+
+
+def load_limit(text: str) -> Limit | None:
+    """The limit that `dump_limit` wrote, with a stand-in for `by`. None if it is damaged."""
+    try:
+        members = json.loads(text)
+        numbers = {name: members[name] for name in ("concurrency", "rate", "per")}
+        return Limit(members["name"], by=str if members["has_groups"] else None, **numbers)
+    except (LookupError, TypeError, ValueError, RecursionError):
+        return None
 
 
 @lru_cache(maxsize=4096)
@@ -129,7 +146,7 @@ class SharedBudget:
         # The waitlists of tasks that only other workers serve.
         self.rivals: list[Waitlist] = []
         self.has_started = False
-        self._digest = row.digest
+        self.row = row  # As it was read.
         self._now = now
         self._first_lapse = now + _LONGEST_WAIT if first_lapse is None else first_lapse
         try:
@@ -151,45 +168,61 @@ class SharedBudget:
         ]
         return now if self.room(limit, len(ahead) + 1) > len(ahead) else min(ahead)
 
+    def waits(self, limit: Limit, *, is_due: bool) -> list[Wait]:
+        """The reasons that this group gives one of its jobs to wait."""
+
+        def to_wall(seconds: float) -> datetime:
+            return to_datetime(seconds_to_micros(seconds))
+
+        # Half a microsecond on, so that a time which rounds to now has passed.
+        now = (self._now + 0.5) / SECOND
+        return list(limit_waits(limit, self._budget, now, to_wall, is_due=is_due))
+
+    def open_since(self, limit: Limit) -> Micros | None:
+        """Since when the group has had room, as far as its row tells. None if it has no room."""
+        if self._opening(self._budget, limit) > self._now:
+            return None
+        return seconds_to_micros(max(self._budget.opens_at(limit), 0))
+
     def room(self, limit: Limit, at_most: int) -> int:
         """How many jobs could start now."""
         trial = deepcopy(self._budget)
         for count in range(at_most):
             if self._opening(trial, limit) > self._now:
                 return count
-            trial.take(limit, self._now / _SECOND)
+            trial.take(limit, self._now / SECOND)
         return at_most
 
     def take(self, limit: Limit, lease: Micros) -> None:
-        self._budget.take(limit, self._now / _SECOND)
+        self._budget.take(limit, self._now / SECOND)
         self._first_lapse = min(self._first_lapse, self._now + lease)
         self.has_started = True
 
     def hold(self, until: Micros) -> None:
-        self._budget.hold(until / _SECOND)
+        self._budget.hold(until / SECOND)
 
     def to_row(self) -> BudgetRow:
         budget = self._budget
         idle_at = Budget(0, budget.starts, budget.window, budget.held_until).idle_at()
         return BudgetRow(
-            self._digest,
-            json.dumps([[_to_micros(time), count] for time, count in budget.starts]),
-            _to_micros(budget.window),
-            None if budget.held_until == -inf else _to_micros(budget.held_until),
-            _to_micros(max(idle_at, 0)),
+            self.row.digest,
+            json.dumps([[seconds_to_micros(time), count] for time, count in budget.starts]),
+            seconds_to_micros(budget.window),
+            None if budget.held_until == -inf else seconds_to_micros(budget.held_until),
+            seconds_to_micros(max(idle_at, 0)),
         )
 
     def _opening(self, budget: Budget, limit: Limit) -> Micros:
         time = budget.opens_at(limit)
         if time == inf:
             return self._first_lapse
-        return self._now if time == -inf else _to_micros(time)
+        return self._now if time == -inf else seconds_to_micros(time)
 
 
 def _to_budget(row: BudgetRow, running: int, now: Micros) -> Budget:
     # A start that seems to lie ahead was counted by a wrong clock, and must not close the group.
     starts = [
-        [min(_to_seconds(time, _TIMES), now / _SECOND), _checked(count, _COUNTS)]
+        [min(_to_seconds(time, _TIMES), now / SECOND), _checked(count, _COUNTS)]
         for time, count in json.loads(row.starts)
     ]
     held_until = -inf if row.held_until is None else _to_seconds(row.held_until, _TIMES)
@@ -203,8 +236,4 @@ def _checked(value: object, allowed: range) -> int:
 
 
 def _to_seconds(micros: object, allowed: range) -> float:
-    return _checked(micros, allowed) / _SECOND
-
-
-def _to_micros(seconds: float) -> Micros:
-    return round(seconds * _SECOND)
+    return _checked(micros, allowed) / SECOND

@@ -15,11 +15,12 @@ from aiodefer._errors import KeyConflictError
 from aiodefer._policy import Debounce, Recurring
 from aiodefer._policy.conflict import OnConflict, Standing, newest_rival, resolve_conflict
 from aiodefer._policy.stored import Declared
-from aiodefer._policy.timescales import Micros, span, to_micros
+from aiodefer._policy.timescales import SECOND, Micros, to_micros
 
-from .row import DAMAGED, Row
+from .details import JobFilter
+from .row import DAMAGED, LISTED_STATES, Row
 from .rowset import RowSet
-from .series import advance, begin_series, rebase, recheck, reopen, trigger_of
+from .series import advance, begin_series, known_trigger, rebase, recheck, reopen, trigger_of
 
 T = TypeVar("T")
 
@@ -122,6 +123,12 @@ class Enqueue(Change[Row]):
         # Its caller's next request may have an id below this new one. A token keeps that behind.
         return self._to_row(rows, rows.new_id())._replace(token=1)
 
+    def to_original(self, tick: Micros) -> Row:
+        """The row of a keyless request that has a `called_at`, for the database to copy."""
+        assert self.called_at is not None
+        row = self._to_row(RowSet((), (), self.called_at, tick), id=0)
+        return row._replace(visible_at=row.due_at)
+
     def _may_precede(self, row: Row) -> bool:
         """Whether the new job may go before `row`, which has a token if it was ever claimed.
 
@@ -143,7 +150,12 @@ class Enqueue(Change[Row]):
         else:
             due_at = to_micros(when) if isinstance(when, datetime) else called_at
         row = Row(
-            *(id, self.name, self.key, self.args, "pending", due_at),
+            id=id,
+            name=self.name,
+            key=self.key,
+            args=self.args,
+            state="pending",
+            due_at=due_at,
             max_lateness=self.max_lateness,
             first_call_at=called_at if isinstance(when, Debounce) else None,
             series=self.series,
@@ -173,8 +185,8 @@ class Enqueue(Change[Row]):
         row = self._to_row(rows, burst.id)._replace(token=burst.token, is_paused=burst.is_paused)
         if burst.attempts:
             return row  # Its burst has had a run, so this call begins another.
-        began = (burst.first_call_at - rows.now) / span(1)
-        called = (self._time_of_call(rows) - rows.now) / span(1)
+        began = (burst.first_call_at - rows.now) / SECOND
+        called = (self._time_of_call(rows) - rows.now) / SECOND
         due_at = rows.after(self.when._deadline(began, called))
         if called:  # A later call may have overtaken this one, and its wait must not be cut short.
             due_at = max(due_at, min(burst.due_at, rows.after(self.when._deadline(began, 0))))
@@ -257,7 +269,7 @@ class Answers(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class InTurn(Change[Answers]):
+class RequestBatch(Change[Answers]):
     """Several requests, as far as the first that is refused."""
 
     key: None = None
@@ -290,7 +302,10 @@ class InTurn(Change[Answers]):
 
 @dataclass(frozen=True, kw_only=True)
 class Revive(Change[bool]):
+    """Retries a failed job. A one-shot job falls due after `delay` seconds."""
+
     id: int
+    delay: float = 0
 
     def apply(self, rows: RowSet) -> bool:
         row = rows.get(self.id)
@@ -302,7 +317,7 @@ class Revive(Change[bool]):
                 f"to job {rival.id}; cancel that one first, or delete this one"
             )
         # A series keeps its due time, which is tied to its slot.
-        due_at = rows.now if row.series is None else row.slot_at or rows.now
+        due_at = rows.after(self.delay) if row.series is None else row.slot_at or rows.now
         # Whatever damage is left will be found again.
         row = row._replace(last_error=row.last_error and row.last_error.removeprefix(DAMAGED))
         row = row._replace(is_paused=False, run_now_at=None)  # Those ended with the job.
@@ -312,13 +327,19 @@ class Revive(Change[bool]):
 
 @dataclass(frozen=True, kw_only=True)
 class Delete(Change[bool]):
+    """Removes a job, unless it has ceased to match `wanted` since it was chosen."""
+
     id: int
+    wanted: JobFilter | None = None
+    interrupt: bool = False
 
     def apply(self, rows: RowSet) -> bool:
         row = rows.get(self.id)
-        if row is None or not (row.is_live or row.state == "failed"):
+        if row is None or row.state not in LISTED_STATES:
             return False
-        rows.remove(row)
+        if self.wanted is not None and not self.wanted.accepts(row):
+            return False
+        (rows.interrupt if self.interrupt else rows.remove)(row)
         return True
 
 
@@ -372,7 +393,4 @@ def _mention(row: Row) -> str:
 
 
 def _show_trigger(row: Row) -> str:
-    try:
-        return repr(trigger_of(row, {}))
-    except Exception:
-        return show(row.series)
+    return show(row.series) if (trigger := known_trigger(row, {})) is None else repr(trigger)

@@ -1,22 +1,33 @@
 """A job as the store holds it, and the snapshot that users see."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from aiodefer._checks import MAX_SECONDS, show
 from aiodefer._log import Subject
+from aiodefer._policy import Recurring
 from aiodefer._policy.limit import MAX_PRIORITY
-from aiodefer._policy.timescales import END_OF_TIME, Micros, span, to_datetime, to_micros
+from aiodefer._policy.timescales import (
+    END_OF_TIME,
+    Micros,
+    seconds_to_micros,
+    to_datetime,
+    to_micros,
+)
 from aiodefer._state.states import JobState
 
 # Two states are the trace of a job that is over:
 #   cancelled  it was removed during a run, and holds its key until that run has ended
 #   finished   a series has run out, and declaring it again unchanged must not restart it
 RowState: TypeAlias = Literal["pending", "running", "failed", "cancelled", "finished"]
+# Those of the jobs that `jobs()` lists by default, and that can be changed.
+LISTED_STATES: tuple[RowState, ...] = ("pending", "running", "failed")
 
 MAX_LAPSES = 3
+# Ids from here up are never drawn. They are damage, or stand in for one that is yet to be drawn.
+MAX_ID = 2**62
 
 START_OF_TIME = to_micros(datetime.min.replace(tzinfo=UTC))
 
@@ -59,6 +70,7 @@ class Row(NamedTuple):
     is_paused: bool = False
     run_now_at: Micros | None = None
     must_interrupt: bool = False
+    snoozed_until: Micros | None = None
 
     @property
     def slot(self) -> Micros:
@@ -115,7 +127,7 @@ class Row(NamedTuple):
 
 
 # Far enough inside each column's type that no rule's arithmetic can overflow it.
-_TIMES = range(START_OF_TIME, END_OF_TIME + span(2 * MAX_SECONDS))
+_TIMES = range(START_OF_TIME, END_OF_TIME + seconds_to_micros(2 * MAX_SECONDS))
 _COUNTS = range(2**62)
 _RANGES = {
     "id": range(-(2**63), 2**63),
@@ -123,7 +135,7 @@ _RANGES = {
     **dict.fromkeys(("token", "attempts", "runs", "max_lateness"), _COUNTS),
     "lapses": range(2**30),
     "priority": range(-MAX_PRIORITY, MAX_PRIORITY + 1),
-    "run_now_at": _TIMES,
+    **dict.fromkeys(("run_now_at", "snoozed_until"), _TIMES),
 }
 _FLAGS = ("may_retry", "is_behind", "is_awaited", "is_paused", "must_interrupt")
 _STATES = get_args(RowState)
@@ -204,6 +216,7 @@ class StoredJob:
         tag: Its tag, if it has one.
         priority: From -5 to 5. The higher goes first.
         paused: Whether `pause` holds it. A paused task does not show here.
+        trigger: A series' trigger. None for a one-shot job, and for code that this process lacks.
     """
 
     id: int
@@ -217,17 +230,26 @@ class StoredJob:
     tag: str | None = None
     priority: int = 0
     paused: bool = False
+    trigger: Recurring | None = field(default=None, hash=False)
 
     def _subject(self) -> Subject:
         return Subject(self.name, self.key, self.id, self.attempts or None)
 
     @classmethod
-    def _from_row(cls, row: Row, args: tuple[Any, ...]) -> "StoredJob":
-        state = JobState("expired" if row.state == "finished" else row.state)
-        due_at = to_datetime(row.due_at)
+    def _from_row(cls, row: Row, args: tuple[Any, ...], trigger: Recurring | None) -> "StoredJob":
         return cls(
-            *(row.id, row.name, row.key, args, state, due_at, row.attempts, row.last_error),
-            *(row.tag, row.priority, row.is_paused and row.is_live),
+            id=row.id,
+            name=row.name,
+            key=row.key,
+            args=args,
+            state=JobState("expired" if row.state == "finished" else row.state),
+            due_at=to_datetime(row.due_at),
+            attempts=row.attempts,
+            last_error=row.last_error,
+            tag=row.tag,
+            priority=row.priority,
+            paused=row.is_paused and row.is_live,
+            trigger=trigger,
         )
 
 

@@ -16,23 +16,33 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from aiodefer._policy.stored import NONE_DECLARED, Declared
-from aiodefer._policy.timescales import Micros, span
+from aiodefer._policy.timescales import Micros, seconds_to_micros
 
 from .row import SAME_ARGS, Row
 from .runs import RunRow
+from .status import key_holder
 
 # The ends of a key. Before its next row there can be a finished series and a leased row.
 FIRST_OF_KEY, LAST_OF_KEY = 3, 2
 
-# As news, it has every worker look at the store: also at the jobs that it is running.
+# As a time to wake at, it has every worker look at the store: also at the jobs that it is running.
 WAKE_ALL: Micros = 0
 
 
 class Writes(NamedTuple):
-    rows: list[Row]
+    """What has changed in a `RowSet`."""
+
+    added: list[Row]
+    updated: list[Row]  # With `SAME_ARGS`, unless the arguments have changed.
     deleted: list[int]
-    # The earliest time at which a row that this made claimable becomes so.
-    visible_at: Micros | None
+    opened: list[Row]  # Those that can now be claimed, from their `visible_at`.
+    must_wake_all: bool
+
+    @property
+    def wake_at(self) -> Micros | None:
+        """When workers should next look at the store, because of these changes."""
+        times = (row.visible_at for row in self.opened if row.visible_at is not None)
+        return WAKE_ALL if self.must_wake_all else min(times, default=None)
 
 
 class RowSet:
@@ -70,7 +80,7 @@ class RowSet:
 
     def after(self, seconds: float) -> Micros:
         """A time that is no less than `seconds` from now."""
-        return self.now + self._tick + span(seconds) if seconds else self.now
+        return self.now + self._tick + seconds_to_micros(seconds) if seconds else self.now
 
     def new_id(self) -> int:
         return next(self._spare_ids)
@@ -138,8 +148,9 @@ class RowSet:
 
     def close(self) -> Writes:
         """Decide which rows can be claimed, and return what has changed."""
-        heads = {self._head_of(key) for key in self._ids_by_key}
-        changed, news = [], [WAKE_ALL] * self._must_wake
+        holders = (key_holder(self.with_key(key)) for key in self._ids_by_key)
+        heads = {row.id for row in holders if row is not None}
+        added, updated, opened = [], [], []
         for row in self._rows.values():
             before = self._before.get(row.id)
             if not row.is_leased and (row is not before or row.key in self._ids_by_key):
@@ -154,13 +165,13 @@ class RowSet:
                     budget=None,  # If it was parked, the next claim judges it afresh.
                 )
                 if claimable and row != before:
-                    news.append(visible_at)
-            if before is None or row.args != before.args:
-                changed.append(row)
+                    opened.append(row)
+            if before is None:
+                added.append(row)
             elif row != before:
-                changed.append(row._replace(args=SAME_ARGS))
+                updated.append(row._replace(args=SAME_ARGS) if row.args == before.args else row)
         deleted = [id for id in self._before if id not in self._rows]
-        return Writes(changed, deleted, min(news, default=None))
+        return Writes(added, updated, deleted, opened, self._must_wake)
 
     def _file(self, row: Row, *, is_listed: bool) -> None:
         if row.key is None or (ids := self._ids_by_key.get(row.key)) is None:
@@ -168,10 +179,3 @@ class RowSet:
         index = bisect_left(ids, row.id)
         was_listed = index < len(ids) and ids[index] == row.id
         ids[index : index + was_listed] = [row.id] * is_listed
-
-    def _head_of(self, key: str) -> int | None:
-        """The id of the pending row that may be claimed next, if any may."""
-        rows = self.with_key(key)
-        if any(row.is_leased for row in rows):
-            return None
-        return next((row.id for row in rows if row.state == "pending"), None)

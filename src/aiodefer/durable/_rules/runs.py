@@ -5,8 +5,9 @@ from datetime import datetime
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from aiodefer._policy.timescales import Micros, to_datetime
+from aiodefer._state.states import JobState
 
-from .row import Row
+from .row import Row, StoredJob
 
 RunOutcome: TypeAlias = Literal[
     "succeeded", "failed", "snoozed", "interrupted", "lapsed", "expired"
@@ -15,6 +16,16 @@ RUN_OUTCOMES: tuple[str, ...] = get_args(RunOutcome)
 
 # The order of the history: `ended_at`, `job_id` and `token`.
 RunPosition: TypeAlias = tuple[Micros, int, int]
+
+
+class RunFilter(NamedTuple):
+    """The runs that match every member that is set. `id` is their job's."""
+
+    name: str | None = None
+    key: str | None = None
+    id: int | None = None
+    outcome: str | None = None
+    after: RunPosition | None = None
 
 
 class RunRow(NamedTuple):
@@ -39,13 +50,28 @@ class RunRow(NamedTuple):
     @classmethod
     def of(cls, claim: Row, outcome: RunOutcome, ended_at: Micros) -> "RunRow":
         return cls(
-            *(ended_at, claim.id, claim.token, claim.name, claim.key, claim.attempts, outcome),
-            *(claim.slot_of_run, claim.started_at, claim.worker),
+            ended_at=ended_at,
+            job_id=claim.id,
+            token=claim.token,
+            name=claim.name,
+            key=claim.key,
+            attempt=claim.attempts,
+            outcome=outcome,
+            slot_at=claim.slot_of_run,
+            started_at=claim.started_at,
+            worker=claim.worker,
         )
 
     @property
     def position(self) -> RunPosition:
         return self.ended_at, self.job_id, self.token
+
+    def to_job(self, state: JobState) -> StoredJob:
+        """What this last run tells of a job whose row has gone."""
+        due_at = to_datetime(self.slot_at)
+        return StoredJob(
+            self.job_id, self.name, self.key, (), state, due_at, self.attempt, self.error
+        )
 
     def unlisted(self) -> "RunRow":
         """Only what `result` needs, for a worker that keeps no history."""
@@ -87,9 +113,47 @@ class StoredRun:
 
     @classmethod
     def _from_row(cls, run: RunRow, result: object) -> "StoredRun":
-        started_at = None if run.started_at is None else to_datetime(run.started_at)
         return cls(
-            *(run.job_id, run.name, run.key, run.attempt, run.outcome, to_datetime(run.slot_at)),
-            *(started_at, to_datetime(run.ended_at), run.worker, run.error, run.traceback),
-            *(result, run.position),
+            job_id=run.job_id,
+            name=run.name,
+            key=run.key,
+            attempt=run.attempt,
+            outcome=run.outcome,
+            slot_at=to_datetime(run.slot_at),
+            started_at=None if run.started_at is None else to_datetime(run.started_at),
+            ended_at=to_datetime(run.ended_at),
+            worker=run.worker,
+            error=run.error,
+            traceback=run.traceback,
+            result=result,
+            _position=run.position,
         )
+
+
+class JobLookup(NamedTuple):
+    """What the store holds of one id."""
+
+    row: Row | None
+    last_run: RunRow | None  # Only of a job that has ended.
+
+    def ending(self, seen: Row | None = None) -> JobState | None:
+        """How a job that is no longer live has ended. None if the store knows nothing of it.
+
+        Args:
+            seen: The job's row, if the asker has found it live before.
+        """
+        row, run = self
+        if row is not None and row.state == "failed":
+            return JobState.FAILED
+        if run is not None and run.is_final and not (seen and _was_retried_since(run, seen)):
+            is_own_state = run.outcome in ("succeeded", "expired")
+            return JobState(run.outcome) if is_own_state else JobState.FAILED
+        if row is not None and row.state == "finished":
+            return JobState.SUCCEEDED if row.runs else JobState.EXPIRED
+        # Unless it was marked, a worker without a history may have run it and left no record.
+        return JobState.CANCELLED if row or run or (seen and seen.is_awaited) else None
+
+
+def _was_retried_since(run: RunRow, live: Row) -> bool:
+    """A job that failed for good can be retried by hand, and then that run was not its last."""
+    return run.token < live.token if live.is_leased else run.token <= live.token

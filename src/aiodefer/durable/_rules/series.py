@@ -13,7 +13,7 @@ from aiodefer._callbacks import contain
 from aiodefer._policy import Recurring
 from aiodefer._policy.slots import Slots
 from aiodefer._policy.stored import Declared, from_text, to_text
-from aiodefer._policy.timescales import Micros, WallScale, span
+from aiodefer._policy.timescales import SECOND, Micros, WallScale, seconds_to_micros
 
 from .notes import describe
 from .row import DAMAGED, Row
@@ -49,6 +49,14 @@ def trigger_of(row: Row, declared: Declared) -> Recurring:
     if own is not None and own._code is not None and to_text(own) == row.series:
         return own
     return from_text(row.series)
+
+
+def known_trigger(row: Row, declared: Declared) -> Recurring | None:
+    """A row's trigger, unless it has none, or one that is damaged or is code that is not here."""
+    try:
+        return None if row.series is None else trigger_of(row, declared)
+    except Exception:
+        return None
 
 
 def search_failure(claim: Row, declared: Declared) -> Exception | None:
@@ -104,11 +112,11 @@ def catch_up(row: Row, trigger: Recurring, now: Micros) -> Row:
     if row.attempts == 0 and trigger.missed == "coalesce":
         if row.is_behind and _is_last(row, trigger):
             return row._replace(is_behind=False)
-        lag = max(0, row.due_at - row.slot_at) / span(1)
+        lag = max(0, row.due_at - row.slot_at) / SECOND
         slots.catch_up(lag)
         return _run_once(row, slots, lag, is_queued=row.is_behind)
     if row.attempts:  # Slots up to the time of this attempt were displaced, not missed.
-        slots.catch_up((now - row.due_at) / span(1))
+        slots.catch_up((now - row.due_at) / SECOND)
     return row._replace(is_behind=row.is_behind or slots.is_behind(0))
 
 
@@ -184,7 +192,9 @@ def _is_last(row: Row, trigger: Recurring) -> bool:
 def _wait_for(row: Row, trigger: Recurring, slot: float | None, lag: float) -> Row:
     if slot is None or trigger._is_used_up(row.runs):
         return row._replace(state="finished")
-    return row._replace(state="pending", slot_at=int(slot), due_at=int(slot) + span(lag))
+    return row._replace(
+        state="pending", slot_at=int(slot), due_at=int(slot) + seconds_to_micros(lag)
+    )
 
 
 def _pass_on_queued(row: Row, trigger: Recurring, now: Micros, lag: float) -> Row:
@@ -206,7 +216,7 @@ def _run_once(row: Row, slots: Slots, lag: float, *, is_queued: bool) -> Row:
     """`row`, with one run for all the slots from its own to the cursor's."""
     assert slots.slot is not None
     slot = int(slots.slot)
-    due_at = slot + span(lag)
+    due_at = slot + seconds_to_micros(lag)
     # A queued run that could no longer start in time gives way to a later slot.
     if is_queued and (row.max_lateness is None or due_at - row.due_at <= row.max_lateness):
         due_at = row.due_at

@@ -8,12 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from aiodefer._policy import Recurring
-from aiodefer._policy.timescales import Micros, span
+from aiodefer._policy.timescales import Micros
 
 from .requests import Change
 from .row import Row
 from .rowset import RowSet
-from .series import _cursor, _wait_for, trigger_of, wait_at
+from .series import _cursor, _wait_for, known_trigger, trigger_of, wait_at
+from .status import is_snoozed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,11 +68,6 @@ def _targets(change: Change[bool], rows: RowSet) -> list[Row]:
     return [row] if (row := rows.get(change.id)) is not None and row.is_live else []
 
 
-def is_snoozed(row: Row, trigger: Recurring) -> bool:
-    """Whether a series' first attempt at its slot was put off. No jitter is as long as that."""
-    return not row.attempts and row.due_at - row.slot > span(trigger.jitter)
-
-
 def end_extra_run(row: Row, trigger: Recurring, now: Micros) -> Row:
     """`row`, waiting for its slot again. A slot that came meanwhile has met an unfinished run."""
     assert row.run_now_at is not None
@@ -107,10 +103,7 @@ def _resume_attempt(row: Row, rows: RowSet) -> Row:
 def _has_unfinished_run(row: Row, rows: RowSet) -> bool:
     if row.is_leased or row.attempts or row.run_now_at is not None:
         return True
-    try:
-        return is_snoozed(row, trigger_of(row, rows.declared))
-    except Exception:  # Its claim will say why it is unreadable.
-        return False
+    return is_snoozed(row, known_trigger(row, rows.declared))
 
 
 def _after_pause(row: Row, rows: RowSet) -> Row:

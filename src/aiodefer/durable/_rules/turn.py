@@ -11,45 +11,68 @@ from .claims import ClaimResult
 from .requests import Declare
 from .row import Row
 
+# A turn takes no further results, and no further large arguments, once it has this much of either.
+# So no renewal waits long behind it.
+MAX_TURN_BYTES = 2_000_000
+
 
 class Turn(NamedTuple):
-    """All that a worker has to tell the store and to ask of it, for one commit."""
+    """All that a worker has to tell the store and to ask of it, for one commit.
 
-    replacements: int  # The store's count of those, when the worker last heard from it.
-    declarations: Sequence[Declare]
-    results: Sequence[ClaimResult]
-    renewals: Sequence[Row]
+    Attributes:
+        generation: How many times the store had been replaced at the worker's last turn.
+        names: The tasks that the worker claims.
+        room: How many jobs the worker can take.
+        running: The token of each job that the worker holds, by id.
+        suspects: Whether to look at jobs that are on their last lease.
+        can_run_alone: Whether the worker can start such a job now.
+        look_ahead: How far ahead to look for the next job.
+        limits: The limit of each task that has one.
+        watched: The jobs of which the worker asks whether to interrupt them.
+    """
+
+    generation: int
     lease: Micros
-    names: Collection[str]
-    room: int  # How many jobs it can take.
-    held: Mapping[int, int]  # The token of each job that it runs, by id.
-    suspects: bool  # Whether to look at jobs that are on their last lease.
-    is_calm: bool  # Whether it can start one of those now.
-    look_ahead: Micros
     worker: str
     keeps_history: bool
-    seeks_lapses: bool = True  # Even if waiting jobs would fill its room.
-    limits: Mapping[str, Limit] = MappingProxyType({})  # Of those of `names` that have one.
-    watched: Collection[int] = ()  # The jobs of which it asks whether to interrupt them.
+    names: Collection[str]
+    look_ahead: Micros
+    room: int = 0
+    declarations: Sequence[Declare] = ()
+    results: Sequence[ClaimResult] = ()
+    renewals: Sequence[Row] = ()
+    running: Mapping[int, int] = MappingProxyType({})
+    suspects: bool = True
+    can_run_alone: bool = True
+    limits: Mapping[str, Limit] = MappingProxyType({})
+    watched: Collection[int] = ()
 
 
 class TurnReply(NamedTuple):
-    settled: list[Row | None]  # As `settle` returns them; for a plain result, its claim.
+    """What a turn has done and found.
+
+    Attributes:
+        recorded: For each result, the row as that left it, or None if the result came too late.
+        next_visible: When there is next something to claim, if the worker has room left.
+        before_now: The worker's monotonic time before `now` was read. Leases count from it.
+        after_now: The same, after. Due times count from it, so both err on the safe side.
+        has_met_suspect: As in `Starts`, and so is `should_claim_again`.
+    """
+
+    recorded: list[Row | None]
     renewed: list[bool]
     claims: list[Row]
-    has_met_suspect: bool  # Then that is the only claim, if there is any.
+    to_interrupt: Collection[int]
     next_visible: Micros | None
-    news: Micros | None  # The earliest time for which it has made a job claimable.
     now: Micros
-    # The worker's monotonic time on either side of the reading of `now`. Leases count from the
-    # first and due times from the second, so that both err on the safe side.
     before_now: float
     after_now: float
-    has_moved_on: bool  # It has set rows aside, so that another claim would meet others.
-    to_interrupt: Collection[int]
+    has_met_suspect: bool = False
+    should_claim_again: bool = False
 
 
-class StoreReplaced(NamedTuple):
-    """The reply to a turn that was meant for an earlier store. Its claims were left alone."""
+class StoreReplacedError(Exception):
+    """A turn was meant for an earlier store, and has done nothing."""
 
-    replacements: int
+    def __init__(self, generation: int) -> None:
+        self.generation = generation

@@ -3,15 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from aiodefer._errors import AiodeferError
 from aiodefer._log import logger
-from aiodefer._policy.stored import NONE_DECLARED, Declared
 from aiodefer._policy.timescales import Micros
 
 from .layout import MIGRATION, SCHEMA_VERSION, Layout
-from .statements import Execute, Statements
+from .sql import Execute, Send
+from .statements import Statements, StoreContext
+
+T = TypeVar("T")
 
 # How long to wait for a connection or for another process's lock.
 PATIENCE = 5.0
@@ -49,57 +51,76 @@ class Store(ABC):
         may_migrate: Whether to create a store that does not exist, and upgrade an old one.
     """
 
+    database: ClassVar[Literal["SQLite", "PostgreSQL"]]
     dialect: ClassVar[type[Statements]]
     layout: ClassVar[Layout]
-    old_dialect: ClassVar[type[Statements]]
     address_parts: ClassVar[str] = "the URL"  # What tells one store from another, for messages.
 
     def __init__(self, label: str, may_migrate: bool) -> None:
         self.label = label
         self.may_migrate = may_migrate
-        self.declared: Declared = NONE_DECLARED
+        self.context = StoreContext()
+        # Told, after each commit that makes work, when workers should look at the store.
+        self.on_wake: Callable[[Micros], None] = lambda at: None
         # The command leaves a store as it finds it, and may have only a standby or a reader's role.
         self.is_for_command = False
         # How often a write has found another store than the write before it. Ids and tokens
-        # begin again there, so a claim that was made under a lower count means nothing.
-        self.replacements = 0
-        self.is_old = False  # Whether it has had no migration, which only the command accepts.
+        # begin again there, so a claim that was made in an earlier generation means nothing.
+        self.generation = 0
         self.is_migrating = False  # Then a slow answer is no outage.
         # Set by the store's thread, around the work that it has settled the outbox for.
         self.outbox: Literal["unknown", "settled", "behind"] = "unknown"
-        self._prefix = ""
 
-    def table(self, name: str) -> str:
-        """How to name one of the store's tables on any connection, once a transaction has begun."""
-        return self._prefix + name
+    @property
+    def is_from_first_release(self) -> bool:
+        """Whether the store has had no migration, which only the command accepts."""
+        return "aiodefer_store" in self.context.lacks
 
     @contextmanager
     def transaction(self, *, write: bool = True) -> Iterator[Statements]:
         """Commit at the end of the block, or roll back."""
         with self._session():
             try:
-                opening = self._begin(write=write)
-                if opening.is_replaced:
-                    self.replacements += 1
-                    logger.error(
-                        "The store at %s was replaced, and the jobs of the old one are gone "
-                        "unless they were copied; carrying on with the new one",
-                        self.label,
-                    )
-                # Every time, because a newer deploy can migrate the store under this one.
-                self.check_version(opening.version)
-                if opening.store_id is None and not self.is_old:
-                    raise self._needs_migration()
-                must_settle = opening.has_requests and self.outbox == "unknown"
-                if not must_settle:
-                    dialect = self.old_dialect if self.is_old else self.dialect
-                    yield dialect(self._execute, self.declared)
-                self._commit()
+                statements = self.dialect(self._begin(write=write), self.context)
+                yield statements
+                self._commit(statements.wake_at)
+            except UnsettledError:
+                self._execute("ROLLBACK")
+                raise
             except BaseException:
                 self.close()  # Rolls back, whatever state the connection is in.
                 raise
-        if must_settle:
+        log_warnings(statements)
+        if statements.wake_at is not None:
+            self.on_wake(statements.wake_at)
+
+    def read(self, work: Callable[[Statements], T]) -> T:
+        with self.transaction(write=False) as statements:
+            return work(statements)
+
+    def settle_outbox(self) -> bool:
+        """Carry out the oldest requests that callers have committed. Says if those were all."""
+        return True
+
+    def _check_opening(self, opening: Opening) -> None:
+        """Raises if the transaction that has found this must not go on."""
+        if opening.is_replaced:
+            self.generation += 1
+            logger.error(
+                "The store at %s was replaced, and the jobs of the old one are gone "
+                "unless they were copied; carrying on with the new one",
+                self.label,
+            )
+        # Every time, because a newer deploy can migrate the store under this one.
+        self.check_version(opening.version)
+        if opening.store_id is None and not self.is_from_first_release:
+            raise self._needs_migration()
+        if opening.has_requests and self.outbox == "unknown":
             raise UnsettledError
+
+    def _note_parts(self, present: Collection[str]) -> None:
+        """On a new connection: keep the command away from what an old store lacks."""
+        self.context.lacks = self.layout.lacks(present) if self.is_for_command else ()
 
     def check(self) -> None:
         """Open the store, and raise now for whatever would make its writes fail later."""
@@ -124,10 +145,10 @@ class Store(ABC):
                 self.close()
 
     @abstractmethod
-    def watch(self, on_news: Callable[[Micros], None]) -> Callable[[], None]:
-        """Pass announcements to `on_news`, from any thread, until the result is called.
+    def watch(self, on_wake: Callable[[Micros], None]) -> Callable[[], None]:
+        """Tell `on_wake` of other processes' commits, from any thread, until the result is called.
 
-        They only save time. Any of them may be lost, so workers also poll.
+        That only saves time. Any such message may be lost, so workers also poll.
         """
 
     @abstractmethod
@@ -139,19 +160,20 @@ class Store(ABC):
         """Surrounds each use of the connection, and turns the driver's errors into `StoreError`."""
 
     @abstractmethod
-    def _begin(self, *, write: bool) -> Opening:
-        """Begin a transaction. If the connection is new, migrate first if need be."""
+    def _begin(self, *, write: bool) -> Send:
+        """Begin a transaction, and check its opening. A new connection may migrate first."""
 
     @abstractmethod
     def _execute(self, sql: str, /, *parameters: object) -> list[Any]:
         """Run one statement and return its rows."""
 
-    def _commit(self) -> None:
-        self._execute("COMMIT")
+    @abstractmethod
+    def _commit(self, wake_at: Micros | None) -> None:
+        """Commit, and tell those who `watch` the store when to look at it."""
 
     @abstractmethod
     def _obstacle_to_writing(self) -> str | None:
-        """What it is, and its remedy."""
+        """What would make a write fail, with its remedy."""
 
     # The schema.
 
@@ -185,7 +207,7 @@ class Store(ABC):
         """Raises for a store that this release must not touch."""
         if "aiodefer_schema" in present:
             self.check_version(execute(VERSION)[0][0])
-        return self.layout.is_complete(present) and bool(
+        return not self.layout.lacks(present) and bool(
             execute(f"{STORE_ID} WHERE migration >= {MIGRATION}")
         )
 
@@ -210,3 +232,8 @@ class Store(ABC):
             f"the store at {self.label} lacks what this aiodefer has added to it; run "
             "`aiodefer migrate`, which older processes can work through"
         )
+
+
+def log_warnings(statements: Statements) -> None:
+    for row, text in statements.warnings:
+        logger.warning("stored %s %s", row.subject, text, extra=row.subject.extra)

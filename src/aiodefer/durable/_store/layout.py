@@ -5,12 +5,13 @@ Processes of several releases share one store, so a migration only adds. 0.1 ref
 `aiodefer_store`, and the version is raised only by a change that older code cannot live with.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 SCHEMA_VERSION = 1
 # The last migration that this release knows. A store may have had later ones.
-MIGRATION = 1
+MIGRATION = 2
 
 RECORD_MIGRATION = (
     f"UPDATE aiodefer_store SET migration = {MIGRATION} WHERE migration < {MIGRATION}"
@@ -23,10 +24,15 @@ class Table(NamedTuple):
 
 
 class Column(NamedTuple):
-    """Of `aiodefer_jobs`. Older code inserts rows without it, so it needs a constant default."""
+    """An added column. Older code inserts rows without it, so it needs a constant default."""
 
     name: str
     type: str
+    table: str = "aiodefer_jobs"
+
+    @property
+    def path(self) -> str:
+        return f"{self.table}.{self.name}"
 
 
 class Index(NamedTuple):
@@ -43,8 +49,10 @@ class Index(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Of one dialect. Each method takes the names of the tables, usable indexes and columns of
-    `aiodefer_jobs` that are there now, so a migration that was cut short goes on where it stopped.
+    """The parts of a store in one database.
+
+    Each method takes the names of the parts that are there now: tables, usable indexes, functions,
+    and columns as `table.column`. So a migration that was cut short goes on where it stopped.
     """
 
     first_release: Sequence[str]
@@ -52,23 +60,27 @@ class Layout(NamedTuple):
     tables: Sequence[Table]
     columns: Sequence[Column]
     indexes: Sequence[Index]
+    functions: Mapping[str, str] = MappingProxyType({})  # The statement that creates each.
 
-    def is_complete(self, present: Collection[str]) -> bool:
-        return self.has_tables(present) and not self.missing_indexes(present)
+    def lacks(self, present: Collection[str]) -> set[str]:
+        return {*self._needed(), *(index.name for index in self.indexes)}.difference(present)
 
-    def has_tables(self, present: Collection[str]) -> bool:
-        """With all their columns."""
-        names = [table.name for table in self.tables] + [column.name for column in self.columns]
-        return all(name in present for name in ["aiodefer_schema", *names])
+    def is_usable(self, present: Collection[str]) -> bool:
+        """Whether a store lacks no more than indexes."""
+        return all(name in present for name in self._needed())
+
+    def _needed(self) -> list[str]:
+        tables = [table.name for table in self.tables]
+        return ["aiodefer_schema", *tables, *(each.path for each in self.columns), *self.functions]
 
     def missing_indexes(self, present: Collection[str]) -> list[Index]:
-        """Of the tables that are there. A new table comes with its indexes."""
+        """The indexes that existing tables lack. A new table comes with its indexes."""
         return [each for each in self.indexes if each.table in present and each.name not in present]
 
     def table_statements(self, present: Collection[str]) -> list[str]:
-        """For one transaction. None of them reads the jobs."""
+        """The statements that make a store usable, in one transaction. None reads the jobs."""
         statements = [] if "aiodefer_schema" in present else [*self.first_release]
-        if not any(column.name in present for column in self.columns):
+        if self.columns[0].path not in present:
             # If the jobs were dropped and these were not, they would pass for the new store's.
             leftovers = [name for name in ("aiodefer_store", "aiodefer_runs") if name in present]
             statements += [f"DELETE FROM {name}" for name in leftovers]
@@ -78,13 +90,14 @@ class Layout(NamedTuple):
             if table.name not in present
         ]
         statements += [
-            f"ALTER TABLE aiodefer_jobs ADD COLUMN {column.name} {column.type}"
+            f"ALTER TABLE {column.table} ADD COLUMN {column.name} {column.type}"
             for column in self.columns
-            if column.name not in present
+            if column.path not in present
         ]
         return [
             *statements,
             *(index.creation() for index in self.indexes if index.table not in present),
+            *(creation for name, creation in self.functions.items() if name not in present),
             f"INSERT INTO aiodefer_store (id, migration) SELECT {self.new_id}, 0"
             " WHERE NOT EXISTS (SELECT 1 FROM aiodefer_store)",
         ]

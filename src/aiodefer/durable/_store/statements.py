@@ -4,170 +4,197 @@ The rules about jobs are elsewhere, and so is the connection: a statement neithe
 nor closes anything. Any column may hold anything, so no statement that reads may raise for a value.
 """
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol, get_args
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, ClassVar, Literal, TypeAlias
 
-from aiodefer._policy.limit import MAX_PRIORITY
-from aiodefer._policy.stored import NONE_DECLARED, Declared
-from aiodefer._policy.timescales import END_OF_TIME, Micros
-from aiodefer.durable._rules.claims import ClaimResult, NewJob
-from aiodefer.durable._rules.limits import BudgetRow
-from aiodefer.durable._rules.row import MAX_LAPSES, START_OF_TIME, Row, RowState, to_storable
+from aiodefer._clock import Clock
+from aiodefer._policy.stored import Declared
+from aiodefer._policy.timescales import Micros, to_micros
+from aiodefer.durable._rules.claims import Candidate, ClaimResult, NewJob
+from aiodefer.durable._rules.limits import BudgetRow, Rank
+from aiodefer.durable._rules.row import Row, row_from_columns, to_storable
 from aiodefer.durable._rules.runs import RunRow
+from aiodefer.durable._rules.turn import Turn
 
-MAX_INTEGER = 2**63 - 1
+from .sql import PAUSED_TASKS, SMALL_ARGS, Answer, Send, bind, known
 
-RUN_COLUMNS = ", ".join(RunRow._fields)
-
-IS_LEASED = "state IN ('running', 'cancelled')"
-IS_UNLEASED = "state NOT IN ('running', 'cancelled')"
-
-# The expressions of two of PostgreSQL's indexes. No other can serve them, whatever the statistics.
-WAITS_UNTIL = f"CASE WHEN {IS_UNLEASED} THEN visible_at END"
-LEASED_UNTIL = f"CASE WHEN {IS_LEASED} THEN visible_at END"
-
-OTHER_PRIORITIES = [each for each in range(-MAX_PRIORITY, MAX_PRIORITY + 1) if each]
-
-# The rows that a `NewJob` can stand for, and its columns. Any damage must fail the test.
-IS_NEW = f"""state = 'pending' AND token = 0 AND attempts = 0 AND lapses = 0 AND runs = 0
-    AND may_retry = true AND is_behind = false AND is_awaited IN (true, false)
-    AND last_error IS NULL AND series IS NULL AND slot_at IS NULL
-    AND is_paused = false AND must_interrupt = false AND run_now_at IS NULL AND budget IS NULL
-    AND due_at = visible_at AND due_at >= {START_OF_TIME}
-    AND coalesce(max_lateness, 0) BETWEEN 0 AND {END_OF_TIME}
-    AND coalesce(first_call_at, 0) BETWEEN 0 AND {END_OF_TIME}"""
-NEW_COLUMNS = ", ".join(NewJob._fields)
-
-# The `RUN_COLUMNS` of a plain success, from its job's row, `ended_at` and `is_listed`.
-PLAIN_RUN = """ended_at, id, token, name, NULL, attempts, 'succeeded', coalesce(slot_at, due_at),
-    started_at, worker, NULL, NULL, NULL, state = 'running', is_listed"""
-
-# `Row.is_suspect`, counting the lapse that a claim of this row would discover.
-IS_SUSPECT = f"lapses = {MAX_LAPSES - 1} - CASE state WHEN 'running' THEN 1 ELSE 0 END"
-
-# A damaged state reads as in `row_from_columns`.
-STATE = f"CASE WHEN state IN {get_args(RowState)} THEN state ELSE 'pending' END"
+# How much of the arguments to read. `small` leaves `SAME_ARGS` in large ones and in leased rows.
+Args: TypeAlias = Literal["all", "small", "preview", "none"]
 
 
-class Survey(NamedTuple):
-    """What a claim must know first. In most stores all but the time is empty."""
+@dataclass
+class StoreContext:
+    """What a store's transactions need to know of their process.
 
-    now: Micros
-    paused_tasks: Collection[str]  # Their digests.
-    priorities: Sequence[int]  # Those that any row has, and 0. The highest is first.
-    has_waitlists: bool
+    Attributes:
+        clock: Replaces the database's clock.
+        declared: The triggers that are code, for the rules that are applied to rows.
+        lacks: The parts that an old store is without. Only the command accepts such a store.
+    """
 
-
-class Execute(Protocol):
-    """Runs one statement in a transaction that someone else has begun, and returns its rows."""
-
-    def __call__(self, sql: str, /, *parameters: object) -> list[Any]: ...
-
-
-def to_json(values: Collection[object]) -> str:
-    return json.dumps(list(values), ensure_ascii=False)
-
-
-def to_text(stored: bytes) -> str:
-    """Decode a column so that invalid UTF-8 is left for `row_from_columns` to find."""
-    return stored.decode(errors="surrogateescape")
-
-
-def on_conflict_replace(columns: Sequence[str]) -> str:
-    changes = ", ".join(f"{each} = excluded.{each}" for each in columns[1:])
-    return f"ON CONFLICT ({columns[0]}) DO UPDATE SET {changes}"
-
-
-def on_conflict_update(fields: Sequence[str]) -> str:
-    special = {
-        "args": "coalesce(nullif(excluded.args, ''), aiodefer_jobs.args)",  # `SAME_ARGS`
-        "is_awaited": "excluded.is_awaited OR aiodefer_jobs.is_awaited",
-    }
-    changes = (
-        f"{each} = {special.get(each, f'excluded.{each}')}"
-        for each in fields
-        if each not in ("id", "key")
-    )
-    return f"ON CONFLICT (id) DO UPDATE SET {', '.join(changes)}"
+    clock: Clock | None = None
+    declared: Declared = field(default_factory=dict)
+    lacks: Collection[str] = ()
 
 
 class Statements(ABC):
-    """The SQL of one dialect."""
+    """One database's SQL, for one transaction.
 
-    # How far behind the true time `now()` can be.
-    clock_tick: ClassVar[Micros] = 0
-    # The columns that it reads and writes: the first so many of a `Row`.
-    fields: ClassVar[tuple[str, ...]] = Row._fields
+    Attributes:
+        wake_at: When workers should look at the store, once this transaction has committed.
+        warnings: To be logged then. Each text continues a sentence about its row.
+    """
 
-    # SQL: the time; what follows a column to find it in a JSON list; the order of a waitlist.
-    now_sql: ClassVar[str]
-    in_texts: ClassVar[str]
-    in_numbers: ClassVar[str]
+    mark: ClassVar[str]  # Stands for a parameter.
+    clock_tick: ClassVar[Micros] = 0  # How far behind the true time the database's clock can be.
+
+    # SQL that the shared statements are made of. Each is spelled as an index has it.
+    clock_sql: ClassVar[str]
+    args_size: ClassVar[str]
+    listed_name: ClassVar[str]
+    listed_state: ClassVar[str]
+    is_leased: ClassVar[str]
+    waits_until: ClassVar[str]
     parked_order: ClassVar[str]
+    # Together these match the jobs after the position (:after_due, :after_id).
+    after_position: ClassVar[Sequence[str]]
+    # From `names (found)`, the indexed names of tasks: each of those with the task's whole name.
+    whole_names: ClassVar[str]
 
-    def __init__(self, execute: Execute, declared: Declared = NONE_DECLARED) -> None:
-        self._execute = execute
-        self.declared = declared  # For the rules that are applied to the rows that it reads.
+    def __init__(self, send: Send, context: StoreContext) -> None:
+        self.context = context
+        self.wake_at: Micros | None = None
+        self.warnings: list[tuple[Row, str]] = []
+        self._send = send
 
-    @abstractmethod
-    def query(self, sql: str, *parameters: object) -> list[Any]:
-        """Run SQL that suits both dialects, with `?` for each parameter."""
+    def ask(self, sql: str, /, **values: object) -> Answer[list[Any]]:
+        """Send a statement, or hold it back until the next answer is needed."""
+        text, parameters = bind(sql, self.mark, values)
+        return self._send(text, *parameters)
+
+    def query(self, sql: str, /, **values: object) -> list[Any]:
+        return self.ask(sql, **values)()
+
+    def wake_workers(self, at: Micros | None) -> None:
+        if at is not None and (self.wake_at is None or at < self.wake_at):
+            self.wake_at = at
+
+    # The time.
+
+    @property
+    def tick(self) -> Micros:
+        return self.clock_tick if self.context.clock is None else 0
+
+    @property
+    def given_time(self) -> Micros | None:
+        """The value for `:now` in `now_sql`."""
+        return None if (clock := self.context.clock) is None else to_micros(clock.now())
+
+    @property
+    def now_sql(self) -> str:
+        return f"(SELECT coalesce(:now, {self.clock_sql}))"
+
+    def now(self) -> Answer[Micros]:
+        """The time by the database's clock, unless another was given to replace that."""
+        if (given := self.given_time) is not None:
+            return known(given)
+        found = self.ask(f"SELECT {self.clock_sql}")
+        return lambda: int(found()[0][0])
+
+    # Pieces of SQL.
 
     @abstractmethod
     def indexed(self, text: str) -> str:
-        """The expression for as much of a name or a key as an index holds."""
+        """The expression for as much of a name, a key or a tag as an index holds."""
+
+    def has_text(self, column: str, value: str) -> str:
+        """A condition that such a column equals `value`, which its index can serve."""
+        return f"{self.indexed(column)} = {self.indexed(value)} AND {column} = {value}"
 
     @abstractmethod
-    def avoid_sorting(self) -> None:
-        """For the rest of the transaction, take rows in an index's order wherever one has it."""
+    def each(self, values: str, kind: Literal["text", "bigint"] = "text") -> str:
+        """A SELECT of each `value` in a JSON list."""
 
     @abstractmethod
-    def in_unlocked(self, select: str) -> str:
-        """What follows a column to find it in `select`, less the rows that others have locked."""
+    def among(self, select: str, *, unless_locked: bool = False) -> str:
+        """What follows a column, for its index to find it among the rows of `select`."""
 
-    def now(self) -> Micros:
-        """The time by the database's clock."""
-        [(now,)] = self._execute(f"SELECT {self.now_sql}")
-        return int(now)
+    def in_texts(self, values: str) -> str:
+        return self.among(self.each(values))
 
-    def survey(self) -> Survey:
-        # Each of these is one probe of an index, and only a find costs another statement.
-        [(now, has_paused, has_priorities, has_waitlists)] = self._execute(
-            f"""SELECT {self.now_sql},
-            (SELECT 1 FROM aiodefer_tasks WHERE paused_at IS NOT NULL LIMIT 1),
-            (SELECT 1 FROM aiodefer_jobs WHERE nullif(priority, 0) IS NOT NULL
-                ORDER BY nullif(priority, 0) LIMIT 1),
-            (SELECT 1 FROM aiodefer_waitlists ORDER BY digest LIMIT 1)"""
-        )
-        paused, priorities = set(), [0]
-        if has_paused:
-            found = self._execute("SELECT digest FROM aiodefer_tasks WHERE paused_at IS NOT NULL")
-            paused = {digest for (digest,) in found}
-        if has_priorities:
-            found = self._execute(
-                f"WITH known (level) AS (VALUES {', '.join(f'({n})' for n in OTHER_PRIORITIES)})"
-                " SELECT level FROM known WHERE (SELECT 1 FROM aiodefer_jobs"
-                " WHERE nullif(priority, 0) = level"
-                " AND nullif(priority, 0) IS NOT NULL LIMIT 1) = 1"
-            )
-            priorities = sorted([0, *(level for (level,) in found)], reverse=True)
-        return Survey(int(now), paused, priorities, bool(has_waitlists))
+    def in_numbers(self, values: str) -> str:
+        return self.among(self.each(values, "bigint"))
 
     @abstractmethod
-    def reserve_ids(self, count: int) -> Sequence[int]:
-        """Ascending ids that no job has ever had."""
+    def for_each(self, outer: str, table: str, key: str, rest: str) -> str:
+        """A FROM clause: for each row of `outer`, as `part`, the rows of `table` that `rest` picks.
+
+        Args:
+            key: The table's primary key.
+            rest: A SELECT from that table, from its FROM on.
+        """
+
+    def jobs_by(self, index: str) -> str:
+        """The table of jobs, held to one of its indexes where the database can do that."""
+        return "aiodefer_jobs"
+
+    def column(self, table: str, name: str) -> str:
+        """A column, or a null in its place if the store is too old to have it."""
+        return "NULL" if f"{table}.{name}" in self.context.lacks else name
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """The columns of `aiodefer_jobs` that this store has: the first so many of a `Row`."""
+        if not (lacks := self.context.lacks):
+            return Row._fields
+        return tuple(each for each in Row._fields if f"aiodefer_jobs.{each}" not in lacks)
+
+    def columns(self, args: Args = "all") -> str:
+        return _columns(self.fields, args, self.args_size)
+
+    def allow_scans(self) -> None:  # noqa: B027
+        """For the rest of the transaction, let the database read whole tables if that is faster."""
+
+    # Reading.
+
+    def select(self, condition: str, args: Args = "all", /, **values: object) -> Answer[list[Row]]:
+        """The jobs that meet `condition`, not always in its order."""
+        select = f"SELECT {self.columns(args)} FROM aiodefer_jobs WHERE {condition}"
+        found = self.ask_many(self.columns(), select, **values)
+        return lambda: list(map(row_from_columns, found()))
+
+    def ask_many(self, columns: str, select: str, /, **values: object) -> Answer[list[Any]]:
+        """As `ask`, for a SELECT of these columns that may find many rows."""
+        return self.ask(select, **values)
+
+    def with_ids(self, ids: Collection[int], args: Args = "all") -> Answer[list[Row]]:
+        return self.select(f"id {self.in_numbers(':ids')}", args, ids=ids) if ids else known([])
+
+    @abstractmethod
+    def ends_of_keys(self, keys: Collection[str], args: Args = "all") -> Answer[list[Row]]:
+        """The unfailed rows at the ends of these keys, eldest first."""
+
+    def paused_tasks(self, column: Literal["name", "digest"] = "name") -> Answer[set[str]]:
+        found = self.ask(f"SELECT {column} {PAUSED_TASKS}")
+        return lambda: {each for (each,) in found()}
+
+    def old_snapshot(self) -> Answer[list[Any]]:
+        """The members of an `OldSnapshot`, if the database has one."""
+        return known([])
+
+    # Locking.
 
     @abstractmethod
     def lock(
         self,
         ids: Collection[int],
         keys: Collection[str],
-        *,
-        whole_keys: Collection[str] | None = None,
-        args: bool = True,
-    ) -> list[Row]:
+        whole_keys: Collection[str],
+        args: Args = "all",
+    ) -> Answer[list[Row]]:
         """Lock these keys, then the rows with these ids and the unfailed rows with these keys.
 
         Only this, `end_plain` and `lock_budgets` wait for other transactions, each taking its
@@ -175,137 +202,134 @@ class Statements(ABC):
         most one call of the last, cannot be part of a deadlock.
 
         Args:
-            whole_keys: Of the other keys, only the rows at the ends are needed. By default all.
-            args: False leaves the arguments unread, with `SAME_ARGS` in their place.
+            whole_keys: Of the other keys, only the rows at the ends are needed.
         """
 
     @abstractmethod
-    def end_plain(self, results: Sequence[ClaimResult], now: Micros, *, listed: bool) -> set[int]:
-        """As `settle`, for results that are all `is_plain`. Returns the ids that were held."""
+    def lock_due(self, turn: Turn) -> Answer[list[Candidate]]:
+        """Lock the first claimable rows of the turn's unpaused tasks, and the first lapsed leases.
 
-    def to_interrupt(self, ids: Collection[int]) -> set[int]:
-        """Those of these jobs whose runs must be cut short."""
-        found = self.query(
-            f"SELECT id FROM aiodefer_jobs WHERE id {self.in_numbers} AND must_interrupt = true",
-            to_json(ids),
-        )
-        return {id for (id,) in found}
-
-    def lock_waiting(
-        self, names: Collection[str], priority: int, now: Micros, limit: int, *, suspects: bool
-    ) -> list[NewJob | Row]:
-        """Lock the unleased rows of these tasks that have been visible for longest, in any order.
-
-        It passes over any that are locked.
+        It passes over any that are locked. Those of `cancelled` rows may be any task's.
         """
-        jobs: list[NewJob | Row] = []
-        others = []
-        for found in self._lock_waiting(names, priority, now, limit, suspects=suspects):
-            job = NewJob._make(found[1:])
-            if found[0] and _is_sound(f"{job.args}{job.key}{job.tag}{job.trace}{job.limit_group}"):
-                jobs.append(job)
-            else:
-                others.append(job.id)
-        return [*jobs, *self.lock(others, ())]
 
     @abstractmethod
-    def _lock_waiting(
-        self, names: Collection[str], priority: int, now: Micros, limit: int, *, suspects: bool
-    ) -> list[Any]:
-        """For each row, whether it `IS_NEW`, and then its `NEW_COLUMNS`."""
+    def next_visible(self, turn: Turn, horizon: Micros) -> Answer[Micros | None]:
+        """When `lock_due` would next find a row, unless that is after `horizon`."""
 
     @abstractmethod
-    def lock_lapsed(
-        self, names: Collection[str], now: Micros, limit: int, *, suspects: bool
-    ) -> list[Row]:
-        """As `lock_waiting`, for lapsed leases. Those of `cancelled` rows may be any task's."""
-
-    @abstractmethod
-    def claim_plain(
-        self,
-        ids: Collection[int],
-        now: Micros,
-        lease: Micros,
-        worker: str,
-        budgets: Mapping[int, str | None],
-    ) -> None:
-        """Make these locked rows their `plain_claims`."""
-
-    @abstractmethod
-    def next_visible(
-        self, names: Collection[str], priorities: Sequence[int], horizon: Micros, *, suspects: bool
-    ) -> Micros | None:
-        """When the next row becomes claimable, unless that is after `horizon`."""
-
-    @abstractmethod
-    def lock_budgets(self, digests: Sequence[str]) -> list[BudgetRow]:
-        """Lock them in this order, whether or not they have rows yet."""
-
-    @abstractmethod
-    def peek_waiting(
-        self, name: str, priority: int, now: Micros, limit: int
-    ) -> list[tuple[int, str | None]]:
-        """The id and the group of the rows that `lock_waiting` would find, with no locks."""
-
-    @abstractmethod
-    def park(self, waitlists: Mapping[int, str], now: Micros) -> None:
-        """Put each row on its waitlist, unless another has locked it, or it is no longer due."""
+    def lock_budgets(self, digests: Sequence[str]) -> Answer[list[BudgetRow]]:
+        """Lock these budgets in this order, whether or not they have rows yet."""
 
     @abstractmethod
     def first_parked(
-        self, waitlists: Collection[str], each: int, limit: int, *, suspects: bool
-    ) -> list[Any]:
-        """The priority, due time, id and waitlist of the first rows, at most `each` of a list."""
-
-    def lock_parked(self, ids: Collection[int]) -> list[Row]:
-        """It passes over any that are locked, or no longer parked."""
-        # No index but the primary key may serve this.
-        select = f"""SELECT id FROM aiodefer_jobs WHERE id IN ({", ".join(f"{id:d}" for id in ids)})
-            AND state || '' = 'pending' AND visible_at IS NULL AND length(budget) > 0"""
-        return self._select(f"id {self.in_unlocked(select)}") if ids else []
+        self, counts: Mapping[str, int], *, suspects: bool = True
+    ) -> Answer[list[tuple[Rank, str]]]:
+        """The first so many jobs of each waitlist, each with that waitlist's digest."""
 
     @abstractmethod
+    def lock_parked(self, counts: Mapping[str, int], turn: Turn) -> Answer[list[Row]]:
+        """Lock as many of the `first_parked` as the turn has room for, unless they are locked."""
+
+    # Writing.
+
+    @abstractmethod
+    def new_ids(self, count: int) -> Answer[Sequence[int]]:
+        """Ascending ids that no job and no run has, even if the store's counter was set back."""
+
+    @abstractmethod
+    def rows_of(self, table: str, columns: Sequence[str]) -> str:
+        """A SELECT of these columns of a table, from the value `:rows` that `pack` has made."""
+
+    @abstractmethod
+    def pack(self, columns: Sequence[str], rows: Collection[Sequence[Any]]) -> object: ...
+
+    def insert(
+        self, table: str, columns: Sequence[str], rows: Collection[Sequence[Any]], then: str = ""
+    ) -> None:
+        """`then` says what to do on a conflict."""
+        if rows:
+            select = self.rows_of(table, columns)
+            self.ask(
+                f"INSERT INTO {table} ({', '.join(columns)}) {select} WHERE true {then}",
+                rows=self.pack(columns, rows),
+            )
+
     def upsert(self, table: str, columns: Sequence[str], rows: Collection[Sequence[Any]]) -> None:
-        """For a table whose first column is its primary key."""
+        """Insert or update rows of a table whose primary key is the first of `columns`."""
+        self.insert(table, columns, rows, _on_conflict(tuple(columns)))
 
-    @abstractmethod
-    def write(self, rows: Collection[Row], deleted: Collection[int]) -> None:
-        """Insert or update `rows`, and delete the rows with the other ids."""
+    def write(
+        self, added: Collection[Row], updated: Collection[Row] = (), deleted: Collection[int] = ()
+    ) -> None:
+        """A new row whose id is taken is an error, and never replaces another."""
+        if deleted:
+            self.ask(f"DELETE FROM aiodefer_jobs WHERE id {self.in_numbers(':ids')}", ids=deleted)
+        self.insert("aiodefer_jobs", self.fields, added)
+        self.upsert("aiodefer_jobs", self.fields, updated)
 
-    @abstractmethod
     def write_runs(self, runs: Collection[RunRow]) -> None:
-        """Add to the history."""
+        self.insert("aiodefer_runs", RunRow._fields, runs, "ON CONFLICT DO NOTHING")
 
     @abstractmethod
-    def find(self, *, id: int | None = None, key: str | None = None) -> list[Row]:
-        """The row with this id, or the unfailed rows at the ends of this key, oldest first."""
+    def insert_copies(
+        self, original: Row, payloads: Sequence[str], groups: Sequence[str | None]
+    ) -> None:
+        """Store a keyless job once for each of `payloads`, in its own one of `groups` if any."""
 
     @abstractmethod
-    def announce(self, visible_at: Micros) -> None:
-        """At commit, tell those who `watch` the store that a job becomes claimable at this time."""
+    def end_plain(self, results: Sequence[ClaimResult], *, listed: bool) -> Answer[set[int]]:
+        """As `record_result`, for results that are all `is_plain`. Gives the ids that it ended."""
 
     @abstractmethod
-    def _select(self, condition: str, *parameters: object, args: bool = True) -> list[Row]:
-        """The rows that meet `condition`, not always in its order."""
+    def lookup_by_id(self, values: str) -> str:
+        """An expression for a row's own one of some texts, in a JSON object by id."""
 
-    def _columns(self, *, args: bool) -> str:
-        return ", ".join(each if args or each != "args" else "'' AS args" for each in self.fields)
+    def claim_plain(self, claims: Sequence[Row]) -> None:
+        """Write some of one turn's claims that `plain_claim` has made."""
+        if claims:
+            self.ask(
+                "UPDATE aiodefer_jobs SET state = 'running', token = 1, attempts = 1,"
+                " visible_at = :lease_end, started_at = :now, worker = :worker,"
+                f" budget = {self.lookup_by_id(':budgets')} WHERE id {self.in_numbers(':ids')}",
+                lease_end=claims[0].visible_at,
+                now=claims[0].started_at,
+                worker=claims[0].worker,
+                budgets={claim.id: claim.budget for claim in claims if claim.budget} or None,
+                ids=[claim.id for claim in claims],
+            )
 
-    def furthest_series(self, after: Micros, limit: int) -> list[Row]:
-        """The pending series that have run, and whose next slots are furthest beyond `after`."""
-        return self._select(
-            f"series IS NOT NULL AND state = 'pending' AND runs > 0 AND slot_at > {after:d}"
-            f" ORDER BY slot_at DESC LIMIT {limit:d}"
-        )
 
-    def tally(self, now: Micros) -> list[tuple[RowState, int, int, Micros]]:
-        """For each state: its rows, how many of them are due, and the earliest due time."""
-        sound = f"CASE WHEN due_at BETWEEN {START_OF_TIME} AND {END_OF_TIME} THEN due_at END"
-        return self._execute(
-            f"SELECT {STATE}, count(*), count(CASE WHEN due_at <= {now:d} THEN 1 END),"
-            f" CAST(coalesce(min({sound}), {now:d}) AS bigint) FROM aiodefer_jobs GROUP BY 1"
-        )
+def to_new_job(values: Sequence[Any]) -> NewJob | None:
+    """The job with these `NEW_COLUMNS`, unless its text is damaged."""
+    job = NewJob._make(values)
+    text = f"{job.args}{job.key}{job.tag}{job.trace}{job.limit_group}"
+    return job if _is_sound(text) else None
 
 
 def _is_sound(text: str) -> bool:
     return (text.isascii() and "\0" not in text) or to_storable(text) == text
+
+
+@cache
+def _columns(fields: tuple[str, ...], args: Args, size: str) -> str:
+    read = {
+        "all": "args",
+        "small": f"CASE WHEN state = 'pending' AND {size} <= {SMALL_ARGS} THEN args ELSE '' END",
+        "preview": "substr(args, 1, 400)",
+        "none": "''",
+    }[args]
+    return ", ".join(
+        f"{read} AS args" if each == "args" and args != "all" else each for each in fields
+    )
+
+
+@cache
+def _on_conflict(columns: tuple[str, ...]) -> str:
+    special = {
+        "args": "coalesce(nullif(excluded.args, ''), aiodefer_jobs.args)",  # `SAME_ARGS`
+        "is_awaited": "excluded.is_awaited OR aiodefer_jobs.is_awaited",
+    }
+    changes = (
+        f"{each} = {special.get(each, f'excluded.{each}')}" for each in columns[1:] if each != "key"
+    )
+    return f"ON CONFLICT ({columns[0]}) DO UPDATE SET {', '.join(changes)}"

@@ -13,16 +13,14 @@ from collections.abc import Callable
 from math import inf
 from typing import Any, Generic, Literal, TypeAlias, TypeVar, cast
 
-from aiodefer._clock import Clock
 from aiodefer._errors import KeyConflictError
 from aiodefer._lock import new_lock
 from aiodefer._log import logger
-from aiodefer._policy.timescales import Micros
-from aiodefer._runtime import BaseSignal, Host, Signal, new_host
+from aiodefer._runtime import Host, Signal, call_on_loops, new_host
 from aiodefer.durable._rules.requests import Change, Enqueue
+from aiodefer.durable._rules.rowset import WAKE_ALL
 
 from .base import PATIENCE, RejectedError, Store, StoreError, UnsettledError
-from .outbox import settle_outbox
 from .transactions import commit_changes
 
 T = TypeVar("T")
@@ -45,7 +43,7 @@ class Call(Generic[T]):
     def __init__(self, work: Work[T], on_done: Callable[[], None] | None = None) -> None:
         self.work = work
         self.on_done = on_done
-        self.waiter: tuple[Host, BaseSignal] | None = None
+        self.waiter: tuple[Host, Callable[[], None]] | None = None
         self.answer: T | Exception | None = None
         self.is_done = False
         self.is_withdrawn = False
@@ -57,18 +55,10 @@ class Call(Generic[T]):
 
 
 class StoreThread:
-    """Does work on its store in order. Its methods can be called from any thread.
+    """Does work on its store in order. Its methods can be called from any thread."""
 
-    Args:
-        on_news: Told, on the store's thread, when the jobs that a batch has stored are due.
-    """
-
-    def __init__(
-        self, store: Store, clock: Clock | None, on_news: Callable[[Micros], None]
-    ) -> None:
+    def __init__(self, store: Store) -> None:
         self.store = store
-        self._clock = clock
-        self._on_news = on_news
         self._reset()
         _threads.add(self)
 
@@ -77,6 +67,7 @@ class StoreThread:
         self._changed = threading.Condition(self._lock)
         self._queue: deque[Call[Any]] = deque()
         self._urgent: deque[Call[Any]] = deque()
+        self._delayed: dict[Callable[[Store], None], float] = {}  # With when each is due.
         self._holders: set[object] = set()
         self._has_thread = False
         self._is_busy = False
@@ -101,30 +92,44 @@ class StoreThread:
     def submit(self, call: Call[Any], *, urgent: bool = False) -> None:
         """An urgent call waits for one batch at most, however many are queued."""
         with self._lock:
-            if not self._has_thread:
-                try:
-                    threading.Thread(target=self._serve, name="aiodefer-store", daemon=True).start()
-                except RuntimeError:
-                    # As in `atexit`, on some Pythons. To hold up the caller beats losing its job.
-                    while not self._run([call]):
-                        pass
-                    self.store.close()
-                    return
-                self._has_thread, self._linger = True, _LINGER
-            (self._urgent if urgent else self._queue).append(call)
-            self._changed.notify()
+            if self._start_thread():
+                (self._urgent if urgent else self._queue).append(call)
+                self._changed.notify()
+                return
+            # As in `atexit`, on some Pythons. To hold up the caller beats losing its job.
+            while not self._run([call]):
+                pass
+            self.store.close()
+
+    def call_after(self, seconds: float, work: Callable[[Store], None]) -> None:
+        """Do `work` once, at the earliest time that has been asked for it, and drop any error."""
+        with self._lock:
+            if self._start_thread():
+                self._delayed[work] = min(self._delayed.get(work, inf), time.monotonic() + seconds)
+                self._changed.notify()
+
+    def _start_thread(self) -> bool:
+        """Whether the store has its thread now."""
+        if not self._has_thread:
+            try:
+                threading.Thread(target=self._serve, name="aiodefer-store", daemon=True).start()
+            except RuntimeError:
+                return False
+            self._has_thread, self._linger = True, _LINGER
+        return True
 
     async def call(self, work: Work[T], timeout: float | None = None) -> T:
         """Do `work`. It goes ahead, whole, even if the caller is cancelled."""
         call = Call(work)
-        host, signal = call.waiter = new_host(), Signal()
+        host, signal = new_host(), Signal()
+        call.waiter = host, signal.set
         self.submit(call)
         timeouts = 1
         try:
             await signal.wait_for(timeout or _CALL_TIMEOUT)
             while not (call.is_done or timeout) and self._may_wait_on(timeouts):
                 timeouts += 1
-                call.waiter = host, (signal := Signal())
+                call.waiter = host, (signal := Signal()).set
                 if not call.is_done:  # Or else the old signal may have been told.
                     await signal.wait_for(_CALL_TIMEOUT)
         except BaseException:
@@ -188,16 +193,25 @@ class StoreThread:
 
     def _wait_for_work(self) -> bool:
         with self._lock:
-            while self._holders and not self._has_work():
-                self._changed.wait()
+            while not self._queue_delayed() and (self._holders or self._delayed):
+                due_at = min(self._delayed.values(), default=None)
+                self._changed.wait(due_at and due_at - time.monotonic())
             if not self._has_work():
                 self._changed.wait(self._linger)
-            if self._has_work() or self._holders:
+            if self._has_work() or self._holders or self._delayed:
                 return True
         self.store.close()  # It can take a while, so callers must not find the lock held.
         with self._lock:
-            self._has_thread = self._has_work()
+            self._has_thread = self._has_work() or bool(self._delayed)
             return self._has_thread
+
+    def _queue_delayed(self) -> bool:
+        """Queue the delayed work that is due, and say whether there is any work."""
+        for work, due_at in list(self._delayed.items()):
+            if due_at <= time.monotonic():
+                del self._delayed[work]
+                self._queue.append(Call(work))
+        return self._has_work()
 
     def _has_work(self) -> bool:
         return bool(self._queue or self._urgent)
@@ -224,7 +238,7 @@ class StoreThread:
             call.answer, call.is_done = answer, True
             if call.on_done is not None:
                 call.on_done()
-        _wake_waiters(batch)
+        call_on_loops(call.waiter for call in batch if call.waiter is not None)
         return True
 
     def _answer_after_outbox(self, works: list[Any], is_urgent: bool) -> list[Any] | None:
@@ -240,9 +254,9 @@ class StoreThread:
         return None
 
     def _settle(self, store: Store) -> bool:
-        if not (is_settled := settle_outbox(store, self._clock, self._on_news)):
+        if not (is_settled := store.settle_outbox()):
             self._behind_at = time.monotonic()
-            self._on_news(0)  # A worker can claim nothing meanwhile, so it had better help.
+            store.on_wake(WAKE_ALL)  # A worker can claim nothing meanwhile, so it may help.
         return is_settled
 
     def _answer(
@@ -253,14 +267,10 @@ class StoreThread:
         try:
             if not isinstance(works[0], Change):
                 return [works[0](self.store)]
-            answers, visible_at = commit_changes(self.store, self._clock, works)
+            return commit_changes(self.store, works)
         except Exception as error:
             if not isinstance(error, RejectedError) or len(works) == 1:
                 return _for_each(works, error)
-        else:
-            if visible_at is not None:
-                self._on_news(visible_at)
-            return answers
         # Any one of them may be what the database refused, and it must fail alone. They would not
         # have come so far before the outbox.
         return [self._answer([work], outbox="settled")[0] for work in works]
@@ -271,22 +281,6 @@ def _for_each(works: list[Any], error: Exception) -> list[Any]:
         # New errors, with no way back to the driver's, whose frames hold the password.
         return [StoreError(*error.args) for _ in works]
     return [error] * len(works)
-
-
-def _wake_waiters(batch: list[Call[Any]]) -> None:
-    """With one wake for each loop: a few hundred would fill its pipe, and it would lose signals."""
-    loops: dict[int, list[tuple[Host, BaseSignal]]] = {}
-    for call in batch:
-        if call.waiter is not None:
-            loops.setdefault(call.waiter[0].thread, []).append(call.waiter)
-    for waiters in loops.values():
-
-        def set_all(waiters: list[tuple[Host, BaseSignal]] = waiters) -> None:
-            for _, signal in waiters:
-                signal.set()
-
-        newest_host, _ = waiters[-1]  # An older one's loop may have closed since.
-        newest_host.call_soon(set_all)
 
 
 def _log_if_lost(call: Call[Any]) -> None:

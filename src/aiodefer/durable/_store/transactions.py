@@ -1,44 +1,32 @@
-"""The transactions that write: a batch of callers' changes, and a worker's start."""
+"""The transactions that write callers' changes, and those of a worker's start."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from aiodefer._clock import Clock
 from aiodefer._errors import KeyConflictError
-from aiodefer._log import logger
 from aiodefer._policy.slots import warn_of_rebase
-from aiodefer._policy.timescales import Micros, span, to_micros
-from aiodefer.durable._rules.requests import Change, Rebase, rebased
-from aiodefer.durable._rules.rowset import RowSet
+from aiodefer._policy.timescales import SECOND
+from aiodefer.durable._rules.limits import task_digest
+from aiodefer.durable._rules.requests import Change, Enqueue, Rebase, rebased
+from aiodefer.durable._rules.rowset import RowSet, Writes
 
 from .base import Store
+from .sql import known
 from .statements import Statements
 
 _REBASE_BATCH = 500
 
 
-def read_now(statements: Statements, clock: Clock | None) -> Micros:
-    """The database's time, unless a clock was given to replace it."""
-    return statements.now() if clock is None else to_micros(clock.now())
-
-
-def commit_changes(
-    store: Store, clock: Clock | None, changes: Sequence[Change[Any]]
-) -> tuple[list[Any], Micros | None]:
-    """Returns the result or refusal of each change, and when the earliest new work is due."""
+def commit_changes(store: Store, changes: Sequence[Change[Any]]) -> list[Any]:
+    """Apply these changes in one commit, and return the result or the refusal of each."""
     with store.transaction() as statements:
-        results, news, rows = apply_changes(statements, clock, changes)
-    log_warnings(rows)
-    return results, news
+        return apply_changes(statements, changes)
 
 
 def apply_changes(
-    statements: Statements,
-    clock: Clock | None,
-    changes: Sequence[Change[Any]],
-    more_ids: Sequence[int] = (),
-) -> tuple[list[Any], Micros | None, RowSet]:
-    """`commit_changes` inside a transaction. The rows are for `log_warnings`, if that commits.
+    statements: Statements, changes: Sequence[Change[Any]], more_ids: Collection[int] = ()
+) -> list[Any]:
+    """`commit_changes` inside a transaction.
 
     Args:
         more_ids: Of rows that the changes must see, though they may be at neither end of a key.
@@ -46,49 +34,75 @@ def apply_changes(
     keys = {key for change in changes for key in change.keys}
     ids = {change.id for change in changes if change.id is not None}.union(more_ids)
     new_rows = sum(change.new_rows for change in changes)
-    whole_keys = {key for change in changes for key in change.whole_keys}
-    locked = statements.lock(ids, keys, whole_keys=whole_keys)
-    spare_ids = statements.reserve_ids(new_rows) if new_rows else ()
-    now, tick = read_now(statements, clock), tick_of(statements, clock)
-    rows = RowSet(locked, keys, now, tick, spare_ids, statements.declared)
+    locked = statements.lock(ids, keys, {key for change in changes for key in change.whole_keys})
+    spare_ids = statements.new_ids(new_rows) if new_rows else known(())
+    now = statements.now()
+    rows = RowSet(locked(), keys, now(), statements.tick, spare_ids(), statements.context.declared)
     results: list[Any] = []
     for change in changes:
         try:
             results.append(change.apply(rows))
         except KeyConflictError as refusal:
             results.append(refusal.with_traceback(None))
-    return results, write_rows(statements, rows), rows
+    statements.wake_workers(write_rows(statements, rows).wake_at)
+    return results
 
 
-def rebase_series(store: Store, clock: Clock | None) -> None:
+def write_rows(statements: Statements, rows: RowSet) -> Writes:
+    writes = rows.close()
+    statements.write(writes.added, writes.updated, writes.deleted)
+    statements.warnings += rows.warnings
+    return writes
+
+
+def insert_copies(
+    statements: Statements, request: Enqueue, payloads: Sequence[str], groups: Sequence[str | None]
+) -> None:
+    """Store keyless jobs that differ only in their arguments and groups, with one INSERT.
+
+    Such jobs touch no other row, so the rules are asked once, and the database makes the copies.
+    """
+    original = request.to_original(statements.tick)
+    statements.insert_copies(original, payloads, groups)
+    statements.wake_workers(original.due_at)
+
+
+def set_task_paused(store: Store, name: str, *, is_paused: bool) -> None:
+    """No job's row is written: claims only leave the task's name out."""
+    with store.transaction() as statements:
+        now, digest = statements.now()(), task_digest(name)
+        if is_paused:
+            statements.ask(
+                "INSERT INTO aiodefer_tasks (digest, name, paused_at) VALUES (:digest, :name, :now)"
+                " ON CONFLICT (digest) DO UPDATE"
+                " SET paused_at = coalesce(aiodefer_tasks.paused_at, excluded.paused_at)",
+                digest=digest,
+                name=name,
+                now=now,
+            )
+        else:
+            resume = "UPDATE aiodefer_tasks SET paused_at = NULL WHERE digest = :digest"
+            statements.ask(resume, digest=digest)
+            statements.wake_workers(now)
+
+
+def rebase_series(store: Store) -> None:
     """Bring back the series that a clock which was far ahead has left in the future."""
+    declared = store.context.declared
     while True:
         with store.transaction(write=False) as statements:
-            now = read_now(statements, clock)
-            furthest = statements.furthest_series(now, _REBASE_BATCH)
-        stranded = [row for row in furthest if rebased(row, now, store.declared) is not row]
+            now = statements.now()()
+            furthest = statements.select(
+                "series IS NOT NULL AND state = 'pending' AND runs > 0 AND slot_at > :now"
+                f" ORDER BY slot_at DESC LIMIT {_REBASE_BATCH}",
+                now=now,
+            )()
+        stranded = [row for row in furthest if rebased(row, now, declared) is not row]
         if not stranded:
             return
-        shifts, _ = commit_changes(store, clock, [Rebase(id=r.id, key=r.key) for r in stranded])
+        shifts = commit_changes(store, [Rebase(id=row.id, key=row.key) for row in stranded])
         for row, shift in zip(stranded, shifts, strict=True):
             if shift:
-                warn_of_rebase(row.subject, shift / span(1))
+                warn_of_rebase(row.subject, shift / SECOND)
         if not any(shifts):
             return
-
-
-def tick_of(statements: Statements, clock: Clock | None) -> Micros:
-    return statements.clock_tick if clock is None else 0
-
-
-def write_rows(statements: Statements, rows: RowSet) -> Micros | None:
-    writes = rows.close()
-    statements.write(writes.rows, writes.deleted)
-    if writes.visible_at is not None:
-        statements.announce(writes.visible_at)
-    return writes.visible_at
-
-
-def log_warnings(rows: RowSet) -> None:
-    for row, text in rows.warnings:
-        logger.warning("stored %s %s", row.subject, text, extra=row.subject.extra)

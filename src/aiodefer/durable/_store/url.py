@@ -11,7 +11,7 @@ from aiodefer._checks import show
 from aiodefer._errors import missing_extra
 
 from .base import Store
-from .sqlite import SqliteStore
+from .sqlite.store import SqliteStore
 
 _FORMS = (
     "write sqlite:///relative/path.db, sqlite:////absolute/path.db "
@@ -62,6 +62,14 @@ def to_store_factory(url: object, *, schema: object = None, migrate: object = Tr
     if scheme in ("postgresql", "postgres"):
         return _postgres(f"postgresql://{rest}", schema, migrate)
     raise ValueError(f"there is no store for the URL scheme {scheme!r}; {_FORMS}")
+
+
+def to_test_store(url: object, schema: str | None) -> StoreFactory:
+    """A store that stands in for a scheduler's own. It is created whatever `migrate` was."""
+    new_store = to_store_factory(url)
+    return (
+        new_store if isinstance(new_store(), SqliteStore) else to_store_factory(url, schema=schema)
+    )
 
 
 def _check_schema(schema: object) -> str:
@@ -130,9 +138,9 @@ def _sqlite(rest: str, migrate: bool) -> StoreFactory:
 
 def _postgres(text: str, schema: str | None, migrate: bool) -> StoreFactory:
     try:
-        from .postgres import PostgresStore
-        from .postgres_server import Server
-        from .postgres_url import parse
+        from .postgres.server import Server
+        from .postgres.store import PostgresStore
+        from .postgres.url import parse
     except ImportError as error:
         raise missing_extra("a PostgreSQL store", "psycopg", "postgres") from error
     server = Server(parse(text))

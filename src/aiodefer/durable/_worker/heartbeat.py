@@ -9,16 +9,19 @@ from importlib import metadata
 from logging import DEBUG, WARNING
 from math import inf
 
-from aiodefer._clock import Clock, to_clock
+from aiodefer._clock import to_clock
 from aiodefer._log import logger
-from aiodefer._policy.timescales import Micros, span
+from aiodefer._policy import Limit
+from aiodefer._policy.timescales import Micros, seconds_to_micros
 from aiodefer.durable._rules.row import Row, to_storable
-from aiodefer.durable._store import workers
+from aiodefer.durable._store import announcements
 from aiodefer.durable._store.base import Store, StoreError
-from aiodefer.durable._store.statements import Statements
+from aiodefer.durable._store.reads.workers import declared_rows, find_orphans
+from aiodefer.durable._store.sql import MAX_INTEGER, to_json
 from aiodefer.durable._store.thread import Call, StoreThread
-from aiodefer.durable._store.transactions import read_now
 from aiodefer.durable._tasks import RegisteredTask, TaskRegistry
+
+from .settings import WorkerSettings
 
 # An announcement lasts for a lease, within these bounds, and is renewed after a third of that.
 _SHORTEST, _LONGEST = 3.0, 30.0
@@ -35,16 +38,15 @@ class Heartbeat:
     def __init__(
         self,
         thread: StoreThread,
-        clock: Clock | None,
-        lease: float,
+        settings: WorkerSettings,
         tasks: TaskRegistry,
         claimed: Callable[[], Collection[RegisteredTask]],
     ) -> None:
         self._host = to_storable(socket.gethostname())
         self.worker_id = f"{self._host}:{os.getpid()}:{secrets.token_hex(3)}"
         self._thread = thread
-        self._clock = clock
-        self._lasts = min(max(lease, _SHORTEST), _LONGEST)
+        self._settings = settings
+        self._lasts = min(max(settings.lease, _SHORTEST), _LONGEST)
         self._tasks = tasks
         self._claimed = claimed
         self._due_at = -inf  # On the worker's clock.
@@ -60,7 +62,7 @@ class Heartbeat:
 
     async def begin(self) -> None:
         """Once the series are declared. A store that is locked must not fail the start."""
-        beat = self._next_beat(to_clock(self._clock).monotonic(), 0)
+        beat = self._next_beat(to_clock(self._settings.clock).monotonic(), 0)
         try:
             await self._thread.call(beat, _FIRST_TIMEOUT)
         except StoreError:
@@ -86,12 +88,12 @@ class Heartbeat:
         """A stop must not wait for a store that is down. The row then ages out."""
         self._has_ended = True
         if is_store_up:
-            self._thread.call_later(partial(workers.remove_worker, id=self.worker_id))
+            self._thread.call_later(partial(announcements.remove_worker, id=self.worker_id))
 
     def _next_beat(self, now: float, running: int) -> Callable[[Store], None]:
         self._due_at, self._task_count = now + self._lasts / 3, len(self._tasks.by_name)
         series = frozenset(each.name for each in self._tasks.declarations)
-        tasks = [task.name for task in self._claimed()]
+        tasks = {task.name: task.limit for task in self._claimed()}
         return partial(self._beat, tasks=tasks, series=series, running=running)
 
     def _forget_marks(self, store: Store) -> None:
@@ -109,39 +111,47 @@ class Heartbeat:
             self._failures = 0
 
     def _beat(
-        self, store: Store, tasks: Collection[str], series: frozenset[str], running: int
+        self, store: Store, tasks: dict[str, Limit | None], series: frozenset[str], running: int
     ) -> None:
         with store.transaction() as statements:
-            now = read_now(statements, self._clock)
+            now = statements.now()()
             self._started_at = now if self._started_at is None else self._started_at
-            if series != self._marked:
-                self._mark(statements, series, now)
-            announcement = workers.Announcement(
-                *(self.worker_id, self._host, os.getpid(), _version(), tasks, series, running),
-                *(self._started_at, span(self._lasts)),
+            has_new_series = series != self._marked
+            announcements.announce_tasks(statements, tasks, series if has_new_series else (), now)
+            if has_new_series:
+                announcements.forget_dead_workers(statements, now)
+            if self._marked is None:
+                others = declared_rows(statements, besides=series)
+                self._undeclared = {row.id for row in others if row.name in self._tasks.by_name}
+            announcement = announcements.Announcement(
+                id=self.worker_id,
+                host=self._host,
+                pid=os.getpid(),
+                version=_version(),
+                tasks=to_json(sorted(tasks)),
+                series=to_json(sorted(series)),
+                running=running,
+                max_concurrency=min(self._settings.max_concurrency, MAX_INTEGER),
+                started_at=self._started_at,
+                seen_at=now,
+                expires_at=now + seconds_to_micros(self._lasts),
             )
-            workers.announce_worker(statements, announcement, now)
+            announcements.announce_worker(statements, announcement)
             # In a rolling deploy, a series is orphaned only when the last old worker has gone.
-            orphans = workers.find_orphans(statements, now) if self._undeclared else []
+            orphans = find_orphans(statements, now) if self._undeclared else []
         self._marked = series
         for row in orphans:
             if row.id in self._undeclared:
                 self._undeclared.remove(row.id)
                 _warn_of_orphan(row)
 
-    def _mark(self, statements: Statements, series: frozenset[str], now: Micros) -> None:
-        workers.mark_declared(statements, series, now)
-        workers.forget_dead_workers(statements, now)
-        if self._marked is None:
-            others = workers.declared_rows(statements, besides=series)
-            self._undeclared = {row.id for row in others if row.name in self._tasks.by_name}
-
 
 def _warn_of_orphan(row: Row) -> None:
     logger.warning(
         "stored %s is a series that no live worker declares any more, and it goes on running; "
         "end it with `await jobs.cancel(%r)` or `aiodefer cancel URL KEY`, or declare it again",
-        *(row.subject, row.key),
+        row.subject,
+        row.key,
         extra=row.subject.extra,
     )
 

@@ -4,19 +4,19 @@ Times in seconds are on the worker's monotonic clock. It never trusts its own wa
 measures how long ago the database told the time.
 
 A job that kills its worker makes its neighbours' leases lapse too, so a suspect, a job on its last
-lease, starts apart from all others. Claims pause before it and after it until the worker is calm:
-each run has ended, or has lasted a whole lease. That bound keeps a long run from idling the worker.
+lease, starts apart from all others. Claims pause before it and after it, until each run has ended
+or has lasted a whole lease. That bound keeps a long run from idling the worker.
 """
 
 from collections.abc import Collection, Mapping, Sequence
 from math import inf
 
 from aiodefer._policy.limit import Limit
-from aiodefer._policy.timescales import Micros, span
+from aiodefer._policy.timescales import SECOND, Micros, seconds_to_micros
 from aiodefer.durable._rules.claims import ClaimResult
 from aiodefer.durable._rules.requests import Declare
 from aiodefer.durable._rules.row import Row
-from aiodefer.durable._rules.turn import Turn, TurnReply
+from aiodefer.durable._rules.turn import MAX_TURN_BYTES, Turn, TurnReply
 
 # Shares of a lease. Between them is the time for renewals to fail and be tried again, and after
 # them the time for an interrupted run to clean up.
@@ -27,8 +27,6 @@ _GIVE_UP_AT = 4 / 5
 _MAX_CLAIMS = 500
 # A claimable row was locked. Whoever had it may leave it be, and would announce nothing.
 _LOCKED_ROW_PAUSE = 0.02
-# Behind a backlog, a worker that has found no lapsed lease looks for none for this long.
-_LAPSE_PAUSE = 0.05
 
 
 class Lease:
@@ -52,26 +50,27 @@ class LeaseTable:
         lease: float,
         capacity: int,
         look_ahead: float,
-        replacements: int,
+        generation: int,
         worker: str,
         keeps_history: bool,
     ) -> None:
         self.leases: set[Lease] = set()
-        self.results: list[ClaimResult] = []  # Until they are known to be committed.
+        # The claims that have ended, until that is known to be committed.
+        self.results: dict[Lease, ClaimResult] = {}
         self.is_claiming = True
         self._lease = lease
         self._capacity = capacity
-        self._look_ahead = span(look_ahead)
-        self._replacements = replacements
+        self._look_ahead = seconds_to_micros(look_ahead)
+        self._generation = generation
         self._worker = worker
         self._keeps_history = keeps_history
         self._must_declare = False
         self._must_watch = False
         self._look_at = -inf  # When there may be something to claim.
         self._anchor: tuple[Micros, float] | None = None  # One moment, on both clocks.
+        self._recording: list[Lease] = []
         self._renewing: list[Lease] = []
-        self._seek_lapses_at = -inf
-        self._awaits_calm = False
+        self._has_suspect_waiting = False
         # The other jobs get a turn after each suspect, or a crowd of suspects would starve them.
         self._took_suspect_last = False
 
@@ -90,15 +89,15 @@ class LeaseTable:
         """False if the store will not hear of it."""
         self.leases.discard(lease)
         if not lease.is_void:
-            self.results.append(result)
+            self.results[lease] = result
         return not lease.is_void
 
-    def leave_old_store(self, replacements: int) -> list[ClaimResult]:
+    def leave_old_store(self, generation: int) -> list[ClaimResult]:
         """Void every lease, and return the results that can no longer be recorded."""
-        self._replacements, self._must_declare = replacements, True
+        self._generation, self._must_declare = generation, True
         for lease in self.leases:
             lease.is_void = lease.is_lost = lease.is_given_up = True
-        unrecorded, self.results = self.results, []
+        unrecorded, self.results = list(self.results.values()), {}
         self.look_now()
         return unrecorded
 
@@ -136,59 +135,62 @@ class LeaseTable:
     ) -> Turn:
         # All are renewed together, so that a worker needs three renewals a lease, not three a job.
         is_renewal_due = self._next_renewal_at() <= now
-        self._renewing = [lease for lease in self.leases if is_renewal_due and not lease.is_lost]
-        if room := (self._room() if self._resume_at() <= now else 0):
-            self._look_at = inf  # The reply will say, and so will any news from here on.
-        held = {lease.claim.id: lease.claim.token for lease in self.leases if not lease.is_lost}
+        self._recording, left_over = self._split_results(is_renewal_due)
+        kept = [lease for lease in (*self.leases, *left_over) if not lease.is_lost]
+        is_renewal_due |= any(self._renewal_at(lease) <= now for lease in left_over)
+        self._renewing = kept if is_renewal_due else []
+        # Results that are left over would pile up behind further claims.
+        if room := (self._room() if self._resume_at() <= now and not left_over else 0):
+            self._look_at = inf  # The reply will say, and so will any wake from here on.
+        running = {lease.claim.id: lease.claim.token for lease in kept}
         must_watch, self._must_watch = self._must_watch, False
         return Turn(
-            replacements=self._replacements,
+            generation=self._generation,
             declarations=tuple(series) if self._must_declare else (),
-            results=tuple(self.results),
+            results=[self.results[lease] for lease in self._recording],
             renewals=[lease.claim for lease in self._renewing],
-            lease=span(self._lease),
+            lease=seconds_to_micros(self._lease),
             names=names,
             room=room,
-            held=held,
+            running=running,
             suspects=not (
                 self._took_suspect_last or any(lease.claim.is_suspect for lease in self.leases)
             ),
-            is_calm=self._calm_at() <= now,
+            can_run_alone=self._alone_at() <= now,
             look_ahead=self._look_ahead,
             worker=self._worker,
             keeps_history=self._keeps_history,
-            seeks_lapses=self._seek_lapses_at <= now,
             limits=limits,
-            watched=held if must_watch else (),
+            watched=running if must_watch else (),
         )
 
     def end_turn(self, turn: Turn, reply: TurnReply) -> tuple[list[Lease], list[Lease]]:
         """Returns the leases that were gained, and those that were found to be lost."""
         self._anchor = reply.now, reply.after_now
         self._must_declare = False
-        del self.results[: len(turn.results)]
+        for lease in self._recording:
+            self.results.pop(lease, None)
 
         lost = []
         for lease, is_renewed in zip(self._renewing, reply.renewed, strict=True):
             if is_renewed:
                 lease.granted_at = reply.before_now
-            elif lease in self.leases:
+            else:
                 lease.is_lost = lease.is_given_up = True
-                lost.append(lease)
+                lost += [lease] if lease in self.leases else []
 
-        has_more = len(reply.claims) == turn.room or reply.has_moved_on
+        has_more = len(reply.claims) == turn.room or reply.should_claim_again
         if has_more or reply.has_met_suspect or self._took_suspect_last:
             self.look_now()
         elif reply.next_visible is not None:
             is_passed_over = reply.next_visible <= reply.now
             self.expect(
-                reply.now + span(_LOCKED_ROW_PAUSE) if is_passed_over else reply.next_visible
+                reply.now + seconds_to_micros(_LOCKED_ROW_PAUSE)
+                if is_passed_over
+                else reply.next_visible
             )
-        if turn.room and turn.seeks_lapses and all(claim.token == 1 for claim in reply.claims):
-            is_backlog = len(reply.claims) == turn.room
-            self._seek_lapses_at = reply.before_now + _LAPSE_PAUSE * is_backlog
         if turn.room:
-            self._awaits_calm = reply.has_met_suspect
+            self._has_suspect_waiting = reply.has_met_suspect
             self._took_suspect_last = reply.has_met_suspect and bool(reply.claims)
         gained = [Lease(claim, reply.before_now) for claim in reply.claims]
         self.leases.update(gained)
@@ -199,16 +201,29 @@ class LeaseTable:
         if self._anchor is None:
             return None
         stored_then, then = self._anchor
-        return stored_then + span(time - then)
+        return stored_then + seconds_to_micros(time - then)
+
+    def _split_results(self, is_renewal_due: bool) -> tuple[list[Lease], list[Lease]]:
+        """The leases whose results go into the next turn, and those whose results must wait."""
+        leases, room = list(self.results), MAX_TURN_BYTES // (20 if is_renewal_due else 1)
+        for count, result in enumerate(self.results.values()):
+            if room < 0:
+                return leases[:count], leases[count:]
+            if result.value is not None or result.traceback is not None:
+                room -= len(result.value or "") + len(result.traceback or "")
+        return leases, []
+
+    def _renewal_at(self, lease: Lease) -> float:
+        return lease.granted_at + self._lease * _RENEW_AT
 
     def _room(self) -> int:
         return min(self._capacity - len(self.leases), _MAX_CLAIMS) if self.is_claiming else 0
 
-    def _calm_at(self) -> float:
+    def _alone_at(self) -> float:
         return max((lease.claimed_at for lease in self.leases), default=-inf) + self._lease
 
     def _resume_at(self) -> float:
-        return self._calm_at() if self._awaits_calm else -inf
+        return self._alone_at() if self._has_suspect_waiting else -inf
 
     def _next_renewal_at(self) -> float:
         granted = [lease.granted_at for lease in self.leases if not lease.is_lost]
@@ -218,4 +233,4 @@ class LeaseTable:
         if self._anchor is None:
             return -inf
         stored_then, then = self._anchor
-        return then + (stored_time - stored_then) / span(1)
+        return then + (stored_time - stored_then) / SECOND

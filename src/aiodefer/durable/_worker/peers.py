@@ -1,4 +1,4 @@
-"""News between the schedulers of a test, which share a virtual clock.
+"""Wakes between the schedulers of a test, which share a virtual clock.
 
 Such a clock leaps as soon as every worker is idle, so neither a poll nor a NOTIFY would be in time.
 """
@@ -11,14 +11,14 @@ from aiodefer._policy.timescales import Micros
 _peers: dict[Callable[[Micros], None], Clock] = {}
 
 
-def join_peers(clock: Clock, on_news: Callable[[Micros], None]) -> Callable[[], object]:
-    """Pass what is told on this clock to `on_news`, from any thread, until the result is called."""
-    _peers[on_news] = clock
-    return lambda: _peers.pop(on_news)
+def join_peers(clock: Clock, on_wake: Callable[[Micros], None]) -> Callable[[], object]:
+    """Pass what is told on this clock to `on_wake`, from any thread, until the result is called."""
+    _peers[on_wake] = clock
+    return lambda: _peers.pop(on_wake)
 
 
 def tell_peers(clock: Clock | None, visible_at: Micros) -> None:
     """A job becomes claimable at this time. A worker of another store only looks in vain."""
-    for on_news, its_clock in _peers.copy().items():
+    for on_wake, its_clock in _peers.copy().items():
         if its_clock is clock:
-            on_news(visible_at)
+            on_wake(visible_at)

@@ -7,9 +7,9 @@ from logging import DEBUG, WARNING
 from math import inf
 
 from aiodefer._log import logger
-from aiodefer._policy.timescales import Micros, span
+from aiodefer._policy.timescales import Micros, seconds_to_micros
 from aiodefer.durable._store.base import Store
-from aiodefer.durable._store.history import Pruning
+from aiodefer.durable._store.pruning import Pruning
 from aiodefer.durable._store.thread import Call, StoreThread
 
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 1.0, 600.0
@@ -30,7 +30,7 @@ class Pruner:
         self, thread: StoreThread, history: float | None, wake: Callable[[], None], is_paced: bool
     ) -> None:
         self._thread = thread
-        self._history = None if history is None else span(history)
+        self._history = None if history is None else seconds_to_micros(history)
         self._wake = wake
         self._pause_factor = _PAUSE_FACTOR if is_paced else 0
         tenth = inf if history is None else history / 10

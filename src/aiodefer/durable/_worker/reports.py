@@ -10,14 +10,12 @@ from aiodefer._log import logger
 from aiodefer._loop.attempts import AttemptRunner
 from aiodefer._policy.slots import warn_of_displaced
 from aiodefer._policy.stored import Declared
-from aiodefer._policy.timescales import Micros, span
+from aiodefer._policy.timescales import SECOND, Micros
 from aiodefer._state.events import Events
 from aiodefer.durable._rules.claims import UNFINISHED, ClaimResult, Outcome
 from aiodefer.durable._rules.row import Row, StoredJob
 from aiodefer.durable._rules.series import count_displaced, trigger_of
 from aiodefer.durable._tasks import TaskRegistry
-
-from .waiters import ResultWaiters
 
 OnStoredError: TypeAlias = Callable[[StoredJob, Exception], object]
 
@@ -30,7 +28,6 @@ class ResultReporter:
     def __init__(self, tasks: TaskRegistry, on_error: OnStoredError | None) -> None:
         self.succeeded = 0
         self.expired = 0
-        self.waiters = ResultWaiters()
         self.events = Events(threading.Lock())
         self._on_error = on_error
         self._tasks = tasks
@@ -52,7 +49,7 @@ class ResultReporter:
             self.succeeded += 1
         elif outcome is Outcome.EXPIRED:
             self.expired += 1
-            late = (now - claim.due_at) / span(1)
+            late = (now - claim.due_at) / SECOND
             text = f"was dropped: it was {late:.3f} s late, which is more than its max_lateness"
             if claim.attempts > 1 and claim.last_error:
                 text += f"; its last attempt failed with {claim.last_error!r}"

@@ -7,35 +7,33 @@ So a run is interrupted in time even if the store never answers.
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from functools import partial
 from logging import DEBUG, ERROR, WARNING
 from math import inf
 
 from aiodefer._checks import MAX_SECONDS
-from aiodefer._clock import Clock, VirtualClock, to_clock
+from aiodefer._clock import VirtualClock, to_clock
 from aiodefer._log import Subject, logger
 from aiodefer._loop.attempts import AttemptRunner, KeptAttempt
-from aiodefer._loop.middleware import Middleware
 from aiodefer._options import KeptDetails
 from aiodefer._policy.timescales import Micros, to_datetime
 from aiodefer.durable._rules.claims import ClaimResult, Outcome
 from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.rowset import WAKE_ALL
-from aiodefer.durable._rules.turn import StoreReplaced, Turn, TurnReply
+from aiodefer.durable._rules.turn import StoreReplacedError, Turn, TurnReply
 from aiodefer.durable._store.base import StoreError
 from aiodefer.durable._store.thread import Call, StoreThread
-from aiodefer.durable._store.turns import take_turn
+from aiodefer.durable._store.turn.turn import take_turn
 from aiodefer.durable._tasks import RegisteredTask, TaskRegistry
 
-from .announcer import Announcer
+from .events import EventReporter
 from .heartbeat import Heartbeat
 from .leases import Lease, LeaseTable
 from .outcomes import admit, details_of, judge
-from .peers import tell_peers
 from .pruner import Pruner
 from .reports import DisplacedSlots, ResultReporter, log, report_ignored
-from .waiters import is_awaiting_result
+from .settings import WorkerSettings
+from .waiters import is_awaiting_result, notify_waiters
 
 _FIRST_BACKOFF = 0.05
 _MAX_BACKOFF = 2.0
@@ -44,22 +42,11 @@ _LAST_TRIES = 3
 _STANDSTILL_WARNING_PERIOD = 600.0
 
 
-@dataclass(frozen=True)
-class WorkerSettings:
-    lease: float
-    max_concurrency: int
-    poll_interval: float
-    clock: Clock | None
-    history: float | None
-    queues: frozenset[str] | None = None
-    middleware: tuple[Middleware, ...] = ()
-
-
 class Worker:
     """Good for one start. Only `wake`, `hear`, `poke` and `running` are for other threads.
 
     Args:
-        replacements: The store's count of those, from before the series were declared.
+        generation: The store's, from before the series were declared.
     """
 
     def __init__(
@@ -68,9 +55,9 @@ class Worker:
         tasks: TaskRegistry,
         thread: StoreThread,
         reporter: ResultReporter,
-        replacements: int,
+        generation: int,
     ) -> None:
-        self.heartbeat = Heartbeat(thread, settings.clock, settings.lease, tasks, self._own_tasks)
+        self.heartbeat = Heartbeat(thread, settings, tasks, self._own_tasks)
         self.runner = AttemptRunner(
             to_clock(settings.clock), lambda: self.until_recorded(), settings.middleware
         )
@@ -89,7 +76,7 @@ class Worker:
             settings.max_concurrency,
             # Past the next poll. A virtual clock leaps, and must be told of whatever it can reach.
             look_ahead=MAX_SECONDS if self._is_virtual else 2 * settings.poll_interval,
-            replacements=replacements,
+            generation=generation,
             worker=self.heartbeat.worker_id,
             keeps_history=settings.history is not None,
         )
@@ -97,9 +84,9 @@ class Worker:
         self._calls: dict[Lease, KeptAttempt] = {}
         self._ended: deque[Lease] = deque()
         self._displaced = DisplacedSlots(self._tasks.triggers)
-        self._announcer = Announcer(reporter.events, tasks)
-        self._news: deque[Micros] = deque()
-        self._in_flight: tuple[Turn, Call[TurnReply | StoreReplaced]] | None = None
+        self._events = EventReporter(reporter.events, tasks)
+        self._wake_times: deque[Micros] = deque()
+        self._in_flight: tuple[Turn, Call[TurnReply]] | None = None
         self._is_stepping = False
         self._has_warned_of_slow_claims = False
         self._failures = 0
@@ -109,7 +96,7 @@ class Worker:
 
     def hear(self, visible_at: Micros) -> None:
         """A job becomes claimable at this time."""
-        self._news.append(visible_at)
+        self._wake_times.append(visible_at)
         self.wake()
 
     def poke(self) -> None:
@@ -127,7 +114,7 @@ class Worker:
         self.heartbeat.end(is_store_up=not self._failures)
 
     def is_idle(self) -> bool:
-        is_busy = self._ended or self._news or self._in_flight or self._is_stepping
+        is_busy = self._ended or self._wake_times or self._in_flight or self._is_stepping
         return not is_busy and self._pruner.is_idle()
 
     def has_recorded_all(self) -> bool:
@@ -163,7 +150,7 @@ class Worker:
                 self._consider_a_turn(now)
             until_pruning = self._pruner.step(self._table.is_claiming and not self._failures)
             beat_at = inf if self._failures else self.heartbeat.step(now, len(self._calls))
-            self._announcer.deliver()
+            self._events.deliver()
             self._warn_of_standstill()
         except BaseException:
             self._recover()
@@ -193,12 +180,12 @@ class Worker:
         if is_poll_due:
             table.look_now()
             self._poll_at = time.monotonic() + self._settings.poll_interval
-        # News comes by way of the store, so it is a sign that an outage is over.
-        may_try = is_poll_due or bool(self._news) or not self._failures
+        # A wake comes by way of the store, so it is a sign that an outage is over.
+        may_try = is_poll_due or bool(self._wake_times) or not self._failures
         # Claims put the poll off, but they do not ask about the jobs that are running.
         must_watch = is_poll_due or self._watch_at <= time.monotonic()
-        while self._news:
-            table.expect(visible_at := self._news.popleft())
+        while self._wake_times:
+            table.expect(visible_at := self._wake_times.popleft())
             must_watch |= visible_at == WAKE_ALL
         if must_watch:
             table.watch_now()
@@ -208,7 +195,7 @@ class Worker:
             limits = {task.name: task.limit for task in tasks if task.limit is not None}
             names = [task.name for task in tasks]
             turn = table.begin_turn(now, names, limits, self._tasks.declarations)
-            work = partial(take_turn, clock=self._settings.clock, turn=turn)
+            work = partial(take_turn, turn=turn)
             call = Call(work, lambda: self.wake())
             self._thread.submit(call, urgent=True)
             self._in_flight = turn, call
@@ -217,26 +204,23 @@ class Worker:
         queues, tasks = self._settings.queues, list(self._tasks.by_name.values())
         return [task for task in tasks if queues is None or task.queue in queues]
 
-    def _end_turn(self, turn: Turn, call: Call[TurnReply | StoreReplaced]) -> None:
+    def _end_turn(self, turn: Turn, call: Call[TurnReply]) -> None:
         try:
             reply = call.result()
+        except StoreReplacedError as replaced:
+            self._note_recovery()
+            self._leave_old_store(replaced.generation)
+            return
         except Exception as error:
             self._back_off(error)
             return
         # Only the history could have told whether a turn that failed was committed after all.
         may_be_recorded = self._failures > 0 and not turn.keeps_history
-        if self._failures:
-            self._failures = 0
-            logger.warning("The store at %s is working again", self._thread.store.label)
-        if isinstance(reply, StoreReplaced):
-            self._leave_old_store(reply.replacements)
-            return
+        self._note_recovery()
         if turn.declarations:
             self.heartbeat.begin_again()
         if turn.room:
             self._poll_at = time.monotonic() + self._settings.poll_interval
-        if reply.news is not None:
-            tell_peers(self._settings.clock, reply.news)
         gained, lost = self._table.end_turn(turn, reply)
         for lease in lost:
             self._interrupt(lease, "another worker has taken it over")
@@ -247,7 +231,7 @@ class Worker:
         for claim, is_renewed in zip(turn.renewals, reply.renewed, strict=True):
             if is_renewed:
                 self._displaced.note_running(claim, reply.now)
-        for result, row in zip(turn.results, reply.settled, strict=True):
+        for result, row in zip(turn.results, reply.recorded, strict=True):
             if result.claim.series is not None:
                 self._displaced.note_ended(result, row, reply.now)
             try:
@@ -256,13 +240,18 @@ class Worker:
                 )
             except Exception as error:
                 log(ERROR, result.claim, f"ended as {result.outcome.name}, unreported", error)
-        self._announcer.note_recorded(turn.results, reply.settled)
-        self._reporter.waiters.notify(result.claim.id for result in turn.results)
+        self._events.note_recorded(turn.results, reply.recorded)
+        notify_waiters(result.claim.id for result in turn.results)
         self._pruner.note_turn([r.claim.name for r in turn.results], reply.after_now, reply.now)
         self._begin_runs(gained, reply.now)
 
-    def _leave_old_store(self, replacements: int) -> None:
-        for result in self._table.leave_old_store(replacements):
+    def _note_recovery(self) -> None:
+        if self._failures:
+            self._failures = 0
+            logger.warning("The store at %s is working again", self._thread.store.label)
+
+    def _leave_old_store(self, generation: int) -> None:
+        for result in self._table.leave_old_store(generation):
             report_ignored(result)
         for lease in self._table.leases:
             self._interrupt(lease, "its store has been replaced")
@@ -333,14 +322,14 @@ class Worker:
             return ClaimResult(claim, Outcome.RELEASED)
         self._calls[lease] = call
         if call.run is not None:
-            self._announcer.note_start(claim, call.run)
+            self._events.note_start(claim, call.run)
         return None
 
     def _end_run(self, lease: Lease, ended_at: Micros | None) -> None:
         if (call := self._calls.pop(lease, None)) is None:
             return  # An exit fell between its start and its entry here, and it has lapsed.
         if call.run is not None and not lease.is_void:
-            self._announcer.note_end(lease.claim, call.run, lease.duration)
+            self._events.note_end(lease.claim, call.run, lease.duration)
         result = judge(lease, self._tasks.by_name[lease.claim.name], call.result(), ended_at)
         if not self._table.end(lease, result):
             report_ignored(result)

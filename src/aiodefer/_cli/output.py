@@ -1,0 +1,72 @@
+"""Stored jobs and runs as a table or as JSON."""
+
+import json
+import sys
+from collections.abc import Iterable
+from dataclasses import fields, is_dataclass
+from datetime import datetime
+
+from aiodefer._checks import printable
+from aiodefer._policy import Recurring
+from aiodefer.durable import StoredJob, StoredRun
+
+_MAX_CELL_WIDTH = 60
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, default=_to_plain))
+
+
+def _to_plain(value: object) -> object:
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if isinstance(value, Recurring) or not is_dataclass(value):
+        return repr(value)
+    return {each.name: getattr(value, each.name) for each in fields(value) if each.name[0] != "_"}
+
+
+def print_jobs(jobs: list[StoredJob]) -> None:
+    # Columns that most stores have no use for.
+    extras = [each for each in ("priority", "tag") if any(getattr(job, each) for job in jobs)]
+
+    def cells(job: StoredJob) -> Iterable[object]:
+        state = "paused" if job.paused and job.state == "pending" else job.state
+        yield from (job.id, state, to_time(job.due_at), job.attempts, job.name, job.key)
+        yield from (getattr(job, each) for each in extras)
+        yield from (json.dumps(job.args, ensure_ascii=False), job.last_error)
+
+    headings = ["ID", "STATE", "DUE", "ATTEMPTS", "NAME", "KEY", *map(str.upper, extras)]
+    print_table([*headings, "ARGS", "LAST ERROR"], map(cells, jobs))
+
+
+def print_runs(runs: list[StoredRun]) -> None:
+    def cells(run: StoredRun) -> Iterable[object]:
+        began = run.started_at
+        took = None if began is None else f"{(run.ended_at - began).total_seconds():.3f}"
+        ended_at = to_time(run.ended_at)
+        return run.job_id, run.outcome, ended_at, took, run.attempt, run.name, run.key, run.error
+
+    headings = ["JOB", "OUTCOME", "ENDED", "SECONDS", "ATTEMPT", "NAME", "KEY", "ERROR"]
+    print_table(headings, map(cells, runs))
+
+
+def to_time(moment: datetime) -> str:
+    return moment.isoformat(timespec="seconds").replace("+00:00", "Z")
+
+
+def print_table(headings: list[str], body: Iterable[Iterable[object]]) -> None:
+    rows = [headings, *([_to_cell(cell) for cell in cells] for cells in body)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def to_line(value: object) -> str:
+    """Stored text comes from anywhere, and must not be able to command the terminal."""
+    encoding = sys.stdout.encoding or "ascii"
+    return printable(str(value)).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _to_cell(value: object) -> str:
+    text = "-" if value is None else to_line(str(value)[: _MAX_CELL_WIDTH + 1])
+    return text if len(text) <= _MAX_CELL_WIDTH else f"{text[: _MAX_CELL_WIDTH - 3]}..."

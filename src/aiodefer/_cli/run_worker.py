@@ -1,0 +1,104 @@
+"""`aiodefer worker`: an application's `DurableScheduler`, run until a signal."""
+
+import asyncio
+import logging
+import os
+import pkgutil
+import re
+import signal
+import sys
+import traceback
+
+from aiodefer._log import Subject, logger
+from aiodefer.durable import DurableScheduler
+
+from .errors import CommandError
+
+_MAX_NAMED = 10
+_POLL_INTERVAL = 0.05
+
+
+def worker(target: str, queues: list[str] | None, concurrency: int | None) -> None:
+    jobs = _import_scheduler(target)
+    # After the import, so that it does nothing if the application sets up its own logging.
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    known = jobs._admin.queues
+    if not known:
+        logger.warning(
+            "%s has no tasks, so this worker will run nothing. The modules that declare them were "
+            "probably never imported; import them in that module, or name one that does",
+            target,
+        )
+    if unknown := sorted(set(queues or ()) - known):
+        raise CommandError(
+            f"no task is in the queue {unknown[0]!r}; the tasks' queues are {sorted(known)}"
+        )
+    # The web processes that share this object may well be built with `worker=False`.
+    jobs._admin.become_worker(queues, concurrency)
+    asyncio.run(_work_until_signalled(jobs))
+
+
+async def _work_until_signalled(jobs: DurableScheduler) -> None:
+    signalled = _catch_first_signal()
+    async with jobs:
+        logger.info("Started %r", jobs)
+        await signalled.wait()
+        running = jobs._admin.running()
+        logger.info("Draining%s", f": waiting for {_name(running)}" if running else "")
+    if running := jobs._admin.running():
+        logger.warning(
+            "Still waiting for %s, which did not end when interrupted; "
+            "a second signal ends the process at once",
+            _name(running),
+        )
+        while jobs._admin.running():
+            await asyncio.sleep(_POLL_INTERVAL)
+    logger.info("Stopped")
+
+
+def _catch_first_signal() -> asyncio.Event:
+    loop, signalled = asyncio.get_running_loop(), asyncio.Event()
+    numbers = (signal.SIGTERM, signal.SIGINT)
+
+    def on_signal(*_: object) -> None:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)  # A second one ends the process at once.
+        loop.call_soon_threadsafe(signalled.set)
+
+    for number in numbers:
+        if sys.platform == "win32":
+            signal.signal(number, on_signal)
+        else:
+            # This wakes the loop, whichever thread is hit.
+            loop.add_signal_handler(number, on_signal)
+    return signalled
+
+
+def _name(claims: list[Subject]) -> str:
+    names = ", ".join(map(str, claims[:_MAX_NAMED]))
+    return names if len(claims) <= _MAX_NAMED else f"{names} and {len(claims) - _MAX_NAMED} more"
+
+
+def _import_scheduler(target: str) -> DurableScheduler:
+    if not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", target):
+        raise CommandError(
+            "worker takes MODULE:ATTRIBUTE, not a path or a URL; write myapp.tasks:jobs for the "
+            "DurableScheduler called jobs in myapp/tasks.py"
+        )
+    sys.path.insert(0, os.getcwd())
+    try:
+        found = pkgutil.resolve_name(target)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        if any(frame.name == "<module>" for frame in frames):
+            traceback.print_exc()  # It failed inside the application's own code.
+        raise CommandError(
+            f"cannot load {target}: {error}; check the name, and run this from the directory "
+            "where the module can be imported"
+        ) from None
+    if not isinstance(found, DurableScheduler):
+        raise CommandError(
+            f"{target} is a {type(found).__name__}, not a DurableScheduler; name the object "
+            "whose @task decorators declare your tasks"
+        )
+    return found

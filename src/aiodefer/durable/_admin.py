@@ -1,0 +1,328 @@
+"""The one door for whoever reads or repairs a store: the dashboard, the command and the metrics.
+
+They use nothing else of `durable/` that is private, so each question has one answer for all of
+them. `DurableScheduler`'s own methods go through here too.
+"""
+
+from array import array
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Concatenate, Literal, ParamSpec, TypeAlias, TypeVar
+
+from aiodefer._clock import Clock, to_clock
+from aiodefer._errors import KeyConflictError
+from aiodefer._log import Subject, logger
+from aiodefer._policy.timescales import Micros
+
+from ._lifetime import Lifetime
+from ._rules.details import JobDetails, JobFilter, JobPosition
+from ._rules.figures import MAX_COUNT, SeriesNote, StoreFigures, TaskFigures, WorkerInfo
+from ._rules.requests import Change, Delete, Revive
+from ._rules.row import LISTED_STATES, Row, RowState, StoredJob, StoreStatistics
+from ._rules.runs import RUN_OUTCOMES, RunFilter, RunOutcome, RunRow
+from ._rules.status import DUE, PENDING, RUNNING, Status
+from ._rules.steering import Pause, Resume, RunNow
+from ._store.base import PATIENCE, Store, StoreError
+from ._store.reads import counts, jobs, runs, series, workers
+from ._store.reads.counts import StepTally, TimeSpans
+from ._store.reads.details import describe_jobs
+from ._store.sql import MAX_INTEGER
+from ._store.statements import Args, Statements
+from ._store.thread import Call
+from ._store.transactions import commit_changes, set_task_paused
+from ._tasks import TaskRegistry, check_text
+
+__all__ = [
+    "DUE",
+    "LISTED_STATES",
+    "PATIENCE",
+    "PENDING",
+    "RUNNING",
+    "RUN_OUTCOMES",
+    "Action",
+    "Admin",
+    "JobDetails",
+    "JobFilter",
+    "JobPosition",
+    "RowState",
+    "RunFilter",
+    "RunOutcome",
+    "RunRow",
+    "SeriesNote",
+    "Status",
+    "StoreFigures",
+    "TaskFigures",
+    "TimeSpans",
+    "to_filter",
+]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# `remove` is `delete`, and also cuts a run short.
+Action: TypeAlias = Literal["retry", "delete", "remove", "pause", "resume", "run"]
+
+_STEERING: dict[Action, Callable[..., Change[bool]]] = {
+    "pause": Pause,
+    "resume": Resume,
+    "run": RunNow,
+}
+_IDS_PER_READ = 10_000
+_JOBS_PER_COMMIT = 250  # Each may take a lock, and a worker's turn may be waiting.
+
+
+class Admin:
+    """Lists, counts, explains and changes the jobs of one scheduler's store.
+
+    Args:
+        patience: After so many seconds a read raises `StoreError`. By default it waits as long as
+            any other call.
+    """
+
+    def __init__(
+        self, lifetime: Callable[[], Lifetime], tasks: TaskRegistry, patience: float | None = None
+    ) -> None:
+        self._lifetime = lifetime  # Asked each time, since a test may override the store.
+        self._tasks = tasks
+        self._patience = patience
+
+    def with_patience(self, seconds: float) -> "Admin":
+        return Admin(self._lifetime, self._tasks, seconds)
+
+    # The store as a whole.
+
+    @property
+    def label(self) -> str:
+        """Where the store is. It holds no password."""
+        return self._lifetime().reader.store.label
+
+    @property
+    def clock(self) -> Clock:
+        """The clock of this process's worker."""
+        return to_clock(self._lifetime().settings.clock)
+
+    def accept_old_store(self) -> None:
+        """Before any other call: use the store as it is, even if it lacks a migration."""
+        lifetime = self._lifetime()
+        lifetime.reader.store.is_for_command = lifetime.writer.store.is_for_command = True
+
+    @property
+    def is_from_first_release(self) -> bool:
+        """Once started: whether only 0.1 has used the store."""
+        return self._lifetime().writer.store.is_from_first_release
+
+    def migrate(self) -> bool:
+        """Create or upgrade the store, blocking until it is done. False if there was no need."""
+        return self._lifetime().new_store().migrate()
+
+    def migration_script(self) -> str:
+        return self._lifetime().new_store().migration_script()
+
+    async def now(self) -> Micros:
+        return await self._read(lambda statements: statements.now()())
+
+    async def statistics(self) -> StoreStatistics:
+        return await self._read(counts.count_all)
+
+    async def figures(self, limit: int = MAX_COUNT) -> StoreFigures:
+        return await self._read(counts.read_figures, limit)
+
+    def figures_later(self, on_done: Callable[[Callable[[], StoreFigures]], None]) -> None:
+        """From any thread. `on_done` gets a function that returns the figures or raises."""
+        call: Call[StoreFigures] = Call(
+            lambda store: store.read(counts.read_figures), lambda: on_done(call.result)
+        )
+        self._lifetime().reader.submit(call)
+
+    async def tally_step(self, after_id: int, now: Micros, spans: TimeSpans) -> list[StepTally]:
+        """Count the next jobs in order of id. It takes many such short steps to count them all."""
+        return await self._read(counts.tally_step, after_id, now, spans)
+
+    async def workers(self) -> list[WorkerInfo]:
+        return await self._read(lambda each: workers.live_workers(each, each.now()()))
+
+    async def paused_tasks(self) -> set[str]:
+        return await self._read(lambda statements: statements.paused_tasks()())
+
+    # Jobs.
+
+    async def page(
+        self, wanted: JobFilter, after: JobPosition | None, limit: int
+    ) -> list[StoredJob]:
+        rows = await self._read(jobs.list_rows, wanted, after, limit)
+        return list(map(self._tasks.snapshot, rows))
+
+    async def page_in_detail(
+        self, wanted: JobFilter, after: JobPosition | None, limit: int
+    ) -> list[JobDetails]:
+        """As `page`, with only the beginning of each job's arguments."""
+        return await self._read(
+            lambda each: describe_jobs(each, jobs.list_rows(each, wanted, after, limit, "preview"))
+        )
+
+    async def count(self, wanted: JobFilter, limit: int = MAX_INTEGER) -> int:
+        return await self._read(jobs.count_rows, wanted, limit)
+
+    async def ids_of(self, wanted: JobFilter) -> "array[int]":
+        """The ids of all the jobs that match, read in short steps."""
+        ids = array("q")
+        after: JobPosition | None = None
+        while True:
+            page = await self._read(jobs.list_positions, wanted, after, _IDS_PER_READ)
+            ids.extend(id for _, id in page)
+            if len(page) < _IDS_PER_READ or type(page[-1][0]) is not int:  # Damage, at the end.
+                return ids
+            after = page[-1]
+
+    async def get(self, key: str) -> StoredJob | None:
+        """The newest live job with this key."""
+        ends = await self._read(lambda statements: statements.ends_of_keys([key])())
+        return next((self._tasks.snapshot(row) for row in reversed(ends) if row.is_live), None)
+
+    async def find(self, id: int) -> StoredJob | None:
+        """The job with this id, or what the history knows of it."""
+        lookup = (await self._read(jobs.look_up, [id], "all"))[id]
+        row, run = lookup
+        if row is not None and row.state != "finished":
+            return self._tasks.snapshot(row)
+        if (state := lookup.ending()) is None:
+            return None
+        if row is not None:
+            return replace(self._tasks.snapshot(row), state=state)
+        assert run is not None
+        return run.to_job(state)
+
+    async def details(self, id: int, args: Args = "all") -> JobDetails | None:
+        """All that can be told of the job with this id, while it has a row."""
+        ids = [id] if abs(id) <= MAX_INTEGER else []
+        found = await self._read(lambda each: describe_jobs(each, each.with_ids(ids, args)()))
+        return found[0] if found else None
+
+    async def series(self, limit: int) -> tuple[list[JobDetails], set[int], set[int]]:
+        """Some series, the troubled first, and the ids of the orphaned and of the failing ones."""
+
+        def read(statements: Statements) -> tuple[list[JobDetails], set[int], set[int]]:
+            orphans = workers.find_orphans(statements, statements.now()())
+            failing = series.failing_series(statements, limit)
+            rows = {
+                r.id: r for r in (*orphans, *failing, *series.soonest_series(statements, limit))
+            }
+            details = describe_jobs(statements, list(rows.values())[:limit])
+            return details, {row.id for row in orphans}, {row.id for row in failing}
+
+        return await self._read(read)
+
+    # Runs.
+
+    async def runs(self, wanted: RunFilter, limit: int) -> list[RunRow]:
+        return await self._read(runs.list_runs, wanted, limit)
+
+    async def last_outcomes(self, keys: Sequence[str], limit: int) -> list[list[tuple[str, int]]]:
+        return await self._read(runs.last_outcomes, keys, limit)
+
+    async def tally_runs(
+        self, spans: TimeSpans, before: Micros
+    ) -> tuple[list[tuple[int, int, int]], Micros]:
+        return await self._read(runs.tally_runs, spans, before)
+
+    # Changes.
+
+    async def set_paused(self, name: str, *, is_paused: bool) -> None:
+        check_text(name, "a task's name")
+        await self._lifetime().writer.call(partial(set_task_paused, name=name, is_paused=is_paused))
+
+    async def change_one(self, action: Action, id: int, wanted: JobFilter | None = None) -> bool:
+        """Act on one job, if it still matches `wanted`. Raises if a retry finds its key taken."""
+        [answer] = await self._change(action, [id], wanted, lambda _: 0) or [False]
+        if isinstance(answer, KeyConflictError):
+            raise answer
+        return answer
+
+    async def change_many(
+        self, action: Action, ids: Sequence[int], wanted: JobFilter, spread: float = 0
+    ) -> int:
+        """Act on those of these jobs that still match, a chunk at a time, and return how many.
+
+        Args:
+            spread: Retried jobs fall due evenly over so many seconds.
+        """
+        changed, refusals = 0, []
+        for start in range(0, len(ids), _JOBS_PER_COMMIT):
+            chunk = ids[start : start + _JOBS_PER_COMMIT]
+            delays = {id: spread * index / len(ids) for index, id in enumerate(chunk, start)}
+            try:
+                answers = await self._change(action, chunk, wanted, delays.__getitem__)
+            except StoreError as error:
+                stopped = f"{action}_all stopped after {changed} of {len(ids)} job(s)"
+                error.args = (f"{stopped}: {error}",)
+                raise
+            changed += answers.count(True)
+            refusals += [str(each) for each in answers if isinstance(each, KeyConflictError)]
+        if refusals:
+            logger.warning(
+                "retry_all left %d job(s) failed, whose keys are taken. The first: %s",
+                len(refusals),
+                refusals[0],
+            )
+        return changed
+
+    async def _change(
+        self,
+        action: Action,
+        ids: Sequence[int],
+        wanted: JobFilter | None,
+        delay_of: Callable[[int], float],
+    ) -> list[bool | KeyConflictError]:
+        def to_change(row: Row) -> Change[bool]:
+            if action == "retry":
+                return Revive(id=row.id, key=row.key, delay=delay_of(row.id))
+            if action in ("delete", "remove"):
+                return Delete(id=row.id, key=row.key, wanted=wanted, interrupt=action == "remove")
+            return _STEERING[action](id=row.id, key=row.key)
+
+        def commit(store: Store) -> list[bool | KeyConflictError]:
+            # A change locks its job's key first, and so must know it.
+            possible = [id for id in ids if abs(id) <= MAX_INTEGER]
+            rows = {
+                row.id: row for row in store.read(lambda each: each.with_ids(possible, "none")())
+            }
+            return commit_changes(store, [to_change(rows[id]) for id in ids if id in rows])
+
+        return await self._lifetime().writer.call(commit)
+
+    # This process's worker, for `aiodefer worker`.
+
+    @property
+    def queues(self) -> set[str]:
+        """The queues of the tasks that this process knows."""
+        return self._tasks.queues()
+
+    def become_worker(self, queues: Collection[str] | None, max_concurrency: int | None) -> None:
+        """Run jobs from the next start on, with these in place of the scheduler's own settings."""
+        lifetime = self._lifetime()
+        lifetime.settings = replace(
+            lifetime.settings,
+            is_worker=True,
+            queues=lifetime.settings.queues if queues is None else frozenset(queues),
+            max_concurrency=max_concurrency or lifetime.settings.max_concurrency,
+        )
+
+    def running(self) -> list[Subject]:
+        """The jobs whose tasks have not returned in this process, even after a stop."""
+        return [claim.subject for claim in self._lifetime().running()]
+
+    async def _read(
+        self, work: Callable[Concatenate[Statements, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        return await self._lifetime().reader.call(
+            lambda store: store.read(lambda each: work(each, *args, **kwargs)), self._patience
+        )
+
+
+def to_filter(states: Collection[RowState], name: str | None, tag: str | None) -> JobFilter:
+    """Check a caller's name and tag."""
+    for text, what in ((name, "name"), (tag, "tag")):
+        if text is not None:
+            check_text(text, what)
+    return JobFilter(states, name, tag)

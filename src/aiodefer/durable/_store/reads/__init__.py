@@ -1,0 +1,1 @@
+"""The statements that only read, in SQL that both databases share."""

@@ -1,0 +1,192 @@
+"""Pages of jobs in the order of (due time, id), which cost only their matches.
+
+No index orders all jobs, since each would slow every claim. A page is merged from ranges of the
+indexes that there are: of a key, a tag, the paused jobs, the leased jobs, and each task's jobs in
+each state. It is one statement, so that a job which changes its state meanwhile is met only once.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from aiodefer._policy.timescales import END_OF_TIME
+from aiodefer.durable._rules.details import JobFilter, JobPosition
+from aiodefer.durable._rules.row import Row, row_from_columns
+from aiodefer.durable._rules.runs import JobLookup, RunRow
+from aiodefer.durable._store.sql import IS_UNLEASED, MAX_INTEGER, RUN_COLUMNS, STATE
+from aiodefer.durable._store.statements import Args, Statements
+
+_SOONEST = "ORDER BY due_at, id LIMIT :limit"
+# The states that read as pending: that one, and any damage around the two that are listed by task.
+_PENDING = (
+    "{0} = 'pending'",
+    "{0} < 'failed'",
+    "{0} > 'failed' AND {0} < 'pending' AND state <> 'finished'",
+    "{0} > 'pending'",
+)
+
+
+def list_rows(
+    statements: Statements,
+    wanted: JobFilter,
+    after: JobPosition | None,
+    limit: int,
+    args: Args = "all",
+) -> list[Row]:
+    """The soonest jobs that match."""
+    # A damaged time reads as a stand-in, from which the pages would begin again. The plus keeps
+    # this from an index, where it would displace a narrower bound.
+    where = "true" if after is None else f"+due_at <= {END_OF_TIME}"
+    found = _Listing(statements, wanted, after, where).page(statements.columns(args), limit)
+    return sorted(map(row_from_columns, found), key=lambda row: (row.due_at, row.id))
+
+
+def list_positions(
+    statements: Statements, wanted: JobFilter, after: JobPosition | None, limit: int
+) -> list[JobPosition]:
+    """As `list_rows`, but only where the jobs stand, and with any damage as it is stored."""
+    return _Listing(statements, wanted, after).page("due_at, id", limit)
+
+
+def count_rows(statements: Statements, wanted: JobFilter, limit: int = MAX_INTEGER) -> int:
+    """How many jobs `list_rows` would give."""
+    return _Listing(statements, wanted, None).count(limit)
+
+
+def task_names(statements: Statements) -> str:
+    """Defines `names`: each task that has an unleased job, as it is indexed, at one probe each."""
+    name = statements.listed_name
+    first = f"SELECT {name} FROM aiodefer_jobs WHERE {IS_UNLEASED}"
+    return (
+        f"WITH RECURSIVE names (found) AS (SELECT ({first} ORDER BY 1 LIMIT 1) UNION ALL"
+        f" SELECT ({first} AND {name} > found ORDER BY 1 LIMIT 1)"
+        " FROM names WHERE found IS NOT NULL)"
+    )
+
+
+def look_up(statements: Statements, ids: Collection[int], args: Args) -> dict[int, JobLookup]:
+    """The row of each of these jobs, and the last run of each that has ended."""
+    possible = [id for id in ids if abs(id) <= MAX_INTEGER]
+    # The rows first: once one is gone, the run that ended it has been committed too.
+    rows = {row.id: row for row in statements.with_ids(possible, args)()}
+    last_runs = {
+        id: statements.ask(
+            f"SELECT {RUN_COLUMNS} FROM aiodefer_runs WHERE job_id = :id"
+            " ORDER BY token DESC, ended_at DESC LIMIT 1",
+            id=id,
+        )
+        for id in possible
+        if id not in rows or not rows[id].is_live
+    }
+    runs = {id: RunRow._make(run) for id, found in last_runs.items() for run in found()}
+    return {id: JobLookup(rows.get(id), runs.get(id)) for id in ids}
+
+
+def live_ids(statements: Statements, ids: Collection[int]) -> set[int]:
+    """Those of these jobs that have not ended."""
+    found = statements.ask_many(
+        "id",
+        f"SELECT id FROM aiodefer_jobs WHERE id {statements.in_numbers(':ids')}"
+        " AND state || '' NOT IN ('failed', 'cancelled', 'finished')",
+        ids=[id for id in ids if abs(id) <= MAX_INTEGER],
+    )
+    return {id for (id,) in found()}
+
+
+class _Listing:
+    """The statement for the jobs that match a filter, from a position on."""
+
+    def __init__(
+        self,
+        statements: Statements,
+        wanted: JobFilter,
+        after: JobPosition | None,
+        where: str = "true",
+    ) -> None:
+        self._statements = statements
+        self._wanted = wanted
+        self._is_indexed = "aiodefer_store" not in statements.context.lacks
+        self._values = wanted._asdict() | {"paused_tasks": list(wanted.paused_tasks)}
+        self._rests: Collection[str] = ["true"]
+        if after is not None:
+            self._values |= {"after_due": after[0], "after_id": after[1]}
+            self._rests = statements.after_position
+        # No index may take these. Each range adds the one condition that its own index serves.
+        conditions = [where]
+        for column in ("name", "tag", "key"):
+            if self._values[column] is not None:
+                conditions.append(f"{statements.column('aiodefer_jobs', column)} || '' = :{column}")
+        if wanted.paused:
+            of_paused_task = f"name || '' {statements.in_texts(':paused_tasks')}"
+            conditions.append(f"(is_paused OR {of_paused_task})")
+        self._where = " AND ".join(conditions)
+
+    def page(self, columns: str, limit: int) -> list[Any]:
+        if not self._wanted.states:
+            return []
+        is_in_page = self._statements.among(f"{self._merged('id')} {_SOONEST}")
+        sql = f"SELECT {columns} FROM aiodefer_jobs WHERE id {is_in_page} {_SOONEST}"
+        return self._statements.query(sql, **self._values, limit=min(limit, MAX_INTEGER))
+
+    def count(self, limit: int) -> int:
+        if not self._wanted.states:
+            return 0
+        [(count,)] = self._statements.query(self._merged("count(*)"), **self._values, limit=limit)
+        return min(int(count), limit)
+
+    def _merged(self, column: str) -> str:
+        statements, wanted = self._statements, self._wanted
+        names = task_names(statements)
+        if wanted.paused:
+            paused = statements.each(":paused_tasks")
+            names = f"WITH names (found) AS (SELECT DISTINCT {statements.indexed('value')}"
+            names += f" FROM ({paused}) AS paused)"
+        elif wanted.name is not None:
+            names = f"WITH names (found) AS (SELECT {statements.indexed('CAST(:name AS text)')})"
+        ranges = " UNION ALL ".join(
+            each for rest in self._rests for each in self._ranges(f"{self._where} AND {rest}")
+        )
+        return f"{names} SELECT {column} FROM ({ranges}) AS merged"
+
+    def _ranges(self, where: str) -> Iterator[str]:
+        """Queries for `due_at, id`, which together hold each match once."""
+        statements, wanted, states = self._statements, self._wanted, self._wanted.states
+        matches = f"{where} AND {STATE} IN ({', '.join(map(repr, sorted(states)))})"
+        if not self._is_indexed:
+            yield _first("aiodefer_jobs", matches)
+        elif wanted.key is not None:
+            of_key = f"{matches} AND {statements.has_text('key', ':key')}"
+            yield _first(statements.jobs_by("key"), f"{of_key} AND state <> 'failed'")
+            yield _first(statements.jobs_by("failed_key"), f"{of_key} AND state = 'failed'")
+        elif wanted.tag is not None:
+            of_tag = f"{matches} AND {statements.has_text('tag', ':tag')}"
+            yield _first(statements.jobs_by("tag"), of_tag)
+        else:
+            if "running" in states or "cancelled" in states:
+                yield _first(statements.jobs_by("leased"), f"{matches} AND {statements.is_leased}")
+            if wanted.paused:
+                is_unleased = "state || '' NOT IN ('running', 'cancelled')"
+                yield _first(
+                    statements.jobs_by("paused"), f"{matches} AND is_paused AND {is_unleased}"
+                )
+                where += " AND NOT is_paused"
+            of_states = [
+                *["{0} = 'failed'"] * ("failed" in states),
+                *_PENDING * ("pending" in states),
+            ]
+            for state in of_states:
+                yield self._first_of_each_task(
+                    f"{where} AND {state.format(statements.listed_state)}"
+                )
+
+    def _first_of_each_task(self, where: str) -> str:
+        statements = self._statements
+        rest = (
+            f"FROM {statements.jobs_by('listed')} WHERE {where}"
+            f" AND {statements.listed_name} = found AND {IS_UNLEASED} {_SOONEST}"
+        )
+        of_each = statements.for_each("names", "aiodefer_jobs", "id", rest)
+        return f"SELECT part.due_at, part.id {of_each}"
+
+
+def _first(table: str, where: str) -> str:
+    return f"SELECT * FROM (SELECT due_at, id FROM {table} WHERE {where} {_SOONEST}) AS part"

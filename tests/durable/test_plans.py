@@ -1,0 +1,185 @@
+"""Every statement that PostgreSQL gets: its plan in a large store, and its fixed text."""
+
+import json
+import re
+import uuid
+from contextlib import closing
+from datetime import timedelta
+
+import anyio
+import pytest
+
+from aiodefer import Debounce, Every, Limit, Retry, Snooze
+from aiodefer.durable import DurableScheduler
+from aiodefer.durable._admin import JobFilter, TimeSpans
+from aiodefer.durable._store.sqlite.store import SqliteStore
+from aiodefer.testing import ManualClock
+
+from .databases import Postgres, Sqlite
+from .support import START
+
+ROWS, SCALE = 20_000, 50  # So many rows, with the statistics of a million.
+LARGE = ("aiodefer_jobs", "aiodefer_runs", "aiodefer_budgets", "aiodefer_waitlists")
+JIT_ABOVE_COST = 100_000
+# `statistics()` says that it reads every row.
+MAY_SCAN = r"FROM aiodefer_jobs GROUP BY 1$"
+
+FILL = f"""
+INSERT INTO aiodefer_jobs (id, name, key, args, state, due_at, visible_at, token, attempts, lapses,
+    may_retry, runs, is_behind, tag)
+SELECT -n, 'other' || n % 5, 'key' || n, '[]', 'pending', 4e15 + n, 4e15 + n, 0, 0, 0, true, 0,
+    false, 'tag' || n % 1000 FROM generate_series(1, {ROWS}) AS n;
+INSERT INTO aiodefer_runs (job_id, token, ended_at, slot_at, attempt, is_final, is_listed, name,
+    key, outcome)
+SELECT -n, 1, 4e15 + n, 0, 1, true, true, 'other' || n % 500, 'key' || n, 'succeeded'
+FROM generate_series(1, {ROWS}) AS n;
+INSERT INTO aiodefer_budgets SELECT md5(n::text), '[]', 0, NULL, 4e15
+FROM generate_series(1, {ROWS}) AS n;
+ALTER TABLE aiodefer_jobs SET (autovacuum_enabled = false);
+ALTER TABLE aiodefer_runs SET (autovacuum_enabled = false);
+ANALYZE;
+UPDATE pg_class SET reltuples = reltuples * {SCALE} WHERE relname ~ '^aiodefer';
+"""
+
+
+async def use_everything(db, seed):
+    """Make each kind of call, with values that all depend on `seed`."""
+    clock = ManualClock(START + timedelta(days=seed))
+    options = {"lease": 20 + seed, "max_concurrency": 3 + seed, "on_error": lambda *_: None}
+    jobs = DurableScheduler(db.url, clock=clock, history=500 + seed, **options)
+    key, tag, count = f"key {seed}", f"tag {seed}", 30 + seed
+    limit = Limit(f"limit {seed}", rate=1, per=seed, by=lambda number: number % 10)
+    plain = jobs.task(f"plain {seed}")(lambda *_: None)
+    limited = jobs.task(f"limited {seed}", limit=limit, priority=seed)(lambda number: None)
+    broken = jobs.task(f"broken {seed}", retry=Retry(2))(lambda: 1 / 0)
+    jobs.scheduled(Every(9 + seed), name=f"series {seed}")(lambda: 1 / 0)
+
+    @jobs.task(f"slow {seed}", keep_result=True)
+    async def slow(seconds: int) -> int:
+        await clock.sleep(seconds)
+        if seconds == 1:
+            raise Snooze(900)
+        return seconds
+
+    async with jobs:
+        await jobs.schedule_many(seed, limited, zip(range(count)), tag=tag)
+        await jobs.schedule_many(seed, plain, [(str(seed) * 9000,)] * 3)
+        await jobs.schedule_many(0, plain, [()] * count, key=lambda: key, on_conflict="queue")
+        await jobs.schedule(Debounce(seed), plain, key=f"burst {seed}")
+        await jobs.schedule(seed, plain, key=key, on_conflict="replace")
+        failing = await jobs.schedule(0, broken)
+        kept, snoozed, _ = [await jobs.schedule(0, slow, n, key=f"{n}") for n in (40, 1, 99)]
+        with closing(db.connect()) as connection:
+            jobs.schedule_blocking(seed, plain, connection=connection)
+            jobs.schedule_blocking(seed, plain, key=f"theirs {seed}", connection=connection)
+            jobs.cancel_blocking(f"theirs {seed}", connection=connection)
+        await clock.advance(seed + 0.5)
+        for call in (jobs.pause, jobs.run_now, jobs.resume, jobs.get):
+            await call(f"series {seed}")
+        await jobs.pause_task(f"plain {seed}")
+        await jobs.resume_task(f"plain {seed}")
+        page = await jobs.jobs(limit=seed)
+        for wanted in ({}, {"tag": tag}, {"name": f"limited {seed}"}, {"state": "failed"}):
+            await jobs.jobs(**wanted, limit=seed, after=page[0])
+            if wanted:  # To count every job is to read every job.
+                await jobs.count(**wanted)
+        admin, now = jobs._admin, await jobs._admin.now()
+        for wanted in (JobFilter(["pending"], key=key), JobFilter(["pending"], paused=True)):
+            await admin.page_in_detail(wanted, None, count)
+        await admin.page_in_detail(JobFilter(["pending"], tag=tag), None, count)
+        await admin.figures(count)
+        await admin.series(count)
+        await admin.tally_step(seed, now, TimeSpans(now, seed, count))
+        await admin.tally_runs(TimeSpans(now - 10**7, 10**6, count), now)
+        await admin.last_outcomes([key], count)
+        await jobs.statistics()
+        await jobs.workers()
+        await jobs.explain(snoozed.id)
+        await jobs.cancel("99", interrupt=True)
+        await clock.advance(60)
+        assert await jobs.result(kept.id) == 40
+        await jobs.find(kept.id)
+        [run] = await jobs.history(limit=1)
+        for wanted in ({"id": kept.id}, {"key": key}, {"name": f"slow {seed}"}, {}):
+            await jobs.history(**wanted, limit=seed, after=run)
+            await jobs.history(**wanted, limit=seed, outcome="failed")
+        assert await jobs.retry(failing.id)
+        await jobs.retry_all(spread=seed)
+        await jobs.delete_all(state="pending", tag=tag)
+        await jobs.delete(snoozed.id)
+        await jobs.cancel(f"series {seed}")
+        await clock.advance(1000)
+        await jobs.delete_all(state="failed")
+
+
+@pytest.fixture(scope="module")
+def plans(cluster):
+    """What the server has logged of each statement, functions' too, for each of two seeds."""
+    server, name = Postgres(cluster.url()), f"test_{uuid.uuid4().hex}"
+    server.execute(f"CREATE DATABASE {name}")
+    db, log, found = Postgres(cluster.url(name)), cluster.directory / "log", []
+    anyio.run(DurableScheduler(db.url).workers)
+    db.execute(FILL)
+    settings = "min_duration=0 format=json analyze=on timing=off nested_statements=on settings=on"
+    for setting in settings.split():
+        server.execute(f"ALTER DATABASE {name} SET auto_explain.log_{setting}")
+    server.execute(f"ALTER DATABASE {name} SET session_preload_libraries = auto_explain")
+    for seed in (2, 3):
+        start = log.stat().st_size
+        anyio.run(use_everything, db, seed)
+        text = log.read_bytes()[start:].decode()
+        found.append(
+            [json.loads(each) for each in re.findall(r"plan:\n(\t\{.*?\n\t\})", text, re.S)]
+        )
+    server.execute(f"DROP DATABASE {name} WITH (FORCE)")
+    return found
+
+
+def nodes_of(plan):
+    yield plan
+    for child in plan.get("Plans", ()):
+        yield from nodes_of(child)
+
+
+def test_no_statement_reads_a_large_table_whole_or_starts_the_jit(plans):
+    faults = set()
+    for each in plans[0]:
+        text, plan = each["Query Text"], each["Plan"]
+        if plan["Total Cost"] > JIT_ABOVE_COST and each["Settings"].get("jit") != "off":
+            faults.add(("JIT", text))
+        for node in nodes_of(plan):
+            read = node["Actual Rows"] + node.get("Rows Removed by Filter", 0)
+            is_scan = node["Node Type"] == "Seq Scan" or read * node["Actual Loops"] > ROWS / 5
+            if is_scan and node.get("Relation Name") in LARGE and not re.search(MAY_SCAN, text):
+                faults.add((f"{node['Node Type']} {node.get('Index Name')}", text))
+    assert len({each["Query Text"] for each in plans[0]}) > 80
+    assert faults == set()
+
+
+def values_in(texts, other_texts):
+    """Pairs of statements that differ only in their numbers or quoted text."""
+    by_shape = {}
+    for text in {*texts, *other_texts}:
+        by_shape.setdefault(re.sub(r"(?<![\w$])-?\d+(, -?\d+)*", "0", text), set()).add(text)
+    varying = [same for same in by_shape.values() if same - {*texts} and same - {*other_texts}]
+    return varying + [text for text in texts if re.search(r"'[^']*[a-z] 2[^']*'", text)]
+
+
+def test_no_text_that_postgres_gets_holds_a_value(plans):
+    assert values_in(*({each["Query Text"] for each in logged} for logged in plans)) == []
+
+
+def test_no_text_that_sqlite_gets_holds_a_value(tmp_path, monkeypatch):
+    texts, execute = [], SqliteStore._execute
+
+    def noting(store, sql, *parameters):
+        texts[-1].add(sql)
+        return execute(store, sql, *parameters)
+
+    monkeypatch.setattr(SqliteStore, "_execute", noting)
+    for seed in (2, 3):
+        texts.append(set())
+        anyio.run(use_everything, Sqlite(tmp_path / f"{seed}.db"), seed)
+    assert len(texts[0]) > 80
+    assert values_in(*texts) == []
+    assert values_in({"LIMIT 2"}, {"LIMIT 3"}) != []
