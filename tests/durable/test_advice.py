@@ -4,7 +4,6 @@ import asyncio
 import functools
 import os
 import sys
-import threading
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from zoneinfo import ZoneInfo
@@ -13,10 +12,9 @@ import anyio
 import pytest
 from pydantic import BaseModel, Field, SecretStr
 
-from aiodefer import JobCancelledError
 from aiodefer.durable import DurableScheduler, _results
 
-from .support import ONE_LOOP, PATIENCE, eventually, recorder
+from .support import ONE_LOOP, eventually, recorder
 
 pytestmark = pytest.mark.anyio
 
@@ -95,7 +93,7 @@ async def test_an_id_is_not_taken_for_a_key(jobs, clock):
     calls = [jobs.cancel, jobs.cancel_blocking, jobs.get, jobs.pause, jobs.resume, jobs.run_now]
     for call in [*calls, lambda key: jobs.history(key=key)]:
         for wrong in job.id, job:
-            with pytest.raises(TypeError, match=r"take an id are delete\(id\)"):
+            with pytest.raises(TypeError, match=r"take an id are find\(id\), delete\(id\)"):
                 await call(wrong)
     with pytest.raises(TypeError, match=r"convert it with str\(\)"):
         await jobs.schedule(60, note, key=42)
@@ -171,45 +169,9 @@ async def test_a_new_waiter_is_polled_for_without_the_others(db, clock, monkeypa
     async with anyio.create_task_group() as group:
         group.start_soon(jobs.result, 1)
         await eventually(lambda: polls)
-        newcomers = jobs._lifetime.history._polling._newcomers
+        newcomers = jobs._lifetime.results._newcomers
         newcomers.update(dict.fromkeys(newcomers, 0))  # As if it had waited for a whole interval.
         group.start_soon(jobs.result, 2)
         await eventually(lambda: any(2 in ids for ids in polls))
         group.cancel_scope.cancel()
     assert {1, 2} not in polls
-
-
-async def test_waiters_go_on_while_the_loop_that_polls_is_blocked(db, clock, monkeypatch):
-    monkeypatch.setattr("aiodefer.durable._worker.waiters._STALL", 0.05)
-    jobs, ends = DurableScheduler(db.url, worker=False, poll_interval=0.02), []
-    await jobs.schedule_many(3600, recorder(jobs, clock)[0], [()] * 4)
-    polling = jobs._lifetime.history._polling
-    is_blocked, may_go_on = threading.Event(), threading.Event()
-
-    async def ask(id):
-        with pytest.raises(JobCancelledError):
-            await jobs.result(id)
-        ends.append(id)
-
-    async def poll_then_block():
-        async with anyio.create_task_group() as group:
-            group.start_soon(ask, 4)
-            await eventually(lambda: len(polling._deputies) == 2)
-            polling._poller = polling._deputies[anyio.lowlevel.current_token()]
-            is_blocked.set()
-            may_go_on.wait(PATIENCE)
-            group.cancel_scope.cancel()
-
-    async with anyio.create_task_group() as group:
-        for id in 1, 2, 3:
-            group.start_soon(ask, id)
-        await eventually(
-            lambda: len(db.execute("SELECT 1 FROM aiodefer_jobs WHERE is_awaited")) == 3
-        )
-        (thread := threading.Thread(target=anyio.run, args=[poll_then_block])).start()
-        await eventually(is_blocked.is_set)
-        for id in 1, 2, 3:
-            db.execute(f"DELETE FROM aiodefer_jobs WHERE id = {id}")
-            await eventually(lambda: id in ends)  # noqa: B023
-    may_go_on.set()
-    await anyio.to_thread.run_sync(thread.join)

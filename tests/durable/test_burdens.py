@@ -18,6 +18,9 @@ from .support import ONE_LOOP, eventually, recorder
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
 
+SETTINGS = "SELECT name, setting FROM pg_settings WHERE name !~ '^plpgsql'"
+NOTIFY_LOCKS = "SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND objid::integer = -10"
+
 
 def set_ids_back(db):
     restart = "ALTER SEQUENCE aiodefer_job_ids RESTART"
@@ -101,7 +104,7 @@ async def test_one_open_transaction_notifies_and_the_others_are_heard_too(postgr
     note = producer.task("note")(worker.task("note")(lambda label: ran.append(label)))
     async with worker, producer:
         await eventually(
-            lambda: postgres.execute("SELECT FROM pg_stat_activity WHERE query ~ '^LIS'")
+            lambda: postgres.execute("SELECT 1 FROM pg_stat_activity WHERE query ~ '^LIS'")
         )
         with psycopg.connect(postgres.url) as first:
             producer.schedule_blocking(0, note, "first", connection=first)
@@ -110,11 +113,7 @@ async def test_one_open_transaction_notifies_and_the_others_are_heard_too(postgr
                     producer.schedule_blocking(0, note, key, key=key, connection=other)
                     await anyio.sleep(0.02)
                     assert key not in ran
-                    # It has sent no NOTIFY, which a prepared transaction could not have.
-                    locks = (
-                        "SELECT count(*) FROM pg_locks WHERE pid = pg_backend_pid() AND objid > 0"
-                    )
-                    assert other.execute(locks).fetchall() == [(0,)]
+                    assert other.execute(NOTIFY_LOCKS).fetchall() == [(first.info.backend_pid,)]
                 await eventually(lambda: key in ran)  # noqa: B023
         await eventually(lambda: "first" in ran)
 
@@ -137,10 +136,10 @@ async def test_a_callers_settings_are_as_they_were(postgres, clock):
     note, _ = recorder(jobs, clock)
     with psycopg.connect(postgres.url) as connection:
         connection.execute("SET LOCAL search_path = public")
-        before = connection.execute("SELECT name, setting FROM pg_settings").fetchall()
+        before = connection.execute(SETTINGS).fetchall()
         for key in (None, "k"):
             jobs.schedule_blocking(0, note, key=key, connection=connection)
-        assert connection.execute("SELECT name, setting FROM pg_settings").fetchall() == before
+        assert connection.execute(SETTINGS).fetchall() == before
 
 
 async def test_stats_names_a_session_whose_snapshot_is_old(postgres, run, monkeypatch):

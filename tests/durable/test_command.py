@@ -57,6 +57,7 @@ def test_jobs_prints_a_table_with_control_characters_escaped(db, run):
             "tag": None,
             "priority": 0,
             "paused": False,
+            "trigger": None,
         }
     ]
 

@@ -185,14 +185,14 @@ async def test_delete_all_spares_a_job_that_was_retried_meanwhile(jobs, deploy, 
     async with jobs:
         spared, _ = await jobs.schedule(0, task, 1), await jobs.schedule(0, task, 2)
         await clock.advance(0)
-    list_ids = _admin.Inventory.ids_of
+    list_ids = _admin.Admin.ids_of
 
     async def list_then_retry(self, wanted):
         ids = await list_ids(self, wanted)
         await jobs.retry(spared.id)
         return ids
 
-    monkeypatch.setattr(_admin.Inventory, "ids_of", list_then_retry)
+    monkeypatch.setattr(_admin.Admin, "ids_of", list_then_retry)
     assert await jobs.delete_all(state="failed") == 1
     assert [job.id for job in await jobs.jobs()] == [spared.id]
 

@@ -21,8 +21,8 @@ from .support import START
 ROWS, SCALE = 20_000, 50  # So many rows, with the statistics of a million.
 LARGE = ("aiodefer_jobs", "aiodefer_runs", "aiodefer_budgets", "aiodefer_waitlists")
 JIT_ABOVE_COST = 100_000
-# `statistics()` says that it reads every row.
-MAY_SCAN = r"FROM aiodefer_jobs GROUP BY 1$"
+# `statistics()` says that it reads every row, and a worker's start checks each waitlist once.
+MAY_SCAN = r"FROM aiodefer_jobs GROUP BY 1$|^SELECT digest, budget FROM aiodefer_waitlists"
 
 FILL = f"""
 INSERT INTO aiodefer_jobs (id, name, key, args, state, due_at, visible_at, token, attempts, lapses,
@@ -181,5 +181,7 @@ def test_no_text_that_sqlite_gets_holds_a_value(tmp_path, monkeypatch):
         texts.append(set())
         anyio.run(use_everything, Sqlite(tmp_path / f"{seed}.db"), seed)
     assert len(texts[0]) > 80
+    # Python 3.12.0 to 3.12.3 take `?1` for a named parameter, and warn at each use.
+    assert [text for text in texts[0] if re.search(r"\?\d", text)] == []
     assert values_in(*texts) == []
     assert values_in({"LIMIT 2"}, {"LIMIT 3"}) != []

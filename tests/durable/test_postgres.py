@@ -51,6 +51,7 @@ async def test_the_documented_grants_are_enough(owned):
 
 @pytest.mark.parametrize("grant", GRANTS)
 async def test_start_names_a_missing_grant(owned, grant):
+    owned.execute(f"REVOKE UPDATE ON aiodefer_job_ids FROM {owned.schema}")  # It implies USAGE.
     owned.execute(f"REVOKE {grant.format(owned.schema)} FROM {owned.schema}")
     words = {GRANTS[0]: "GRANT the role USAGE", GRANTS[1]: "denied for table aiodefer_schema"}
     with pytest.raises(StoreError, match=words.get(grant, f"needs GRANT {grant}$")):

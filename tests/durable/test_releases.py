@@ -145,7 +145,7 @@ async def test_a_rolling_deploy_and_its_rollback_lose_double_and_overlap_nothing
     await eventually(lambda: db.count() == 1)  # The series.
 
     assert sorted(workers.labels("end")) == sorted(workers.labels("stored"))
-    assert len(set(workers.labels("tick"))) == len(workers.labels("tick"))
+    assert len(set(workers.labels("tick"))) == len(workers.labels("tick")), workers.log()
     for key in ("k0:", "k1:", "k2:"):
         steps = [
             what for what, label, _ in workers.events() if key in label and what in ("start", "end")

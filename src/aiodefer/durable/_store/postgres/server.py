@@ -101,7 +101,7 @@ class Server:
 
 def _log_own_warning(notice: psycopg.errors.Diagnostic) -> None:
     """Pass on what the store's functions warn of."""
-    if "function aiodefer_" in (notice.context or ""):
+    if notice.severity_nonlocalized == "WARNING" and "aiodefer_" in (notice.context or ""):
         logger.warning("%s", notice.message_primary)
 
 
