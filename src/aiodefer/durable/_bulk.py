@@ -58,7 +58,7 @@ class OwnCommits:
 
 
 class _Chunk(NamedTuple):
-    """A member is empty if it is the same for all rows."""
+    """The rows for one write. A member is empty if its value is the same for all rows."""
 
     payloads: list[str]
     keys: list[str]
@@ -97,7 +97,10 @@ class Bulk:
         self._stored = 0
 
     async def store(self, destination: Destination, *, is_atomic: bool) -> int:
-        """Returns how many jobs it stored. Unless it `is_atomic`, all before a bad row are."""
+        """Store the rows' jobs, and return how many.
+
+        Unless `is_atomic`, the jobs before a bad row stay stored.
+        """
         pattern = replace(self._pattern, called_at=destination.now)
         while True:
             chunk, error = await self._read_chunk()

@@ -96,7 +96,7 @@ class Codec:
         return args
 
     def encode_result(self, value: object) -> str:
-        """Raises, with any exception, if `value` would not come back equal."""
+        """A task's result as JSON. Raises, with any exception, if it would not come back equal."""
         try:
             payload, (restored,) = _round_trip(self._adapter_of_result(), (value,))
         except ValueError as error:
@@ -164,7 +164,7 @@ class Codec:
         return parameters + parameters[-1:] * (count - len(parameters))  # *args takes the rest.
 
     def _decorator_hint(self) -> str:
-        """For a task under `functools.wraps`, whose signature is that of the function inside."""
+        """A hint for errors about a task under `functools.wraps`, which has the inner signature."""
         if not hasattr(wrapper := self._function, "__wrapped__"):
             return ""
         name = (

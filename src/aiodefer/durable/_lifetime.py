@@ -31,7 +31,7 @@ _DISCONNECT_TIMEOUT = 2.0
 
 
 class Lifetime:
-    """Keeps the store's threads connected while it is started, and runs a worker if asked to."""
+    """Keeps the store's threads connected between start and stop, and runs any worker."""
 
     def __init__(
         self,
@@ -76,11 +76,14 @@ class Lifetime:
     def _wake(self, visible_at: Micros) -> None:
         """Have this process's workers look at the store at this time. For any thread."""
         if (driver := self._own_driver()) is not None and driver.is_on_loop():
-            driver.worker.hear(visible_at)
+            driver.worker.expect_job(visible_at)
         tell_peers(self.settings.clock, visible_at)
 
     async def start(self) -> WorkerDriver | None:
-        """Returns the driver, if this call began one."""
+        """Open the store and start any worker.
+
+        Returns the worker's driver, if this call made it.
+        """
         if self.is_started():
             return None
         stops, writer, clock = self._stops, self.writer, self.settings.clock
@@ -100,7 +103,7 @@ class Lifetime:
             await worker.heartbeat.begin()
         if self.is_started() or self._stops != stops:
             if worker is not None:
-                worker.withdraw()
+                worker.leave_worker_list()
             return None  # Another task has started it, or stopped it, in the meantime.
         self._started_in = os.getpid()
         writer.hold(self)
@@ -139,7 +142,7 @@ class Lifetime:
             self._blocks.setdefault(task, []).append(driver)
 
     async def leave_block(self, stop: Callable[..., Awaitable[None]], *, has_failed: bool) -> None:
-        """`stop` is the scheduler's own, which a subclass may have extended."""
+        """End an `async with` block by calling `stop`, which a subclass may have extended."""
         try:
             with anyio.CancelScope(shield=has_failed):
                 await stop("cancel" if has_failed else "drain")

@@ -28,7 +28,7 @@ from ._worker.waiters import ResultWaiter, notify_waiters, waiting_for
 # How long after its timeout `result` still waits for a look at the store: `timeout=0` needs one.
 _LAST_LOOK = 1.0
 _WARN_EVERY = 60.0
-# It doubles, up to `poll_interval`.
+# The pause between polls doubles, up to `poll_interval`.
 _FIRST_PAUSE = 0.01
 
 
@@ -38,7 +38,7 @@ class JobFailedError(AiodeferError):
 
 @dataclass(frozen=True, kw_only=True)
 class MarkAwaited(Change[bool]):
-    """Has the job's end recorded even by a worker that keeps no history."""
+    """Marks a job as awaited, so that even a worker with no history records its end."""
 
     id: int
 
@@ -83,7 +83,7 @@ class Results:
         while True:
             waiter.signal, waiter.must_look, waiter.is_unmarked = Signal(), False, False
             is_first = seen is None
-            if (lookup := await self._look(waiter, is_first=is_first)) is not None:
+            if (lookup := await self._look_up(waiter, is_first=is_first)) is not None:
                 if (row := lookup.row) is None or not row.is_live:
                     return conclude(waiter.id, lookup, seen, self._tasks)
                 if waiter.is_own_run(row):
@@ -104,8 +104,8 @@ class Results:
             while not waiter.must_look and (left := self._time_left(waiter)) > 0:
                 await waiter.sleep(left)
 
-    async def _look(self, waiter: ResultWaiter, *, is_first: bool) -> JobLookup | None:
-        """None if the store is too slow or is out, though a first look raises for an outage."""
+    async def _look_up(self, waiter: ResultWaiter, *, is_first: bool) -> JobLookup | None:
+        """Look the job up. None if the store is slow or down, but then a first look raises."""
         with anyio.move_on_after(self._time_left(waiter, grace=_LAST_LOOK)):
             try:
                 return await self._reader.call(self._lookups.look_for(waiter.id))
@@ -127,7 +127,11 @@ class Results:
         return False
 
     def _poll(self, store: Store) -> None:
-        """On the reading thread. It asks for its next call first, so that no error ends them."""
+        """Wake the waiters whose jobs have ended.
+
+        It runs on the reading thread, and asks for its next call first, so that no error ends the
+        polling.
+        """
         if not self._waiters:
             return
         now = time.monotonic()
@@ -150,7 +154,7 @@ class Results:
             self._poll_all_at = now + self._interval
 
     def _time_left(self, waiter: ResultWaiter, *, grace: float = 0) -> float:
-        """In real seconds. A virtual clock pokes its followers when their time is up."""
+        """The real seconds until the waiter's timeout. A virtual clock pokes the waiter instead."""
         left = waiter.deadline - self._monotonic()
         if isinstance(self._clock, VirtualClock) and (left > 0 or grace):
             return inf
@@ -172,7 +176,7 @@ class _Batch:
 
 
 class _SharedLookups:
-    """The lookups that queue up on a store's thread share one transaction. For any thread."""
+    """Lets the lookups that queue up on a store's thread share a transaction. For any thread."""
 
     def __init__(self) -> None:
         self._next = _Batch()

@@ -1,4 +1,4 @@
-"""What users may ask of a store."""
+"""`DurableScheduler`, the public methods for stored jobs."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -523,7 +523,7 @@ class DurableScheduler:
 
     @contextmanager
     def _using(self, clock: Clock | None, url: object) -> Iterator[None]:
-        """For `testing.override`."""
+        """Use another store and clock for a block, for `testing.override`."""
         own = self._lifetime
         own.check_at_rest()
         settings = own.settings if clock is None else replace(own.settings, clock=to_clock(clock))

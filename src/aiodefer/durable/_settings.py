@@ -52,7 +52,7 @@ def to_states(state: JobState | str | None) -> Collection[RowState]:
 
 
 def check_after(after: T | None, kind: type[T]) -> T | None:
-    """Check the last item of the page before."""
+    """Check the type of `after`, the last item of the page before."""
     if after is not None and not isinstance(after, kind):
         raise TypeError(
             f"after must be a {kind.__name__}, not {show(after)}; pass the last one of the page "

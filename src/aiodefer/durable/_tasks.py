@@ -48,7 +48,7 @@ class CallOptions(NamedTuple):
 
 
 class NoOptions(TypedDict):
-    """Type checkers refuse any further keyword, while `refuse_options` gets to explain it."""
+    """The type of unknown keywords: type checkers refuse them, and `refuse_options` says why."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,10 @@ class RegisteredTask:
 
 
 class TaskRegistry:
-    """Tasks are only ever added, and `declarations` is replaced whole: any thread can read it."""
+    """The registered tasks and declared series, which any thread can read.
+
+    Tasks are only ever added, and `declarations` is replaced whole.
+    """
 
     def __init__(self, middleware: Iterable[object]) -> None:
         # Tracing middleware notes where a job comes from, for the worker that will run it.
@@ -97,7 +100,10 @@ class TaskRegistry:
         max_lateness: Duration | None,
         names_before: int,
     ) -> Declare:
-        """`names_before` counts the tasks from before the decorators below this one ran."""
+        """Register a series.
+
+        `names_before` counts the tasks from before its function's decorators.
+        """
         task = self._build(name, function, options, {})
         series = dump_trigger(trigger, is_declared=True)
         former_names = self._former_names(function, series, names_before)
@@ -140,7 +146,11 @@ class TaskRegistry:
         args: tuple[Any, ...] | None,
         options: CallOptions,
     ) -> Enqueue:
-        """With None as `args`, it is a pattern for many requests, which each bring their own."""
+        """Check a call of `schedule`, and build its request.
+
+        With None as `args`, the request is a pattern for many, which each bring their own
+        arguments.
+        """
         key, on_conflict, max_lateness, priority, tag = options
         checked = _check_when(when, function, args)
         task = self._task_of(function)

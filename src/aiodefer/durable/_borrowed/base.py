@@ -13,12 +13,12 @@ from aiodefer.durable._store.thread import StoreThread
 
 from .drivers import Link
 
-# It lets a call that fails leave nothing, though its caller goes on to commit.
+# The savepoint lets a call that fails leave nothing, though its caller goes on to commit.
 _SAVEPOINT = "SAVEPOINT aiodefer_many"
 
 
 class CallerTransaction(ABC):
-    """Good for one call of the API. It never ends the transaction.
+    """A caller's open transaction, as one call of the API uses it. The call never ends it.
 
     Attributes:
         now: The time of the call.
@@ -32,7 +32,10 @@ class CallerTransaction(ABC):
 
     @abstractmethod
     async def apply(self, change: RequestBatch) -> Answers:
-        """If a request is refused, those before it may have been stored."""
+        """Carry out the requests.
+
+        If one is refused, the requests before it may have been stored.
+        """
 
     @abstractmethod
     async def copy(
@@ -42,7 +45,9 @@ class CallerTransaction(ABC):
 
     @asynccontextmanager
     async def all_or_nothing(self) -> AsyncIterator[None]:
-        """A success leaves its savepoint for the caller's commit to release.
+        """Undo the block's writes if the block fails, with a savepoint.
+
+        A success leaves the savepoint for the caller's commit to release.
 
         A cancellation could land in a RELEASE of ours, and then there would be no way back.
         """

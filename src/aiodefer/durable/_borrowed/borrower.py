@@ -1,4 +1,4 @@
-"""From the object that a caller passes as `connection` to its transaction."""
+"""Turns the object that a caller passes as `connection` into a `CallerTransaction`."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

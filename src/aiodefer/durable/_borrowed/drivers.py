@@ -174,7 +174,7 @@ async def _django(connection: Any) -> Link:
 
 
 def _through_sqlalchemy(connection: Any, sql: str, /, *parameters: object) -> list[Any]:
-    """Not around it, since it begins its driver's transaction only at the first statement."""
+    """Run statements through SQLAlchemy, which begins its transaction only at the first one."""
     try:
         # Either option would declare a cursor on the server, which only a plain SELECT can have.
         options = {"stream_results": False, "yield_per": None}

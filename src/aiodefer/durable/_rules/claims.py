@@ -68,8 +68,8 @@ class ClaimResult(NamedTuple):
 
     claim: Row
     outcome: Outcome
-    ended_at: Micros | None = None  # None: as it is recorded.
-    value: str | None = None  # What it returned, as JSON, if that is kept.
+    ended_at: Micros | None = None  # None stands for the time of recording.
+    value: str | None = None  # What the task returned, as JSON, if that is kept.
     error: Exception | None = None
     last_error: str | None = None
     traceback: str | None = None
@@ -89,7 +89,7 @@ class ClaimResult(NamedTuple):
         return self.outcome is Outcome.SUCCEEDED and is_bare and is_alone
 
     def is_retried(self, after: Row | None) -> bool:
-        """For a failure, given the row as `record_result` has left it."""
+        """Whether a failed attempt will be retried, given the row that `record_result` returned."""
         if after is None or after.state != "pending":
             return False
         return after.attempts == self.claim.attempts
@@ -145,12 +145,12 @@ def plain_claim(
 
 
 def will_be_suspect(row: Row) -> bool:
-    """Whether a claim would put it on its last lease."""
+    """Whether a claim would put the job on its last lease."""
     return row.lapses_if_claimed == MAX_LAPSES - 1
 
 
 def will_run(rows: RowSet, row: Candidate) -> bool:
-    """False if its claim will only end it, and so needs no room in its group."""
+    """Whether a claim would run the job. A claim that only ends it needs no room in its group."""
     if isinstance(row, NewJob):
         return row.max_lateness is None or rows.now - row.visible_at <= row.max_lateness
     if row.is_withdrawn or row.is_damaged or row.lapses_if_claimed >= MAX_LAPSES:
@@ -167,7 +167,7 @@ def keep_own(rows: RowSet, job: Candidate, running: Mapping[int, int], lease: Mi
 
 
 def claim_row(rows: RowSet, row: Row, lease: Micros, worker: str, budget: str | None) -> Row:
-    """Take a lease on it."""
+    """Lease the row to `worker`, and record the lapse of any earlier lease."""
     lapses = row.lapses_if_claimed
     if row.is_leased:
         rows.runs.append((RunRow.of(row, "lapsed", rows.now), False))
@@ -186,7 +186,7 @@ def claim_row(rows: RowSet, row: Row, lease: Micros, worker: str, budget: str | 
 
 
 def set_aside(rows: RowSet, row: Row) -> None:
-    """For a visible row that may not start. If its lease has lapsed, it is pending again."""
+    """Hide a visible row that may not start. If its lease has lapsed, make it pending again."""
     if row.is_leased:
         record_result(rows, ClaimResult(row, Outcome.LAPSED))
     else:
@@ -223,7 +223,7 @@ def renew(rows: RowSet, claim: Row, lease: Micros) -> bool:
 
 
 def record_result(rows: RowSet, result: ClaimResult) -> Row | None:
-    """Record `result`. Returns the row as that leaves it, or None if it came too late."""
+    """Record `result`. Returns the row afterwards, or None if the result came too late."""
     row = _leased_row(rows, result.claim)
     if row is None:
         # Only this result can have failed the row under this token: its commit went unanswered.
@@ -290,13 +290,13 @@ def _snooze(rows: RowSet, row: Row, snooze: Snooze) -> Row:
 
 
 def _leased_row(rows: RowSet, claim: Row) -> Row | None:
-    """The row of `claim` as it is now, unless the claim has ended or taken over."""
+    """The row of `claim` as it is now, unless the claim has ended or been taken over."""
     row = rows.get(claim.id)
     return row if row is not None and row.token == claim.token and row.is_leased else None
 
 
 def _put_back(rows: RowSet, row: Row, result: ClaimResult) -> Row:
-    """For a claim that did not run to an end of its own."""
+    """Make the row pending again, or end a withdrawn job, after a claim that was cut short."""
     if row.is_withdrawn:
         if row.state == "cancelled" or any(each.id > row.id for each in rows.live(row.key)):
             return rows.delete(row._replace(state="cancelled"))
@@ -333,6 +333,6 @@ def _end_slot(rows: RowSet, row: Row, *, ran: bool) -> Row:
         if row.is_extra_run:
             return rows.put_or_forget(end_extra_run(row, trigger_of(row, rows.declared), rows.now))
         return rows.put_or_forget(advance(row, trigger_of(row, rows.declared), rows.now, ran=ran))
-    except Exception as error:  # It would fail the whole turn, and every turn after it.
+    except Exception as error:  # Raised, it would fail this turn and every later one.
         rows.warn(row, f"has failed, because its next slot cannot be found: {describe(error)}")
         return rows.put(row._replace(state="failed", last_error=describe(error)))

@@ -37,7 +37,7 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Committed(Change[None]):
-    """A request whose caller has gone, so that a refusal must be left where it can be found."""
+    """Applies a request from the outbox. Its caller has gone, so a refusal becomes a failed job."""
 
     request: Enqueue | Cancel
 
@@ -96,7 +96,7 @@ def to_entry(request: Enqueue | Cancel) -> Entry:
 
 
 def to_change(entry: Entry) -> Committed | Unusable:
-    """Never raises, and neither does the change, whatever the entry holds."""
+    """The change that carries out an entry. No content makes this function or the change raise."""
     try:
         return Committed(key=entry.key, id=entry.id, request=_to_request(entry))
     except Exception as error:
@@ -109,8 +109,8 @@ def foresee(
     """What `change` would answer if it were settled now, and when its work would be claimable.
 
     Args:
-        stored: The unfailed rows with its keys, or the ends of each key.
-        entries: Those with its keys that its caller can see: committed ones, and its own.
+        stored: The unfailed rows with the change's keys, or the ends of each key.
+        entries: The entries with those keys that the caller can see: committed, or its own.
     """
     rows = RowSet(stored, change.keys, now, 0, count(MAX_ID))
     for entry in sorted(entries):

@@ -30,7 +30,7 @@ class GroupWrites(NamedTuple):
 
 
 def budgets_to_lock(turn: Turn, jobs: Iterable[Candidate], due: Iterable[str]) -> list[str]:
-    """Each budget that a turn can touch, in the order of locking. `due` have a due waitlist."""
+    """The budgets that a turn can touch, in locking order. `due` are those with a due waitlist."""
     of_jobs = (
         budget_digest(limit, job.limit_group)
         for job in jobs
@@ -72,7 +72,7 @@ class LockedGroups:
         for digest, waitlist in self._stored.items():
             if waitlist.task not in self._names:
                 if waitlist.budget in freed:
-                    waitlist = self._waitlists[digest] = self._reopened(waitlist)
+                    waitlist = self._waitlists[digest] = self._made_due(waitlist)
                 if waitlist.task not in paused:
                     budgets[waitlist.budget].rivals.append(waitlist)
 
@@ -117,16 +117,19 @@ class LockedGroups:
         return digest
 
     def writes(self, still_parked: Iterable[tuple[Rank, str]]) -> GroupWrites:
-        """`still_parked` includes the first job that is left on each of this worker's waitlists."""
+        """Work out what the turn must write about its budgets and waitlists.
+
+        `still_parked` includes the first job that is left on each of this worker's waitlists.
+        """
         heads = {digest: rank for rank, digest in sorted([*still_parked, *self._parked])[::-1]}
         own = {each.digest for each in self._own_waitlists()}
         emptied = own - heads.keys()
         changed, wake_times, has_closed_one = [], [], False
         for digest, waitlist in self._waitlists.items():
             if digest in heads:
-                waitlist = self._judged(waitlist, heads[digest])
+                waitlist = self._with_first_job(waitlist, heads[digest])
             elif digest not in own and self._budgets[waitlist.budget].has_started:
-                waitlist = self._reopened(waitlist)  # It may have stood back for this start.
+                waitlist = self._made_due(waitlist)  # It may have stood back for this start.
             before = self._stored.get(digest)
             if digest in emptied or waitlist.visible_at > self._now:
                 has_closed_one |= before is not None and before.visible_at <= self._now
@@ -147,13 +150,13 @@ class LockedGroups:
             return None
         return limit
 
-    def _reopened(self, waitlist: Waitlist) -> Waitlist:
+    def _made_due(self, waitlist: Waitlist) -> Waitlist:
         return waitlist._replace(visible_at=min(waitlist.visible_at, self._now))
 
-    def _judged(self, waitlist: Waitlist, rank: Rank) -> Waitlist:
+    def _with_first_job(self, waitlist: Waitlist, rank: Rank) -> Waitlist:
         waitlist = waitlist._replace(priority=-rank[0], due_at=rank[1], job_id=rank[2])
         if (limit := self._limit_of(waitlist)) is not None:
             opens_at = self._budgets[waitlist.budget].opens_at(limit, rank)
             if opens_at > self._now:
                 return waitlist._replace(visible_at=opens_at)
-        return self._reopened(waitlist)
+        return self._made_due(waitlist)

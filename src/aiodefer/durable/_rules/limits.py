@@ -41,7 +41,7 @@ Rank: TypeAlias = tuple[int, Micros, int]
 
 
 def dump_group(limit: Limit | None, args: tuple[Any, ...]) -> str | None:
-    """A row's `limit_group`. Runs the user's `by`, whose error refuses the job."""
+    """The `limit_group` for a job with these arguments. An error in `by` refuses the job."""
     if limit is None or limit.by is None:
         return None
     group = limit._group_of(args)
@@ -76,7 +76,7 @@ def load_limit(text: str) -> Limit | None:
 
 @lru_cache(maxsize=4096)
 def task_digest(name: str) -> str:
-    """Stands for a name in an index, whose entries are too short for some."""
+    """A hash of a task's name, since some names are too long for an index entry."""
     return hashlib.sha256(name.encode()).hexdigest()
 
 
@@ -117,12 +117,12 @@ class Waitlist(NamedTuple):
 
     @property
     def rank(self) -> Rank:
-        """That of its first row."""
+        """The place in line of the waitlist's first job."""
         return -self.priority, self.due_at, self.job_id
 
     @classmethod
     def from_columns(cls, values: Sequence[Any]) -> "Waitlist":
-        """For a row whose digests are sound. The rest are hints, which the next look rewrites."""
+        """Read a row whose digests are sound. Damaged hints get stand-ins until the next claim."""
         digest, budget, task, group, *numbers = values
         if any(type(each) is not int for each in numbers):
             numbers = [END_OF_TIME]
@@ -134,10 +134,10 @@ class SharedBudget:
 
     Args:
         running: How many of its leases have not lapsed.
-        first_lapse: When the first of those will, unless it is renewed.
+        first_lapse: When the first of those leases will lapse, unless it is renewed.
 
     Attributes:
-        is_damaged: Whether its row was unreadable. That costs it its past, and stops no worker.
+        is_damaged: Whether the row was unreadable, so that its starts and hold are forgotten.
     """
 
     def __init__(
@@ -155,9 +155,9 @@ class SharedBudget:
             self._budget, self.is_damaged = Budget(running), True
 
     def opens_at(self, limit: Limit, rank: Rank) -> Micros:
-        """When a job is worth judging again. If that is now, it may start."""
+        """When to judge a job of this rank again. If the answer is now, the job may start."""
         now = self._now
-        if (time := self._opening(self._budget, limit)) > now:
+        if (time := self._room_at(self._budget, limit)) > now:
             return min(time, now + _LONGEST_WAIT)
         if not self.rivals:
             return now
@@ -180,7 +180,7 @@ class SharedBudget:
 
     def open_since(self, limit: Limit) -> Micros | None:
         """Since when the group has had room, as far as its row tells. None if it has no room."""
-        if self._opening(self._budget, limit) > self._now:
+        if self._room_at(self._budget, limit) > self._now:
             return None
         return seconds_to_micros(max(self._budget.opens_at(limit), 0))
 
@@ -188,7 +188,7 @@ class SharedBudget:
         """How many jobs could start now."""
         trial = deepcopy(self._budget)
         for count in range(at_most):
-            if self._opening(trial, limit) > self._now:
+            if self._room_at(trial, limit) > self._now:
                 return count
             trial.take(limit, self._now / SECOND)
         return at_most
@@ -212,7 +212,7 @@ class SharedBudget:
             seconds_to_micros(max(idle_at, 0)),
         )
 
-    def _opening(self, budget: Budget, limit: Limit) -> Micros:
+    def _room_at(self, budget: Budget, limit: Limit) -> Micros:
         time = budget.opens_at(limit)
         if time == inf:
             return self._first_lapse

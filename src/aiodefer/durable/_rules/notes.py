@@ -21,7 +21,7 @@ _PATTERN = re.compile(r"(\[interrupted\] ?)?(?:\[unreadable since ([-+:.\dT]+)\]
 
 
 class Notes(NamedTuple):
-    was_interrupted: bool  # It began within its `max_lateness`, so it can no longer be too late.
+    was_interrupted: bool  # The job began within its `max_lateness`, so it cannot expire.
     unreadable_since: Micros | None
     error: str
 

@@ -22,7 +22,7 @@ from aiodefer._state.states import JobState
 #   cancelled  it was removed during a run, and holds its key until that run has ended
 #   finished   a series has run out, and declaring it again unchanged must not restart it
 RowState: TypeAlias = Literal["pending", "running", "failed", "cancelled", "finished"]
-# Those of the jobs that `jobs()` lists by default, and that can be changed.
+# The states of the jobs that `jobs()` lists by default, and that can be changed.
 LISTED_STATES: tuple[RowState, ...] = ("pending", "running", "failed")
 
 MAX_LAPSES = 3
@@ -31,7 +31,7 @@ MAX_ID = 2**62
 
 START_OF_TIME = to_micros(datetime.min.replace(tzinfo=UTC))
 
-# Arguments can be a mebibyte, so these stand in for them where a row keeps its own.
+# Arguments can be a mebibyte, so this stands in for arguments that have not changed.
 SAME_ARGS = ""
 
 # How `last_error` begins in a row that must fail. Unlike the damage, it survives a write.
@@ -79,7 +79,7 @@ class Row(NamedTuple):
 
     @property
     def is_extra_run(self) -> bool:
-        """Whether it stands for a run that `run_now` has added to its series."""
+        """Whether the row stands for a run that `run_now` has added to its series."""
         return self.run_now_at is not None and self.series is not None
 
     @property
@@ -88,7 +88,7 @@ class Row(NamedTuple):
 
     @property
     def awaits_resume(self) -> bool:
-        """Whether a pause keeps it from starting. `run_now` allows one attempt."""
+        """Whether a pause keeps the job from starting. `run_now` allows one attempt."""
         if not self.is_paused:
             return False
         is_retry = self.series is not None and self.attempts > self.lapses_if_claimed
@@ -108,7 +108,7 @@ class Row(NamedTuple):
 
     @property
     def is_withdrawn(self) -> bool:
-        """Whether it was cancelled, replaced or deleted in mid-run. It never starts again."""
+        """Whether the job was cancelled, replaced or deleted in mid-run, never to start again."""
         return self.state == "cancelled" or not self.may_retry
 
     @property
@@ -117,12 +117,12 @@ class Row(NamedTuple):
 
     @property
     def is_suspect(self) -> bool:
-        """Whether one more lapse fails it. It may be what has been killing its workers."""
+        """Whether one more lapse fails the job, which may be what has been killing its workers."""
         return self.lapses == MAX_LAPSES - 1
 
     @property
     def lapses_if_claimed(self) -> int:
-        """A running row can be claimed only because its lease has lapsed."""
+        """The lapses that a claim would record. To claim a running row is to find a lapse."""
         return self.lapses + (self.state == "running")
 
 
@@ -261,8 +261,8 @@ class StoreStatistics:
         pending: Jobs that wait for their time, a worker, their key or a retry.
         running: Jobs under a lease, lapsed or not.
         failed: Jobs that are kept after their last attempt.
-        due: Those of the pending whose time has come.
-        lateness: For how many seconds the oldest of them has been due.
+        due: The pending jobs whose time has come.
+        lateness: For how many seconds the oldest due job has been due.
         succeeded: Runs that this `DurableScheduler` has completed.
         expired: Runs that it has dropped for their `max_lateness`.
     """

@@ -25,7 +25,7 @@ from .status import key_holder
 # The ends of a key. Before its next row there can be a finished series and a leased row.
 FIRST_OF_KEY, LAST_OF_KEY = 3, 2
 
-# As a time to wake at, it has every worker look at the store: also at the jobs that it is running.
+# A wake time that has every worker look at the store now, and check its running jobs too.
 WAKE_ALL: Micros = 0
 
 
@@ -35,7 +35,7 @@ class Writes(NamedTuple):
     added: list[Row]
     updated: list[Row]  # With `SAME_ARGS`, unless the arguments have changed.
     deleted: list[int]
-    opened: list[Row]  # Those that can now be claimed, from their `visible_at`.
+    opened: list[Row]  # The rows that can now be claimed, from their `visible_at`.
     must_wake_all: bool
 
     @property
@@ -46,7 +46,7 @@ class Writes(NamedTuple):
 
 
 class RowSet:
-    """A batch of changes is applied here in turn, so that each sees those before it.
+    """Locked rows, to which changes are applied in order, so that each sees the ones before.
 
     Args:
         rows: The locked rows, which include the unfailed rows of each of `keys`, or its ends.
@@ -105,7 +105,7 @@ class RowSet:
 
     def put(self, row: Row) -> Row:
         self._rows[row.id] = row
-        self._file(row, is_listed=row.state != "failed")
+        self._index_by_key(row, is_indexed=row.state != "failed")
         return row
 
     def put_or_forget(self, row: Row) -> Row:
@@ -121,7 +121,7 @@ class RowSet:
 
     def delete(self, row: Row) -> Row:
         self._rows.pop(row.id, None)
-        self._file(row, is_listed=False)
+        self._index_by_key(row, is_indexed=False)
         return row
 
     def remove(self, row: Row) -> None:
@@ -132,14 +132,14 @@ class RowSet:
             self.delete(row)
 
     def withdraw(self, row: Row) -> None:
-        """As `remove`, but a running one-shot job only loses its right to another attempt."""
+        """End a job as `remove` does, but let a running one-shot job finish, without a retry."""
         if row.state == "running" and row.series is None:
             self.put(row._replace(may_retry=False))
         else:
             self.remove(row)
 
     def interrupt(self, row: Row) -> None:
-        """As `remove`, and have its worker cut a run short."""
+        """End a job as `remove` does, and have its worker cut the run short."""
         self.remove(row._replace(must_interrupt=True))
         self._must_wake |= row.is_leased
 
@@ -173,9 +173,9 @@ class RowSet:
         deleted = [id for id in self._before if id not in self._rows]
         return Writes(added, updated, deleted, opened, self._must_wake)
 
-    def _file(self, row: Row, *, is_listed: bool) -> None:
+    def _index_by_key(self, row: Row, *, is_indexed: bool) -> None:
         if row.key is None or (ids := self._ids_by_key.get(row.key)) is None:
             return
         index = bisect_left(ids, row.id)
-        was_listed = index < len(ids) and ids[index] == row.id
-        ids[index : index + was_listed] = [row.id] * is_listed
+        was_indexed = index < len(ids) and ids[index] == row.id
+        ids[index : index + was_indexed] = [row.id] * is_indexed

@@ -19,7 +19,7 @@ RunPosition: TypeAlias = tuple[Micros, int, int]
 
 
 class RunFilter(NamedTuple):
-    """The runs that match every member that is set. `id` is their job's."""
+    """Selects the runs that match every member that is set. `id` is the job's id."""
 
     name: str | None = None
     key: str | None = None
@@ -74,7 +74,7 @@ class RunRow(NamedTuple):
         )
 
     def unlisted(self) -> "RunRow":
-        """Only what `result` needs, for a worker that keeps no history."""
+        """The run with only what `result` needs, for a worker that keeps no history."""
         return self._replace(key=None, error=None, traceback=None, is_listed=False)
 
 
@@ -155,5 +155,5 @@ class JobLookup(NamedTuple):
 
 
 def _was_retried_since(run: RunRow, live: Row) -> bool:
-    """A job that failed for good can be retried by hand, and then that run was not its last."""
+    """Whether the job was retried by hand after `run` had failed it for good."""
     return run.token < live.token if live.is_leased else run.token <= live.token

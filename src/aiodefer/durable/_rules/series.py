@@ -21,7 +21,7 @@ from .row import DAMAGED, Row
 # Marked so, a row is claimed only to be failed and reported, and the next declaration replaces it.
 _NO_SLOT = f"{DAMAGED}its next slot cannot be found: "
 
-# Bounds the work in a transaction. Past it, the queued run is that of the latest slot.
+# Bounds the work in a transaction. Past this bound, the queued run takes the latest slot.
 _MAX_HANDOVERS = 100
 
 
@@ -42,7 +42,7 @@ def dump_trigger(trigger: Recurring, *, is_declared: bool = False) -> str:
 
 
 def trigger_of(row: Row, declared: Declared) -> Recurring:
-    """Raises, with any exception, if this process cannot follow the series in `row`."""
+    """The trigger of a series' row. Raises, with any exception, if this process cannot read it."""
     if row.series is None or row.slot_at is None:
         raise ValueError("the row has no trigger, or no slot")
     own = declared.get(row.name)
@@ -60,9 +60,9 @@ def known_trigger(row: Row, declared: Declared) -> Recurring | None:
 
 
 def search_failure(claim: Row, declared: Declared) -> Exception | None:
-    """If the claimed series has no slot because its trigger failed: the error, for `on_error`.
+    """The error for `on_error`, if the claimed series has no slot because its trigger failed.
 
-    The row holds only its text, so the trigger is asked again. Runs the user's code.
+    The row holds only the error's text, so the trigger is asked again. Runs the user's code.
     """
     if not _has_no_slot(claim):
         return None
@@ -143,12 +143,12 @@ def advance(row: Row, trigger: Recurring, now: Micros, *, ran: bool) -> Row:
 
 
 def release(row: Row) -> Row:
-    """`row`, given back by its worker. A queued run becomes that of the last slot before it."""
+    """`row`, given back by its worker. A queued run moves to the last slot that it displaced."""
     return row if row.slot_at is None else row._replace(due_at=max(row.due_at, row.slot_at))
 
 
 def count_displaced(row: Row, trigger: Recurring, now: Micros) -> int:
-    """How many slots have gone without a run because that of the claimed `row` is unfinished."""
+    """How many slots have gone without a run because the claimed row's run is unfinished."""
     if row.is_behind or _is_last(row, trigger):
         return 0
     passed = _cursor(row, trigger, now).catch_up(0)
@@ -185,7 +185,7 @@ def _cursor(row: Row, trigger: Recurring, now: Micros) -> Slots:
 
 
 def _is_last(row: Row, trigger: Recurring) -> bool:
-    """Whether its run uses up `times`. No slot comes while that run waits or goes on."""
+    """Whether the row's run uses up `times`. No slot comes while that run waits or goes on."""
     return trigger._is_used_up(row.runs + 1)
 
 

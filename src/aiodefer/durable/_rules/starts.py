@@ -18,7 +18,7 @@ class Starts:
 
     Attributes:
         claims: In the order in which their runs should begin.
-        new: Those of the claims that come from a `NewJob`, and so are not in the `RowSet`.
+        new: The claims that come from a `NewJob`, and so are not in the `RowSet`.
         parked: The waitlist of each job whose group is full.
         has_met_suspect: Whether a job on its last lease is next. It is then the only claim, if any.
         should_claim_again: Whether another claim would find other jobs than this one did.
@@ -91,7 +91,7 @@ def _first_suspect(
 
 
 def _is_paused(row: Row) -> bool:
-    """A row that is withdrawn or damaged is claimed despite a pause, for its worker to end it."""
+    """Whether a pause holds the row. A withdrawn or damaged row is claimed anyway, to be ended."""
     return row.awaits_resume and not (row.is_withdrawn or row.is_damaged)
 
 

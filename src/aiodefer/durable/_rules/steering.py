@@ -22,7 +22,7 @@ class Pause(Change[bool]):
     def apply(self, rows: RowSet) -> bool:
         live = _targets(self, rows)
         for row in live:
-            rows.put(_without_leave(row)._replace(is_paused=True))
+            rows.put(_without_run_now(row)._replace(is_paused=True))
         return bool(live)
 
 
@@ -39,7 +39,7 @@ class Resume(Change[bool]):
 
 @dataclass(frozen=True, kw_only=True)
 class RunNow(Change[bool]):
-    """For the first of the key's pending jobs."""
+    """Makes the key's first pending job due now, or adds a run to its series."""
 
     @property
     def whole_keys(self) -> tuple[str, ...]:
@@ -62,7 +62,7 @@ class RunNow(Change[bool]):
 
 
 def _targets(change: Change[bool], rows: RowSet) -> list[Row]:
-    """The live jobs of its key, or the one that it names."""
+    """The live jobs of the change's key, or the one job that the change names by id."""
     if change.id is None:
         return rows.live(change.key)
     return [row] if (row := rows.get(change.id)) is not None and row.is_live else []
@@ -83,7 +83,7 @@ def end_extra_run(row: Row, trigger: Recurring, now: Micros) -> Row:
     return wait_at(row, trigger, slots, lag)
 
 
-def _without_leave(row: Row) -> Row:
+def _without_run_now(row: Row) -> Row:
     """`row`, without the attempt that `run_now` has allowed it: see `Row.awaits_resume`."""
     if row.series is None:
         return row._replace(run_now_at=None)
@@ -92,7 +92,7 @@ def _without_leave(row: Row) -> Row:
 
 
 def _resume_attempt(row: Row, rows: RowSet) -> Row:
-    """A series' overdue attempt becomes due now, or the pause's slots would count as missed."""
+    """Make a series' overdue attempt due now, so that the pause's slots do not count as missed."""
     if row.series is None or row.state != "pending" or not _has_unfinished_run(row, rows):
         return row
     if row.max_lateness is not None and rows.now - row.due_at > row.max_lateness:

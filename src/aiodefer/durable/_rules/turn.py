@@ -12,7 +12,7 @@ from .requests import Declare
 from .row import Row
 
 # A turn takes no further results, and no further large arguments, once it has this much of either.
-# So no renewal waits long behind it.
+# So no renewal waits long behind a turn.
 MAX_TURN_BYTES = 2_000_000
 
 
@@ -52,10 +52,11 @@ class TurnReply(NamedTuple):
     """What a turn has done and found.
 
     Attributes:
-        recorded: For each result, the row as that left it, or None if the result came too late.
+        recorded: For each result, the row after it, or None if the result came too late.
         next_visible: When there is next something to claim, if the worker has room left.
         before_now: The worker's monotonic time before `now` was read. Leases count from it.
-        after_now: The same, after. Due times count from it, so both err on the safe side.
+        after_now: The same time after `now` was read. Due times count from this one, so that
+            leases and due times both err on the safe side.
         has_met_suspect: As in `Starts`, and so is `should_claim_again`.
     """
 
@@ -72,7 +73,7 @@ class TurnReply(NamedTuple):
 
 
 class StoreReplacedError(Exception):
-    """A turn was meant for an earlier store, and has done nothing."""
+    """A turn was meant for a store that has since been replaced, and has done nothing."""
 
     def __init__(self, generation: int) -> None:
         self.generation = generation

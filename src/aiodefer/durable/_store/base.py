@@ -31,7 +31,7 @@ class RejectedError(StoreError):
 
 
 class UnsettledError(Exception):
-    """The outbox holds committed requests, which come first. Nothing was done."""
+    """Nothing was done, because the outbox holds committed requests, which come first."""
 
 
 class Opening(NamedTuple):
@@ -99,11 +99,11 @@ class Store(ABC):
             return work(statements)
 
     def settle_outbox(self) -> bool:
-        """Carry out the oldest requests that callers have committed. Says if those were all."""
+        """Carry out the oldest requests in the outbox. Returns whether none is left."""
         return True
 
     def _check_opening(self, opening: Opening) -> None:
-        """Raises if the transaction that has found this must not go on."""
+        """Raise if a transaction that began with this opening must not go on."""
         if opening.is_replaced:
             self.generation += 1
             logger.error(
@@ -119,7 +119,7 @@ class Store(ABC):
             raise UnsettledError
 
     def _note_parts(self, present: Collection[str]) -> None:
-        """On a new connection: keep the command away from what an old store lacks."""
+        """Note which parts an old store lacks, so that the command does not use them."""
         self.context.lacks = self.layout.lacks(present) if self.is_for_command else ()
 
     def check(self) -> None:
@@ -146,9 +146,9 @@ class Store(ABC):
 
     @abstractmethod
     def watch(self, on_wake: Callable[[Micros], None]) -> Callable[[], None]:
-        """Tell `on_wake` of other processes' commits, from any thread, until the result is called.
+        """Pass other processes' wakes to `on_wake`, from any thread. Returns a function to stop.
 
-        That only saves time. Any such message may be lost, so workers also poll.
+        A wake only saves time. Any may be lost, so workers also poll.
         """
 
     @abstractmethod
@@ -204,7 +204,7 @@ class Store(ABC):
         return False
 
     def _is_current(self, execute: Execute, present: Collection[str]) -> bool:
-        """Raises for a store that this release must not touch."""
+        """Whether the store needs no migration. Raises if this release must not touch it."""
         if "aiodefer_schema" in present:
             self.check_version(execute(VERSION)[0][0])
         return not self.layout.lacks(present) and bool(
@@ -212,7 +212,7 @@ class Store(ABC):
         )
 
     def check_version(self, version: int) -> None:
-        """Raises for a store that this release must not touch. From any thread."""
+        """Refuse a store whose version this release must not touch. From any thread."""
         if version == 0:
             raise self._no_store()
         if version != SCHEMA_VERSION:

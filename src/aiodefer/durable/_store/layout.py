@@ -78,7 +78,7 @@ class Layout(NamedTuple):
         return [each for each in self.indexes if each.table in present and each.name not in present]
 
     def table_statements(self, present: Collection[str]) -> list[str]:
-        """The statements that make a store usable, in one transaction. None reads the jobs."""
+        """The statements that make a store usable, in one transaction and reading no job."""
         statements = [] if "aiodefer_schema" in present else [*self.first_release]
         if self.columns[0].path not in present:
             # If the jobs were dropped and these were not, they would pass for the new store's.

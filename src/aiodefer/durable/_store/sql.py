@@ -73,13 +73,13 @@ _AS_THEY_ARE = frozenset({str, int, bool, type(None)})
 
 
 class Execute(Protocol):
-    """Runs one statement in a transaction that someone else has begun, and returns its rows."""
+    """Runs one statement in a transaction that is already open, and returns its rows."""
 
     def __call__(self, sql: str, /, *parameters: object) -> list[Any]: ...
 
 
 class Send(Protocol):
-    """As `Execute`, but the statement may be held back until an answer is needed."""
+    """Runs a statement as `Execute` does, but may hold it back until an answer is needed."""
 
     def __call__(self, sql: str, /, *parameters: object) -> Answer[list[Any]]: ...
 

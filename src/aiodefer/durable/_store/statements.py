@@ -167,7 +167,7 @@ class Statements(ABC):
         return lambda: list(map(row_from_columns, found()))
 
     def ask_many(self, columns: str, select: str, /, **values: object) -> Answer[list[Any]]:
-        """As `ask`, for a SELECT of these columns that may find many rows."""
+        """Send a SELECT of these columns that may find many rows, as `ask` does."""
         return self.ask(select, **values)
 
     def with_ids(self, ids: Collection[int], args: Args = "all") -> Answer[list[Row]]:
@@ -209,7 +209,7 @@ class Statements(ABC):
     def lock_due(self, turn: Turn) -> Answer[list[Candidate]]:
         """Lock the first claimable rows of the turn's unpaused tasks, and the first lapsed leases.
 
-        It passes over any that are locked. Those of `cancelled` rows may be any task's.
+        Rows that are locked are passed over. The lease of a `cancelled` row may be any task's.
         """
 
     @abstractmethod
@@ -246,7 +246,7 @@ class Statements(ABC):
     def insert(
         self, table: str, columns: Sequence[str], rows: Collection[Sequence[Any]], then: str = ""
     ) -> None:
-        """`then` says what to do on a conflict."""
+        """Insert rows into a table. `then` says what to do on a conflict."""
         if rows:
             select = self.rows_of(table, columns)
             self.ask(
@@ -261,7 +261,7 @@ class Statements(ABC):
     def write(
         self, added: Collection[Row], updated: Collection[Row] = (), deleted: Collection[int] = ()
     ) -> None:
-        """A new row whose id is taken is an error, and never replaces another."""
+        """Store what has changed. A new row whose id is taken is an error, and replaces no row."""
         if deleted:
             self.ask(f"DELETE FROM aiodefer_jobs WHERE id {self.in_numbers(':ids')}", ids=deleted)
         self.insert("aiodefer_jobs", self.fields, added)
@@ -274,15 +274,15 @@ class Statements(ABC):
     def insert_copies(
         self, original: Row, payloads: Sequence[str], groups: Sequence[str | None]
     ) -> None:
-        """Store a keyless job once for each of `payloads`, in its own one of `groups` if any."""
+        """Store a keyless job for each of `payloads`, with the matching one of any `groups`."""
 
     @abstractmethod
     def end_plain(self, results: Sequence[ClaimResult], *, listed: bool) -> Answer[set[int]]:
-        """As `record_result`, for results that are all `is_plain`. Gives the ids that it ended."""
+        """Record results that are all `is_plain`, and give the ids of the jobs that ended."""
 
     @abstractmethod
     def lookup_by_id(self, values: str) -> str:
-        """An expression for a row's own one of some texts, in a JSON object by id."""
+        """An expression that looks up a row's text in a JSON object, by the row's id."""
 
     def claim_plain(self, claims: Sequence[Row]) -> None:
         """Write some of one turn's claims that `plain_claim` has made."""

@@ -31,7 +31,7 @@ _MAX_BATCH = 500
 _MAX_BATCH_CHARACTERS = 4_000_000
 # Longer than every timeout of the stores: it is for a server that has frozen, timeouts and all.
 _CALL_TIMEOUT = 6 * PATIENCE
-# A store that is catching up gets this many of those.
+# A store that is catching up gets this many times that patience.
 _MAX_TIMEOUTS = 20
 # How long the thread and its connection stay after a call, unless something holds them.
 _LINGER = 1.0
@@ -55,7 +55,7 @@ class Call(Generic[T]):
 
 
 class StoreThread:
-    """Does work on its store in order. Its methods can be called from any thread."""
+    """Does work on one store, in order. Any thread may call its methods."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -72,7 +72,7 @@ class StoreThread:
         self._has_thread = False
         self._is_busy = False
         self._linger = _LINGER
-        self._behind_at = -inf  # When it last settled a part of the outbox, and left the rest.
+        self._behind_at = -inf  # When a part of the outbox was last left unsettled.
         self._warned_at = -inf
 
     def hold(self, holder: object) -> None:
@@ -90,7 +90,7 @@ class StoreThread:
         return not (self._has_work() or self._is_busy)
 
     def submit(self, call: Call[Any], *, urgent: bool = False) -> None:
-        """An urgent call waits for one batch at most, however many are queued."""
+        """Queue a call. An urgent call waits for one batch at most, however many are queued."""
         with self._lock:
             if self._start_thread():
                 (self._urgent if urgent else self._queue).append(call)
@@ -109,7 +109,7 @@ class StoreThread:
                 self._changed.notify()
 
     def _start_thread(self) -> bool:
-        """Whether the store has its thread now."""
+        """Start the store's thread if need be, and return whether it is running."""
         if not self._has_thread:
             try:
                 threading.Thread(target=self._serve, name="aiodefer-store", daemon=True).start()
@@ -230,7 +230,7 @@ class StoreThread:
         return batch
 
     def _run(self, batch: list[Call[Any]], *, is_urgent: bool = False) -> bool:
-        """False if it must be run again, because a part of a long outbox has had its turn."""
+        """Run a batch. False if it must run again, because a part of a long outbox went first."""
         answers = self._answer_after_outbox([call.work for call in batch], is_urgent)
         if answers is None:
             return False
@@ -242,7 +242,10 @@ class StoreThread:
         return True
 
     def _answer_after_outbox(self, works: list[Any], is_urgent: bool) -> list[Any] | None:
-        """None if they must wait for the rest of it. Leases cannot, and so urgent work does not."""
+        """Settle a part of the outbox, then answer the calls.
+
+        None if they must wait for the rest. Urgent work never waits, because leases cannot.
+        """
         answers = self._answer(works, outbox="unknown")
         if not isinstance(answers[0], UnsettledError):
             return answers
@@ -262,7 +265,10 @@ class StoreThread:
     def _answer(
         self, works: list[Any], *, outbox: Literal["unknown", "settled", "behind"]
     ) -> list[Any]:
-        """Unless the state of the outbox is known, one that is not empty is an `UnsettledError`."""
+        """Do the calls' work.
+
+        Entries in the outbox that were not expected are an `UnsettledError`.
+        """
         self.store.outbox = outbox
         try:
             if not isinstance(works[0], Change):
@@ -271,7 +277,7 @@ class StoreThread:
         except Exception as error:
             if not isinstance(error, RejectedError) or len(works) == 1:
                 return _for_each(works, error)
-        # Any one of them may be what the database refused, and it must fail alone. They would not
+        # Any one call may be what the database refused, and must fail alone. The calls would not
         # have come so far before the outbox.
         return [self._answer([work], outbox="settled")[0] for work in works]
 

@@ -26,10 +26,10 @@ def commit_changes(store: Store, changes: Sequence[Change[Any]]) -> list[Any]:
 def apply_changes(
     statements: Statements, changes: Sequence[Change[Any]], more_ids: Collection[int] = ()
 ) -> list[Any]:
-    """`commit_changes` inside a transaction.
+    """Apply these changes as `commit_changes` does, inside a transaction that is open.
 
     Args:
-        more_ids: Of rows that the changes must see, though they may be at neither end of a key.
+        more_ids: The ids of rows that the changes must see, though they may be at neither end of a key.
     """
     keys = {key for change in changes for key in change.keys}
     ids = {change.id for change in changes if change.id is not None}.union(more_ids)
@@ -68,7 +68,7 @@ def insert_copies(
 
 
 def set_task_paused(store: Store, name: str, *, is_paused: bool) -> None:
-    """No job's row is written: claims only leave the task's name out."""
+    """Pause or resume a task. No job's row is written: claims only leave the task's name out."""
     with store.transaction() as statements:
         now, digest = statements.now()(), task_digest(name)
         if is_paused:

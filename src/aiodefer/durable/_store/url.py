@@ -103,13 +103,13 @@ def _to_text(url: object) -> str:
 
 
 def _from_sqlalchemy(url: Any) -> str:
-    """From its parts, because its own text hides the password, or escapes it unlike libpq."""
+    """Build a URL from the parts of SQLAlchemy's, whose text hides or mis-escapes the password."""
     options, path = dict(url.query), url.database or ""
     if not url.drivername.startswith("sqlite"):
         parts = {"user": url.username, "password": url.password, "host": url.host, "port": url.port}
         options = {name: str(value) for name, value in parts.items() if value} | options
         path = quote(path, safe="")
-    # It lists several servers as host=a:1&host=b:2, and libpq as host=a,b&port=1,2.
+    # SQLAlchemy lists several servers as host=a:1&host=b:2, and libpq as host=a,b&port=1,2.
     if isinstance(hosts := options.get("host"), tuple):
         names, _, ports = zip(*(host.partition(":") for host in hosts), strict=True)
         options |= {"host": ",".join(names), "port": ",".join(ports)}

@@ -50,16 +50,16 @@ class WorkerDriver:
         self._contexts.push_async_callback(worker.runner.close)
         self._thread.hold(self)
         subscriptions = ExitStack()
-        subscriptions.callback(self._thread.store.watch(worker.hear))
+        subscriptions.callback(self._thread.store.watch(worker.expect_job))
         if isinstance(self._clock, VirtualClock):
             subscriptions.callback(self._clock._follow(self))
-            subscriptions.callback(join_peers(self._clock, worker.hear))
+            subscriptions.callback(join_peers(self._clock, worker.expect_job))
         worker.poke()
         await host.open(self._step_on_loop, lambda: self._leave_loop(subscriptions))
         self._contexts.push_async_callback(host.close)
 
     async def stop(self, mode: Literal["drain", "cancel"], timeout: float | None) -> None:
-        """Any number of tasks may call this, and so may a run."""
+        """Stop the worker and wait for its end. Any number of tasks may call this, even a run."""
         self.worker.stop_claiming()
         try:
             await self._wind_down(mode, timeout)
@@ -79,7 +79,7 @@ class WorkerDriver:
         await self._wait_until(lambda: self._has_left_loop, inf)
 
     async def close(self) -> None:
-        """After `stop`, on trio, in the task that called `open`."""
+        """Close the worker's task groups. Call it after `stop`, on trio in the task of `open`."""
         self._must_leave_loop = True  # In case a KeyboardInterrupt cut the stop short.
         self.worker.wake()
         await self._contexts.aclose()
@@ -101,7 +101,7 @@ class WorkerDriver:
             signal.set()
 
     def _step(self) -> float:
-        """No error ends a worker. An exit goes to the loop, whose end then stops it."""
+        """Step the worker once. An error is logged; an exit goes to the loop, which then ends."""
         try:
             return self.worker.step()
         except BaseException as error:
@@ -123,7 +123,7 @@ class WorkerDriver:
     def _leave_loop(self, subscriptions: ExitStack) -> None:
         subscriptions.close()
         self.worker.stop_claiming()
-        self.worker.withdraw()
+        self.worker.leave_worker_list()
         self._has_left_loop = True
         if self.worker.is_finished():
             self._thread.let_go(self)

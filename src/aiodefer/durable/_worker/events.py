@@ -14,7 +14,7 @@ from aiodefer.durable._tasks import TaskRegistry
 
 
 class EventReporter:
-    """Makes a worker's events. An end waits until the store has it, which decides on a retry."""
+    """Makes a worker's events. An end is told once the store has decided whether to retry."""
 
     def __init__(self, events: Events, tasks: TaskRegistry) -> None:
         self._events = events
@@ -30,7 +30,7 @@ class EventReporter:
         self._ended[claim.id, claim.token] = run, duration
 
     def note_recorded(self, results: Sequence[ClaimResult], rows: Sequence[Row | None]) -> None:
-        """Each row is as its result left it, or None if that was fenced out."""
+        """Queue the events of recorded results. A row is None if its result came too late."""
         if not self._ended:
             return
         for result, row in zip(results, rows, strict=True):

@@ -1,4 +1,4 @@
-"""When a worker announces itself. Like the worker it never waits, and it is no part of a turn."""
+"""Announces a worker at intervals, apart from its turns and without waiting for the store."""
 
 import os
 import secrets
@@ -46,7 +46,7 @@ class Heartbeat:
         self.worker_id = f"{self._host}:{os.getpid()}:{secrets.token_hex(3)}"
         self._thread = thread
         self._settings = settings
-        self._lasts = min(max(settings.lease, _SHORTEST), _LONGEST)
+        self._duration = min(max(settings.lease, _SHORTEST), _LONGEST)
         self._tasks = tasks
         self._claimed = claimed
         self._due_at = -inf  # On the worker's clock.
@@ -55,13 +55,13 @@ class Heartbeat:
         self._has_ended = False
         # The rest belongs to the store's thread.
         self._started_at: Micros | None = None
-        self._marked: frozenset[str] | None = None
+        self._announced_series: frozenset[str] | None = None
         self._failures = 0
         # Series that this worker could run and does not declare, and has not yet warned of.
         self._undeclared: set[int] = set()
 
     async def begin(self) -> None:
-        """Once the series are declared. A store that is locked must not fail the start."""
+        """Announce the worker, once its series are declared. A locked store fails no start."""
         beat = self._next_beat(to_clock(self._settings.clock).monotonic(), 0)
         try:
             await self._thread.call(beat, _FIRST_TIMEOUT)
@@ -69,42 +69,45 @@ class Heartbeat:
             self._due_at = -inf
 
     def begin_again(self) -> None:
-        """For a store that has replaced the old one, and again once the series are in it."""
-        self._thread.call_later(self._forget_marks)  # Behind a beat that is on its way.
+        """Announce everything afresh, because the store was replaced or the series redeclared."""
+        self._thread.call_later(self._forget_announced_series)  # Behind a beat that is on its way.
         self._call, self._due_at = None, -inf
 
     def step(self, now: float, running: int) -> float:
-        """Returns when it is next due, by the worker's clock."""
+        """Announce the worker if that is due.
+
+        Returns when it is next due, by the worker's clock.
+        """
         if self._has_ended:
             return inf
         if now >= self._due_at or len(self._tasks.by_name) != self._task_count:
             beat = self._next_beat(now, running)
             if self._call is None or self._call.is_done:
-                self._call = Call(partial(self._try, beat))
+                self._call = Call(partial(self._try_beat, beat))
                 self._thread.submit(self._call)
         return self._due_at
 
     def end(self, *, is_store_up: bool) -> None:
-        """A stop must not wait for a store that is down. The row then ages out."""
+        """Stop announcing, and delete the worker's row. If the store is down, the row ages out."""
         self._has_ended = True
         if is_store_up:
             self._thread.call_later(partial(announcements.remove_worker, id=self.worker_id))
 
     def _next_beat(self, now: float, running: int) -> Callable[[Store], None]:
-        self._due_at, self._task_count = now + self._lasts / 3, len(self._tasks.by_name)
+        self._due_at, self._task_count = now + self._duration / 3, len(self._tasks.by_name)
         series = frozenset(each.name for each in self._tasks.declarations)
         tasks = {task.name: task.limit for task in self._claimed()}
         return partial(self._beat, tasks=tasks, series=series, running=running)
 
-    def _forget_marks(self, store: Store) -> None:
-        self._marked = None
+    def _forget_announced_series(self, store: Store) -> None:
+        self._announced_series = None
 
-    def _try(self, beat: Callable[[Store], None], store: Store) -> None:
+    def _try_beat(self, beat: Callable[[Store], None], store: Store) -> None:
         try:
             beat(store)
         except Exception as error:
             self._failures += 1
-            # Once it has cost the worker its place in the list. A turn reports an outage.
+            # Warn only when the worker's row has expired, since a turn reports an outage.
             level = WARNING if self._failures == 3 else DEBUG
             logger.log(level, "The worker cannot announce itself, and passes for dead: %s", error)
         else:
@@ -116,11 +119,11 @@ class Heartbeat:
         with store.transaction() as statements:
             now = statements.now()()
             self._started_at = now if self._started_at is None else self._started_at
-            has_new_series = series != self._marked
+            has_new_series = series != self._announced_series
             announcements.announce_tasks(statements, tasks, series if has_new_series else (), now)
             if has_new_series:
                 announcements.forget_dead_workers(statements, now)
-            if self._marked is None:
+            if self._announced_series is None:
                 others = declared_rows(statements, besides=series)
                 self._undeclared = {row.id for row in others if row.name in self._tasks.by_name}
             announcement = announcements.Announcement(
@@ -134,12 +137,12 @@ class Heartbeat:
                 max_concurrency=min(self._settings.max_concurrency, MAX_INTEGER),
                 started_at=self._started_at,
                 seen_at=now,
-                expires_at=now + seconds_to_micros(self._lasts),
+                expires_at=now + seconds_to_micros(self._duration),
             )
             announcements.announce_worker(statements, announcement)
             # In a rolling deploy, a series is orphaned only when the last old worker has gone.
             orphans = find_orphans(statements, now) if self._undeclared else []
-        self._marked = series
+        self._announced_series = series
         for row in orphans:
             if row.id in self._undeclared:
                 self._undeclared.remove(row.id)

@@ -18,14 +18,14 @@ from aiodefer.durable._rules.requests import Declare
 from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.turn import MAX_TURN_BYTES, Turn, TurnReply
 
-# Shares of a lease. Between them is the time for renewals to fail and be tried again, and after
-# them the time for an interrupted run to clean up.
+# Shares of a lease. Between the two is the time for renewals to fail and be tried again, and after
+# the second is the time for an interrupted run to clean up.
 _RENEW_AT = 1 / 3
 _GIVE_UP_AT = 4 / 5
 
 # A bound on the size of one transaction.
 _MAX_CLAIMS = 500
-# A claimable row was locked. Whoever had it may leave it be, and would announce nothing.
+# How soon to look again at a claimable row that was locked: its holder may wake no worker.
 _LOCKED_ROW_PAUSE = 0.02
 
 
@@ -78,15 +78,15 @@ class LeaseTable:
         self._look_at = -inf
 
     def watch_now(self) -> None:
-        """Ask whether any of its runs has been cancelled with `interrupt`."""
+        """Have the next turn ask whether any run has been cancelled with `interrupt`."""
         self._must_watch = bool(self.leases)
 
     def expect(self, visible_at: Micros) -> None:
-        """A job becomes claimable at this time of the database's."""
+        """Plan a turn for when a job becomes claimable, which is given by the database's clock."""
         self._look_at = min(self._look_at, self._to_monotonic(visible_at))
 
     def end(self, lease: Lease, result: ClaimResult) -> bool:
-        """False if the store will not hear of it."""
+        """End a lease, and keep its result for the next turn. False if the lease is void."""
         self.leases.discard(lease)
         if not lease.is_void:
             self.results[lease] = result
@@ -116,7 +116,7 @@ class LeaseTable:
         return not lease.is_given_up and now < lease.granted_at + self._lease * _GIVE_UP_AT
 
     def give_up(self, now: float) -> list[Lease]:
-        """The leases that have just come too near their end. Their runs must be interrupted."""
+        """Give up the leases that are too near their end, and return them for interruption."""
         if now < self.next_give_up_at():
             return []
         ending = [
@@ -165,7 +165,7 @@ class LeaseTable:
         )
 
     def end_turn(self, turn: Turn, reply: TurnReply) -> tuple[list[Lease], list[Lease]]:
-        """Returns the leases that were gained, and those that were found to be lost."""
+        """Take in a turn's reply. Returns the leases that were gained, and the leases lost."""
         self._anchor = reply.now, reply.after_now
         self._must_declare = False
         for lease in self._recording:
@@ -197,7 +197,7 @@ class LeaseTable:
         return gained, lost
 
     def to_stored(self, time: float) -> Micros | None:
-        """A time of the worker's clock, by the database's."""
+        """Convert a time of the worker's clock to the database's. None before the first turn."""
         if self._anchor is None:
             return None
         stored_then, then = self._anchor

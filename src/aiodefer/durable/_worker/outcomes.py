@@ -54,7 +54,7 @@ def admit(
 
 
 def details_of(claim: Row, declared: Declared) -> KeptDetails:
-    """For a claim that was admitted."""
+    """What `current_run()` tells of a claim that was admitted."""
     trigger = None if claim.series is None else trigger_of(claim, declared)
     return KeptDetails(to_datetime(claim.slot_of_run), trigger, claim.tag, claim.trace)
 
@@ -104,7 +104,7 @@ def _judge_trouble(lease: Lease, task: RegisteredTask, result: AttemptResult) ->
 
 
 def _is_well_formed(claim: Row) -> bool:
-    """Whether other code might be able to read it."""
+    """Whether the claim's arguments and trigger are JSON that other code might understand."""
     try:
         args, series = json.loads(claim.args), json.loads(claim.series or "{}")
     except (ValueError, RecursionError):

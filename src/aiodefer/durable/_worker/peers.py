@@ -12,13 +12,13 @@ _peers: dict[Callable[[Micros], None], Clock] = {}
 
 
 def join_peers(clock: Clock, on_wake: Callable[[Micros], None]) -> Callable[[], object]:
-    """Pass what is told on this clock to `on_wake`, from any thread, until the result is called."""
+    """Pass this clock's wakes to `on_wake`, from any thread. Returns a function to stop that."""
     _peers[on_wake] = clock
     return lambda: _peers.pop(on_wake)
 
 
 def tell_peers(clock: Clock | None, visible_at: Micros) -> None:
-    """A job becomes claimable at this time. A worker of another store only looks in vain."""
+    """Tell the workers on this clock when a job becomes claimable, whatever their store."""
     for on_wake, its_clock in _peers.copy().items():
         if its_clock is clock:
             on_wake(visible_at)

@@ -1,4 +1,4 @@
-"""When a worker prunes the history. Like the worker, it never waits."""
+"""Decides when a worker prunes the history, without waiting for the store."""
 
 import time
 from collections import Counter
@@ -46,7 +46,7 @@ class Pruner:
         return self._pruning is None
 
     def note_turn(self, ended: Iterable[str], now: float, stored_now: Micros) -> None:
-        """A turn has recorded runs of these tasks. Begins a pass, if one is due."""
+        """Count the runs that a turn has recorded, by task, and begin a pass if one is due."""
         self._runs.update(ended)
         if self._pruning is not None:
             return
@@ -60,7 +60,7 @@ class Pruner:
             self._pruning = Pruning(stored_now, self._history, busy)
 
     def step(self, may_go_on: bool) -> float:
-        """Returns the real seconds until the next step, unless it wakes the worker sooner."""
+        """Go on with the pass. Returns the real seconds until the next step, or until a wake."""
         if self._call is not None:
             if not self._call.is_done:
                 return inf

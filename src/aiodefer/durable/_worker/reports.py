@@ -23,7 +23,7 @@ _UNRUN = (*UNFINISHED, Outcome.UNREADABLE)
 
 
 class ResultReporter:
-    """It outlives each worker, so that its counts last through a restart."""
+    """Counts and reports results. It outlives each worker, so its counts survive a restart."""
 
     def __init__(self, tasks: TaskRegistry, on_error: OnStoredError | None) -> None:
         self.succeeded = 0
@@ -41,7 +41,7 @@ class ResultReporter:
         *,
         may_be_recorded: bool,
     ) -> None:
-        """`row` is as the result left it, or None if the result was fenced out."""
+        """Count and log a result. `row` is the row afterwards, or None if it came too late."""
         claim, outcome, error = result.claim, result.outcome, result.error
         if row is None:
             report_ignored(result, may_be_recorded=may_be_recorded)
@@ -90,7 +90,7 @@ class ResultReporter:
 
 
 class DisplacedSlots:
-    """Warns of the runs of series that keep later slots from having theirs."""
+    """Warns when a series' unfinished run costs later slots their runs."""
 
     def __init__(self, declared: Declared) -> None:
         self._declared = declared

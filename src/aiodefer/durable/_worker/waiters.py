@@ -30,14 +30,14 @@ class ResultWaiter:
         self.signal.set()
 
     async def sleep(self, seconds: float) -> None:
-        """For this long at most, in real time."""
+        """Wait for a poke, for at most this many real seconds."""
         self.is_asleep = True
         await self.signal.wait_for(seconds)
         self.is_asleep = False
         self.signal = Signal()  # A poke that set only the old one has left its flag.
 
     def is_own_run(self, row: Row) -> bool:
-        """Whether it waits inside the very attempt that this row is claimed for."""
+        """Whether the waiter is inside the very attempt that this row is claimed for."""
         attempt = self._attempt
         if attempt is None or attempt.is_over or (keeper := attempt.options.keeper) is None:
             return False

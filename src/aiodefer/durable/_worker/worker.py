@@ -43,10 +43,12 @@ _STANDSTILL_WARNING_PERIOD = 600.0
 
 
 class Worker:
-    """Good for one start. Only `wake`, `hear`, `poke` and `running` are for other threads.
+    """Claims and runs jobs, from one start to its stop.
+
+    Only `wake`, `expect_job`, `poke` and `running` are for other threads.
 
     Args:
-        generation: The store's, from before the series were declared.
+        generation: The store's generation, from before the series were declared.
     """
 
     def __init__(
@@ -61,7 +63,7 @@ class Worker:
         self.runner = AttemptRunner(
             to_clock(settings.clock), lambda: self.until_recorded(), settings.middleware
         )
-        # Its driver sets these two.
+        # The worker's driver sets these two.
         self.until_recorded: Callable[[], Awaitable[None]]
         self.wake: Callable[[], None] = lambda: None
 
@@ -94,13 +96,13 @@ class Worker:
         # On the real clock whatever `clock` is: other processes and outages do not follow it.
         self._poll_at = self._watch_at = self._may_warn_at = -inf
 
-    def hear(self, visible_at: Micros) -> None:
-        """A job becomes claimable at this time."""
+    def expect_job(self, visible_at: Micros) -> None:
+        """Note that a job becomes claimable at this time, and wake the worker."""
         self._wake_times.append(visible_at)
         self.wake()
 
     def poke(self) -> None:
-        self.hear(WAKE_ALL)
+        self.expect_job(WAKE_ALL)
 
     def running(self) -> list[Row]:
         """The claims whose task has not yet returned."""
@@ -109,7 +111,7 @@ class Worker:
     def stop_claiming(self) -> None:
         self._table.is_claiming = False
 
-    def withdraw(self) -> None:
+    def leave_worker_list(self) -> None:
         """Leave the list of workers."""
         self.heartbeat.end(is_store_up=not self._failures)
 
@@ -122,12 +124,12 @@ class Worker:
         return not (self._ended or self._table.results or self._in_flight)
 
     def is_finished(self) -> bool:
-        """Whether it has stopped claiming, and owes the store nothing."""
+        """Whether the worker has stopped claiming, and owes the store nothing."""
         table = self._table
         return not (table.is_claiming or table.leases or table.results or self._in_flight)
 
     def next_deadline(self) -> float:
-        """By the worker's clock, when it next has something to do."""
+        """When the worker next has something to do, by its own clock."""
         is_waiting = self._in_flight is not None or self._failures
         return min(self._table.next_give_up_at(), inf if is_waiting else self._table.next_turn_at())
 
@@ -167,7 +169,7 @@ class Worker:
         return min(until_poll, until_pruning, wake_at - self._monotonic())
 
     def _recover(self) -> None:
-        """After a step that was cut short: hold no lease for work that nobody is doing."""
+        """End the leases that have no run, after a step that was cut short."""
         for lease in self._table.leases - self._calls.keys():
             self._table.end(lease, ClaimResult(lease.claim, Outcome.LAPSED))
         self._table.look_now()
@@ -303,7 +305,7 @@ class Worker:
                 self._table.end(lease, result)
 
     def _begin_run(self, lease: Lease, now: Micros) -> ClaimResult | None:
-        """The claim's result, if it ends without a run."""
+        """Start the claim's run. If the claim ends without a run, return its result."""
         claim = lease.claim
         if lease.is_given_up or not self._table.is_claiming:
             return ClaimResult(claim, Outcome.RELEASED)
@@ -312,11 +314,18 @@ class Worker:
             return admitted
         task, args = admitted
         call = _LeasedAttempt(self, lease)
-        due_at, is_heard = to_datetime(claim.due_at), bool(self._reporter.events.listeners)
-        if is_heard:
+        due_at, has_listeners = to_datetime(claim.due_at), bool(self._reporter.events.listeners)
+        if has_listeners:
             lease.began_at = self._monotonic()
         if not self.runner.start(
-            call, task.name, claim.attempts, task.function, args, task.timeout, due_at, is_heard
+            call,
+            task.name,
+            claim.attempts,
+            task.function,
+            args,
+            task.timeout,
+            due_at,
+            has_listeners,
         ):
             self.stop_claiming()
             return ClaimResult(claim, Outcome.RELEASED)

@@ -27,7 +27,7 @@ _JOBS_TABLE = """SELECT * FROM pg_catalog.pg_class
 
 
 def grants(schema: str, role: str) -> list[str]:
-    """Both names are quoted already."""
+    """The GRANT statements for a role. The names of the role and the schema are quoted already."""
     return [
         f"GRANT USAGE ON SCHEMA {schema} TO {role}",
         *(f"GRANT {', '.join(needs)} ON {name} TO {role}" for name, needs in _TABLES.items()),

@@ -22,7 +22,7 @@ def _session_of(connection: Connection) -> int:
 
 
 def _keeps_its_session(connection: Connection, server: Server) -> bool:
-    """Whether it ends at the server itself, or at a pooler in session mode."""
+    """Whether the connection ends at the server itself, or at a pooler in session mode."""
     own = _session_of(connection)
     if own == connection.info.backend_pid:  # A pooler makes up the one that it tells its clients.
         return True
@@ -78,5 +78,5 @@ class Listener:
 
 
 def _to_time(payload: str) -> Micros:
-    """The time that was announced. A bare NOTIFY, from an operator's script, means now."""
+    """The wake time in a NOTIFY. A bare NOTIFY, from an operator's script, means now."""
     return int(payload) if payload.isdecimal() and len(payload) < 20 else 0

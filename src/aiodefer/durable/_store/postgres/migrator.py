@@ -89,7 +89,7 @@ class Catalog(NamedTuple):
 
 @dataclass
 class Migrator:
-    """For one connection, which is in no transaction between the calls."""
+    """Migrates a store through one connection, which is in no transaction between the calls."""
 
     execute: Execute
     is_current: Callable[[Collection[str]], bool]
@@ -191,7 +191,10 @@ class Migrator:
         )
 
     def _step(self, catalog: Catalog, *, may_build: bool) -> bool:
-        """Do the next thing and commit. False if that must wait, and the transaction goes on."""
+        """Take the next step and commit.
+
+        False if the step must wait; the transaction stays open.
+        """
         if catalog.schema is not None:  # The store may not be in the first schema of the path.
             self.execute("SELECT set_config('search_path', $1, true)", catalog.schema)
         indexes = POSTGRES.missing_indexes(catalog.present)
@@ -262,6 +265,6 @@ class Migrator:
             else:
                 self.execute(index.creation(prefix=catalog.prefix, concurrently=True))
         except (errors.DuplicateTable, errors.DeadlockDetected):
-            pass  # It met another build, and the next step sees what has come of both.
+            pass  # The build met another, and the next step sees what has come of both.
         if has_own_session:
             self.execute(_RESET_TIMEOUTS)

@@ -28,10 +28,10 @@ _BARRIERS = """SELECT (
 
 
 def settle_outbox(store: Store) -> bool:
-    """Settle the oldest entries, as many as suit one commit. Returns whether those were all."""
+    """Settle the oldest entries, as many as suit one commit. Returns whether none is left."""
     with suppress(RejectedError):
         return _settle(store, _MAX_ENTRIES, [])
-    # The database has refused one of them, which must not hold up the others.
+    # The database has refused one entry, which must not hold up the others.
     for _ in range(_MAX_ENTRIES):
         taken: list[Entry] = []
         try:

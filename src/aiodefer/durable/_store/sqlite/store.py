@@ -76,7 +76,10 @@ def _primary_code(error: sqlite3.Error) -> int:
 
 
 def _inode(path: str | Path) -> int | None:
-    """Unlike `Path.exists` from Python 3.14, it raises for a path that cannot be looked at."""
+    """The file's inode, if it exists.
+
+    Unlike `Path.exists` from Python 3.14, this raises for a path that cannot be looked at.
+    """
     try:
         return os.stat(path).st_ino
     except FileNotFoundError:
@@ -168,7 +171,7 @@ class SqliteStore(Store):
                 if _primary_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > give_up_at:
                     raise
             if self._opened is None or (self._connection and self._connection.in_transaction):
-                self.close()  # It was half way through something.
+                self.close()  # The connection was half way through something.
             self._in_use.wait(pause)  # Lets a fork go ahead, so that it waits for no other process.
 
     def _try_to_begin(self, *, write: bool) -> Opening:
@@ -210,7 +213,7 @@ class SqliteStore(Store):
         return self._find_inodes()._replace(file=inode)
 
     def _connect(self) -> int | None:
-        """Returns the inode of the file."""
+        """Open the connection, and return the inode of the file."""
         self.close()
         if not self.may_migrate and _inode(self.path) is None:
             raise self._no_store()
@@ -279,7 +282,7 @@ class SqliteStore(Store):
         return bool(steps)
 
     def _steps(self, execute: Execute, present: Collection[str]) -> list[list[str]]:
-        """A commit may follow any step."""
+        """Migrate the store one step at a time. A commit may follow any step."""
         if self._is_current(execute, present):
             return []
         tables = self.layout.table_statements(present)
