@@ -49,7 +49,7 @@ def history(
 
 
 def pause(url: str, schema: str | None, key: str | None, task: str | None) -> None:
-    async def hold(store: DurableScheduler) -> None:
+    async def pause_or_explain(store: DurableScheduler) -> None:
         if task is not None:
             await store.pause_task(task)
             if not (
@@ -59,12 +59,12 @@ def pause(url: str, schema: str | None, key: str | None, task: str | None) -> No
         elif key is not None and not await store.pause(key):
             raise _no_such_key(key)
 
-    ask(url, schema, hold, old_store_lacks="knows no pauses")
+    ask(url, schema, pause_or_explain, old_store_lacks="knows no pauses")
     print(f"Paused {key!r}." if task is None else f"Paused the task {task!r}.")
 
 
 def resume(url: str, schema: str | None, key: str | None, task: str | None) -> None:
-    async def release(store: DurableScheduler) -> str:
+    async def resume_or_explain(store: DurableScheduler) -> str:
         if task is None:
             assert key is not None
             if not await store.resume(key):
@@ -77,7 +77,7 @@ def resume(url: str, schema: str | None, key: str | None, task: str | None) -> N
             return f"Resumed the task {task!r}."
         return f"The task {task!r} was not paused. `aiodefer stats` shows those that are."
 
-    print(ask(url, schema, release, old_store_lacks="knows no pauses"))
+    print(ask(url, schema, resume_or_explain, old_store_lacks="knows no pauses"))
 
 
 def run_now(url: str, schema: str | None, key: str) -> None:

@@ -62,7 +62,7 @@ def print_table(headings: list[str], body: Iterable[Iterable[object]]) -> None:
 
 
 def to_line(value: object) -> str:
-    """Stored text comes from anywhere, and must not be able to command the terminal."""
+    """`value` as one printable line, so that stored text cannot command the terminal."""
     encoding = sys.stdout.encoding or "ascii"
     return printable(str(value)).encode(encoding, "backslashreplace").decode(encoding)
 

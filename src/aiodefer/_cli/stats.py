@@ -1,17 +1,15 @@
 """The `stats` subcommand: a store's tasks and workers, what is amiss, and a health check."""
 
-import json
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from datetime import datetime
 
 from aiodefer._checks import to_seconds
 from aiodefer.durable._admin import SeriesNote, StoreFigures, TaskFigures
 
 from .commands import ask
 from .errors import CommandError
-from .output import print_table, to_time
+from .output import print_json, print_table, to_time
 
 # A title, the headings, and the rows.
 _Section = tuple[str, str, list[Iterable[object]]]
@@ -28,7 +26,10 @@ def stats(url: str, schema: str | None, as_json: bool, max_lateness: float | Non
         lambda store: store._admin.figures(),
         old_store_lacks="has no figures by task",
     )
-    (_print_json if as_json else _print_tables)(figures)
+    if as_json:
+        print_json({"lateness": figures.lateness, **asdict(figures)})
+    else:
+        _print_tables(figures)
     if max_lateness is not None and figures.lateness > max_lateness:
         sys.stdout.flush()
         raise CommandError(_describe_backlog(figures, max_lateness))
@@ -42,10 +43,6 @@ def _describe_backlog(figures: StoreFigures, max_lateness: float) -> str:
         for task in late[:_MAX_NAMED]
     ]
     return f"{len(late)} task(s) are more than {max_lateness:g} s late: {'; '.join(named)}"
-
-
-def _print_json(figures: StoreFigures) -> None:
-    print(json.dumps({"lateness": figures.lateness, **asdict(figures)}, default=datetime.isoformat))
 
 
 def _print_tables(figures: StoreFigures) -> None:

@@ -47,9 +47,8 @@ class CallerTransaction(ABC):
     async def all_or_nothing(self) -> AsyncIterator[None]:
         """Undo the block's writes if the block fails, with a savepoint.
 
-        A success leaves the savepoint for the caller's commit to release.
-
-        A cancellation could land in a RELEASE of ours, and then there would be no way back.
+        A success leaves the savepoint for the caller's commit to release, because a cancellation
+        could land in a RELEASE of ours, and then there would be no way back.
         """
         link = self._link
         if not link.is_in_transaction():

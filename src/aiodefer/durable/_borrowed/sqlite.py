@@ -26,7 +26,7 @@ from .drivers import Link
 T = TypeVar("T")
 
 # A write must come first: after a read, SQLite refuses the lock at once instead of waiting for it.
-# The write also makes `sqlite3` begin the transaction that it would for any other write of the caller's.
+# The write also makes `sqlite3` begin the transaction, as any write of the caller's would.
 _LOCK = "UPDATE aiodefer_job_ids SET last_id = last_id WHERE 0"
 _SAVEPOINT = "SAVEPOINT aiodefer"
 

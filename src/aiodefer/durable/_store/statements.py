@@ -98,7 +98,7 @@ class Statements(ABC):
         return f"(SELECT coalesce(:now, {self.clock_sql}))"
 
     def now(self) -> Answer[Micros]:
-        """The time by the database's clock, unless another was given to replace that."""
+        """The time by the database's clock, or by the clock that was given in its place."""
         if (given := self.given_time) is not None:
             return known(given)
         found = self.ask(f"SELECT {self.clock_sql}")
@@ -111,7 +111,7 @@ class Statements(ABC):
         """The expression for as much of a name, a key or a tag as an index holds."""
 
     def has_text(self, column: str, value: str) -> str:
-        """A condition that such a column equals `value`, which its index can serve."""
+        """A condition that a name, a key or a tag equals `value`, which its index can serve."""
         return f"{self.indexed(column)} = {self.indexed(value)} AND {column} = {value}"
 
     @abstractmethod
@@ -228,7 +228,7 @@ class Statements(ABC):
 
     @abstractmethod
     def lock_parked(self, counts: Mapping[str, int], turn: Turn) -> Answer[list[Row]]:
-        """Lock as many of the `first_parked` as the turn has room for, unless they are locked."""
+        """Lock as many of the `first_parked` as the turn has room for, passing over locked rows."""
 
     # Writing.
 

@@ -29,7 +29,7 @@ def apply_changes(
     """Apply these changes as `commit_changes` does, inside a transaction that is open.
 
     Args:
-        more_ids: The ids of rows that the changes must see, though they may be at neither end of a key.
+        more_ids: The ids of further rows to lock, which may be at neither end of a key.
     """
     keys = {key for change in changes for key in change.keys}
     ids = {change.id for change in changes if change.id is not None}.union(more_ids)
