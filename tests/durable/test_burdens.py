@@ -52,6 +52,17 @@ async def test_ids_that_were_set_back_are_moved_on(db, jobs, clock, caplog, way,
     assert "caller" in way or "was set back" in caplog.text
 
 
+async def test_a_serializable_caller_gets_no_id_that_is_in_use(postgres, clock):
+    jobs = DurableScheduler(postgres.url, clock=clock)
+    note, _ = recorder(jobs, clock)
+    await jobs.schedule_many(60, note, [()] * 3)
+    set_ids_back(postgres)
+    with psycopg.connect(postgres.url) as connection:
+        connection.isolation_level = psycopg.IsolationLevel.SERIALIZABLE
+        job = jobs.schedule_blocking(60, note, key="k", connection=connection)
+    assert (await jobs.find(job.id)).key == "k"
+
+
 async def test_a_role_that_cannot_move_the_ids_on_is_told_how(postgres, clock):
     owner, role = DurableScheduler(postgres.url, clock=clock), f"role_{postgres.schema}"
     await owner.schedule_many(60, recorder(owner, clock)[0], [()] * 3)

@@ -85,6 +85,19 @@ async def test_the_command_uses_a_store_of_0_2_as_it_is(db, workers, source_of, 
     assert db.layout() == layout
 
 
+async def test_an_upgrade_of_0_2_locks_one_table_at_a_time(postgres, workers, source_of):
+    """A turn of 0.2 may hold `aiodefer_tasks`, and then ask for `aiodefer_jobs`."""
+    migrate = ["-m", "aiodefer", "migrate", postgres.url]
+    await succeeds(workers.spawn(migrate, PYTHONPATH=source_of("0.2")), workers)
+    queued = "SELECT 1 FROM pg_locks WHERE relation = 'aiodefer_tasks'::regclass AND NOT granted"
+    with psycopg.connect(postgres.url) as turn:
+        turn.execute("TABLE aiodefer_tasks")
+        upgrade = workers.spawn(migrate)
+        await eventually(lambda: postgres.execute(queued))
+        turn.execute("LOCK TABLE aiodefer_jobs IN ROW EXCLUSIVE MODE NOWAIT")
+    await succeeds(upgrade, workers)
+
+
 async def test_0_1_runs_what_callers_transactions_have_left_once_it_is_settled(
     postgres, workers, source_of, run
 ):

@@ -44,7 +44,7 @@ _LOCATE = f"""SELECT {_IDENTITY}, relnamespace::regnamespace::text
 # A caller's snapshot may be older than the store, and then it sees no version.
 _VERSION = f"(SELECT coalesce(max(version), {SCHEMA_VERSION}) FROM @aiodefer_schema)"
 _LOOK_UP = f"""SELECT json_build_array({_VERSION},
-    @aiodefer_new_ids_v1(json_array_length(:keys::text::json), :path::text),
+    @aiodefer_new_ids_v1(json_array_length(:keys::text::json), :path::text, true),
     @aiodefer_look_up_v1(:keys::text::json, :path::text))::text"""
 # Gives the transaction's id, if it is left to us to notify the workers.
 _NOTIFY = f"""CASE WHEN :wake_at::text IS NULL THEN ''

@@ -34,6 +34,10 @@ class Column(NamedTuple):
     def path(self) -> str:
         return f"{self.table}.{self.name}"
 
+    @property
+    def addition(self) -> str:
+        return f"ALTER TABLE {self.table} ADD COLUMN {self.name} {self.type}"
+
 
 class Index(NamedTuple):
     name: str  # Begins with its table's, as in `aiodefer_jobs_key`.
@@ -89,11 +93,7 @@ class Layout(NamedTuple):
             for table in self.tables
             if table.name not in present
         ]
-        statements += [
-            f"ALTER TABLE {column.table} ADD COLUMN {column.name} {column.type}"
-            for column in self.columns
-            if column.path not in present
-        ]
+        statements += [each.addition for each in self.columns if each.path not in present]
         return [
             *statements,
             *(index.creation() for index in self.indexes if index.table not in present),

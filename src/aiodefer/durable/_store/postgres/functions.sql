@@ -5,25 +5,33 @@
 -- Conditions are spelled exactly as the indexes in schema.py have them. Times are in microseconds.
 
 -- Draws `wanted` ids that no job and no run has. `path` is the search_path of the store.
-CREATE FUNCTION aiodefer_new_ids_v1(wanted bigint, path text) RETURNS bigint[]
-LANGUAGE plpgsql SET search_path = '' SET enable_seqscan = off SET jit = off AS $$
+CREATE FUNCTION aiodefer_new_ids_v1(wanted bigint, path text, is_for_outbox boolean)
+RETURNS bigint[] LANGUAGE plpgsql SET search_path = '' SET enable_seqscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     damaged CONSTANT bigint := 1::bigint << 62;
+    -- Two such callers conflict if each reads where the other inserts. There, the primary key
+    -- refuses an id that is in use.
+    is_serializable boolean := current_setting('transaction_isolation') = 'serializable';
+    drawn bigint;
     highest bigint;
-    ids bigint[];
 BEGIN
     PERFORM set_config('search_path', path, true);
-    highest := (SELECT max(job_id) FROM aiodefer_runs WHERE job_id < damaged);
-    -- These reads would make any two serializable callers conflict. For such a caller, the
-    -- primary keys refuse an id that is in use.
-    IF current_setting('transaction_isolation') <> 'serializable' THEN
-        highest := greatest(
-            highest,
-            (SELECT max(id) FROM aiodefer_jobs WHERE id < damaged),
-            (SELECT max(id) FROM aiodefer_outbox WHERE id < damaged));
+    drawn := coalesce(pg_sequence_last_value('aiodefer_job_ids'), 0);
+    IF has_table_privilege('aiodefer_runs', 'SELECT') THEN  -- A caller's role may lack it.
+        highest := (SELECT max(job_id) FROM aiodefer_runs WHERE job_id > drawn AND job_id < damaged);
     END IF;
-    ids := ARRAY(SELECT nextval('aiodefer_job_ids') FROM generate_series(1, wanted));
-    IF ids[1] <= highest THEN  -- As after a switch to a logical replica.
+    IF is_for_outbox OR NOT is_serializable THEN
+        highest := greatest(
+            highest, (SELECT max(id) FROM aiodefer_jobs WHERE id > drawn AND id < damaged));
+    END IF;
+    IF NOT (is_for_outbox AND is_serializable) THEN
+        highest := greatest(
+            highest, (SELECT max(id) FROM aiodefer_outbox WHERE id > drawn AND id < damaged));
+    END IF;
+    -- Others may have drawn ids meanwhile. If not, it was set back, as for a logical replica.
+    IF (CASE WHEN highest > coalesce(pg_sequence_last_value('aiodefer_job_ids'), 0)
+        THEN nextval('aiodefer_job_ids') < highest END) THEN
         IF NOT has_sequence_privilege('aiodefer_job_ids', 'UPDATE') THEN
             RAISE object_not_in_prerequisite_state USING MESSAGE = format(
                 'the sequence aiodefer_job_ids was set back, below the id %s that is in use, and '
@@ -32,9 +40,8 @@ BEGIN
         END IF;
         PERFORM setval('aiodefer_job_ids', greatest(highest, nextval('aiodefer_job_ids')));
         RAISE WARNING 'The sequence aiodefer_job_ids was set back, and has been moved on';
-        ids := ARRAY(SELECT nextval('aiodefer_job_ids') FROM generate_series(1, wanted));
     END IF;
-    RETURN ids;
+    RETURN ARRAY(SELECT nextval('aiodefer_job_ids') FROM generate_series(1, wanted));
 END $$;
 
 -- The ids of a key's first three and last two unfailed jobs. rowset.py says why these suffice.

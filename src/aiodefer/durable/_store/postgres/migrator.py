@@ -17,7 +17,7 @@ from psycopg import errors
 
 from aiodefer._log import logger
 from aiodefer.durable._store.base import PATIENCE, StoreError
-from aiodefer.durable._store.layout import RECORD_MIGRATION, Index
+from aiodefer.durable._store.layout import RECORD_MIGRATION, Column, Index
 from aiodefer.durable._store.sql import Execute
 
 from .grants import grants, inherited_grants
@@ -162,7 +162,9 @@ class Migrator:
                     "say where the store belongs with --schema"
                 )
             [(role,)] = self.execute("SELECT quote_ident(current_user)")
-            steps = self._table_statements(catalog)
+            columns = _columns_beside_jobs(catalog)
+            present = catalog.present | {each.path for each in columns}
+            steps = self._table_statements(catalog._replace(present=present))
             try:
                 is_current = self.is_current(catalog.present)
             except (errors.InsufficientPrivilege, errors.UndefinedTable):
@@ -172,6 +174,7 @@ class Migrator:
         if not is_current:
             script += [
                 _LIFT_TIMEOUTS,
+                *(each.addition for each in columns),
                 "BEGIN",
                 f"SELECT pg_advisory_xact_lock({LOCK_SPACE}, {MIGRATION_LOCK})",
                 *steps,
@@ -198,7 +201,9 @@ class Migrator:
         if catalog.schema is not None:  # The store may not be in the first schema of the path.
             self.execute("SELECT set_config('search_path', $1, true)", catalog.schema)
         indexes = POSTGRES.missing_indexes(catalog.present)
-        if not indexes or self._are_small({index.table for index in indexes}):
+        if columns := _columns_beside_jobs(catalog):
+            statements = ["SET LOCAL lock_timeout = '500ms'", columns[0].addition]
+        elif not indexes or self._are_small({index.table for index in indexes}):
             statements = [
                 *self._table_statements(catalog),
                 *self._index_statements(catalog, concurrently=False),
@@ -268,3 +273,16 @@ class Migrator:
             pass  # The build met another, and the next step sees what has come of both.
         if has_own_session:
             self.execute(_RESET_TIMEOUTS)
+
+
+def _columns_beside_jobs(catalog: Catalog) -> list[Column]:
+    """The missing columns of the tables that are there, but for `aiodefer_jobs`.
+
+    Each is added in a transaction of its own. Workers lock these tables and the jobs in either
+    order, so a transaction that altered two of them would keep running into theirs.
+    """
+    return [
+        each
+        for each in POSTGRES.columns
+        if each.table in catalog.present - {"aiodefer_jobs"} and each.path not in catalog.present
+    ]

@@ -70,7 +70,7 @@ _SHARED = ", ".join(each for each in Row._fields if each not in ("id", "args", "
 INSERT_COPIES = f"""INSERT INTO @aiodefer_jobs (id, args, limit_group, {_SHARED})
     SELECT new_id, payload, coalesce(own_group, limit_group), {_SHARED}
     FROM json_populate_record(NULL::@aiodefer_jobs, :original::text::json), ROWS FROM (
-        unnest(@aiodefer_new_ids_v1(json_array_length(:payloads::text::json), :path::text)),
+        unnest(@aiodefer_new_ids_v1(json_array_length(:payloads::text::json), :path::text, false)),
         json_array_elements_text(:payloads::text::json),
         json_array_elements_text(:groups::text::json)
     ) AS copies (new_id, payload, own_group)"""
@@ -211,7 +211,7 @@ class PostgresStatements(Statements):
         )
 
     def new_ids(self, count: int) -> Answer[Sequence[int]]:
-        sql = "SELECT unnest(aiodefer_new_ids_v1(:count, current_setting('search_path')))"
+        sql = "SELECT unnest(aiodefer_new_ids_v1(:count, current_setting('search_path'), false))"
         if "aiodefer_new_ids_v1" in self.context.lacks:
             sql = "SELECT nextval('aiodefer_job_ids') FROM generate_series(1, :count)"
         found = self.ask(sql, count=count)

@@ -142,7 +142,10 @@ class PostgresStore(Store):
         self._execute("COMMIT")
         if wake_at is not None:
             # Apart, since a commit that notifies keeps all others that do waiting for its flush.
-            self._execute(f"SELECT pg_notify('{CHANNEL}', $1)", str(wake_at))
+            try:
+                self._execute(f"SELECT pg_notify('{CHANNEL}', $1)", str(wake_at))
+            except psycopg.Error as error:  # The commit stands, and polls will find its work.
+                logger.warning("Could not notify the workers: %s", self._server.explain(error))
 
     def _begin_on_any_connection(self, *, write: bool) -> Any:
         if self._connection is not None and self._pid == os.getpid():
