@@ -53,12 +53,14 @@ def copy_only_job(url: str, copies: int, *, step: int = 1000) -> None:
     """Copy the one row of an aiodefer store, each copy due `step` microseconds after the last.
 
     Storing a million jobs through the API would take longer than all the measuring. The copies
-    get negative ids, so that they are older than any job to come and collide with none.
+    get negative ids, so that they are older than any job to come and collide with none. If the
+    row has a key, each copy has one of its own.
     """
     with _connect(url) as connection:
         columns = connection.execute("SELECT * FROM aiodefer_jobs").description
         changed = {name: f"{name} + n * {step}" for name in ("due_at", "visible_at")}
         changed["id"] = f"n - {copies + 1}"
+        changed["key"] = "key || ':' || n"
         values = ", ".join(changed.get(column[0], column[0]) for column in columns)
         connection.execute(
             f"{_numbers(copies)} INSERT INTO aiodefer_jobs"
@@ -91,6 +93,15 @@ def add_old_runs(url: str, name: str, count: int) -> None:
         )
 
 
+def vary_runs(url: str, *, tasks: int, failing_every: int) -> None:
+    """Deal the runs of `add_old_runs` out among that many tasks, and have some of them fail."""
+    with _connect(url) as connection:
+        connection.execute(
+            f"UPDATE aiodefer_runs SET name = name || (job_id % {tasks}),"
+            f" outcome = CASE job_id % {failing_every} WHEN 0 THEN 'failed' ELSE outcome END"
+        )
+
+
 def count_runs(url: str) -> tuple[int, int]:
     """How many runs `add_old_runs` has left in the history, and how many others it holds."""
     with _connect(url) as connection:
@@ -115,6 +126,21 @@ def finish_housekeeping(url: str) -> None:
         else:
             connection.execute("VACUUM ANALYZE")
             connection.execute("CHECKPOINT")
+
+
+def slow_down_flushes(url: str) -> None:
+    """Add 30 ms to each flush, for new connections to this PostgreSQL database."""
+    with _connect(url) as connection:
+        for setting in ("commit_delay = 30000", "commit_siblings = 0"):
+            connection.execute(f"ALTER DATABASE {connection.info.dbname} SET {setting}")
+
+
+@contextmanager
+def hold_snapshot(url: str) -> Iterator[None]:
+    """Keep PostgreSQL's vacuum from removing any row that dies meanwhile, as a dump does."""
+    with _connect(url) as connection:
+        connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        yield
 
 
 def _connect(url: str):

@@ -24,13 +24,13 @@ _SPARED, _NEXT_CLAIM = Target("≥", 0.8), Target("≤", 0, "value")
 _draining = partial(Entrant, size=10_000, loop="uvloop")
 
 
-def _new_scheduler(url: str):
+def new_scheduler(url: str):
     from aiodefer.durable import DurableScheduler
 
     return DurableScheduler(url)
 
 
-async def _until(condition, pause: float = 0.005) -> None:
+async def until(condition, pause: float = 0.005) -> None:
     async with asyncio.timeout(_PATIENCE):
         while not condition():
             await asyncio.sleep(pause)
@@ -55,7 +55,7 @@ async def limited_drain(entrant: Entrant) -> Reading:
     limit = Limit("wide", concurrency=1000, rate=10**6, by=lambda n: n if n < 0 else n % 10)
     runs, reading = [], {}
     with new_database(entrant.name) as url:
-        jobs = _new_scheduler(url)
+        jobs = new_scheduler(url)
 
         @jobs.task("report", limit=limit if entrant.variant in (LIMITED, FULL_GROUP) else None)
         async def report(number: int) -> None:
@@ -73,17 +73,17 @@ async def limited_drain(entrant: Entrant) -> Reading:
         elif entrant.variant == FULL_GROUP:
             await jobs.schedule(0, report, -1)
             async with jobs:
-                await _until(lambda: not has_due_jobs(url), 0.1)
+                await until(lambda: not has_due_jobs(url), 0.1)
                 await jobs.schedule_many(0, report, [(-1,)] * entrant.backlog)
                 watch = Stopwatch()
-                await _until(lambda: not has_due_jobs(url), 0.1)
+                await until(lambda: not has_due_jobs(url), 0.1)
                 reading[PARKING] = watch.wall()
         await jobs.schedule_many(0, report, zip(range(entrant.size)))
         finish_housekeeping(url)
 
         watch = Stopwatch()
         async with jobs:
-            await _until(lambda: len(runs) >= entrant.size)
+            await until(lambda: len(runs) >= entrant.size)
         reading[DRAIN_RATE] = entrant.size / watch.wall()
     require(sorted(runs) == list(range(entrant.size)), "a job did not run exactly once")
     return reading
@@ -125,7 +125,7 @@ async def urgent_stored_job(entrant: Entrant) -> Reading:
     """
     runs, may_end = [], asyncio.Event()
     with new_database(entrant.name) as url:
-        jobs = _new_scheduler(url)
+        jobs = new_scheduler(url)
 
         @jobs.task("report")
         async def report(is_urgent: bool) -> None:
@@ -135,10 +135,10 @@ async def urgent_stored_job(entrant: Entrant) -> Reading:
         await jobs.schedule_many(0, report, [(False,)] * entrant.size)
         async with jobs:
             running = min(entrant.size, 100)
-            await _until(lambda: len(runs) == running)
+            await until(lambda: len(runs) == running)
             await jobs.schedule(0, report, True, priority=1)
             may_end.set()
-            await _until(lambda: True in runs)
+            await until(lambda: True in runs)
     return {OVERTAKEN: runs.index(True) - running}
 
 
@@ -159,7 +159,7 @@ async def stored_queue_of_a_key(entrant: Entrant) -> Reading:
     """
     runs = []
     with new_database(entrant.name) as url:
-        jobs = _new_scheduler(url)
+        jobs = new_scheduler(url)
 
         @jobs.task("report")
         async def report(number: int) -> None:
@@ -171,7 +171,7 @@ async def stored_queue_of_a_key(entrant: Entrant) -> Reading:
             await jobs.schedule(0, report, number, key="key", on_conflict="queue")
         storing, watch = watch.wall(), Stopwatch()
         async with jobs:
-            await _until(lambda: len(runs) >= entrant.size)
+            await until(lambda: len(runs) >= entrant.size)
         running = watch.wall()
     require(runs == list(range(entrant.size)), "the jobs did not run once each, in order")
     return {STORING_ONE: storing / entrant.size, RUNNING_ONE: running / entrant.size}
