@@ -77,6 +77,7 @@ class Session:
     async def open(self) -> None:
         table = self._table
         try:
+            table.pools = self.runner.pools
             table.events.on_fatal = self.host.propagate
             if isinstance(table.clock, VirtualClock):
                 self._unfollow = table.clock._follow(self)

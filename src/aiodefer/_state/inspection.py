@@ -11,6 +11,7 @@ from .deadlines import to_monotonic
 from .job import Failure, Job
 from .series import Series
 from .table import JobTable
+from .waits import key_holder
 
 
 class Inspection(NamedTuple):
@@ -27,9 +28,7 @@ class Inspection(NamedTuple):
 
 def inspect_job(table: JobTable, job: Job[Any]) -> Inspection:
     with table.lock:
-        options, holder, opens_at = job._options, None, None
-        if (line := options.line) is not None:
-            holder = line.holder.job if line.holder is not None else next(iter(line.jobs), None)
+        options, opens_at = job._options, None
         limit = options.limit
         if limit is not None and (group := table.groups.by_key.get((limit.name, options.group))):
             opens_at = group.budget.opens_at(limit)
@@ -38,7 +37,7 @@ def inspect_job(table: JobTable, job: Job[Any]) -> Inspection:
             attempts=max(numbers, default=0),
             priority=options.priority,
             error=last_error(job),
-            key_holder=None if holder is job else holder,
+            key_holder=key_holder(job),
             limit=limit,
             group=options.group,
             opens_at=opens_at if opens_at is not None and opens_at > table.monotonic() else None,

@@ -20,7 +20,7 @@ from aiodefer._clock import Clock, WallAnchor
 from aiodefer._errors import JobCancelledError, JobExpiredError
 from aiodefer._log import Subject
 from aiodefer._options import Options
-from aiodefer._policy import Debounce, Recurring
+from aiodefer._policy import Debounce, Recurring, Wait
 from aiodefer.timers._timeline import TiedTimer, Timer
 
 from .deadlines import WallDeadline, to_monotonic, to_wall
@@ -57,6 +57,8 @@ class Owner(Protocol):
     def run_now(self, job: Job[Any]) -> bool: ...
 
     def is_paused(self, job: Job[Any]) -> bool: ...
+
+    def explain(self, job: Job[Any]) -> tuple[Wait, ...]: ...
 
     def note_begin(self, attempt: Any) -> None: ...
 
@@ -195,6 +197,13 @@ class Job(Work, Generic[T_co]):
         if type(deadline) is WallDeadline:
             return max(0.0, (deadline.instant - clock.now()).total_seconds())
         return max(0.0, deadline - clock.monotonic())
+
+    def explain(self) -> tuple[Wait, ...]:
+        """Every reason why the job has not started, as things stand now.
+
+        There is none for a job that is running, has ended, or is about to start.
+        """
+        return self._options.owner.explain(self)
 
     def cancel(self, *, interrupt: bool = False) -> bool:
         """Cancel the job, and say who won the race.

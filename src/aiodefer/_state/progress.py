@@ -331,6 +331,7 @@ class Progress:
         table = self._table
         with table.lock:
             self._is_closed, table.inbox.is_open = True, False
+            table.pools = {}
             _released, table.inbox.arrivals = table.inbox.arrivals, []
             cancelled = table.inbox.take_cancellations(len(table.inbox.cancellations))
         self.follow_up(cancelled)

@@ -7,7 +7,7 @@ from math import inf
 from typing import Any
 
 from aiodefer._clock import Clock, WallAnchor
-from aiodefer._policy import Debounce
+from aiodefer._policy import Debounce, Wait
 
 from .attempt import Attempt, attempts_of, calling_attempt
 from .deadlines import WallDeadline, to_monotonic
@@ -22,6 +22,7 @@ from .states import (
     RUNNING,
 )
 from .table import JobTable
+from .waits import explain_job
 
 
 class Requests:
@@ -37,6 +38,9 @@ class Requests:
     @property
     def anchor(self) -> WallAnchor:
         return self._table.anchor
+
+    def explain(self, job: Job[Any]) -> tuple[Wait, ...]:
+        return explain_job(self._table, job)
 
     # Changes of time.
 

@@ -19,10 +19,11 @@ call, leaves its ring, and wakes its waiters. Callers change jobs through `regis
 5. Only the loop touches timers. Everyone else changes the job and posts it to the inbox.
 """
 
-from collections.abc import Generator, Hashable, Sequence
+from collections.abc import Generator, Hashable, Mapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
+from aiodefer._callbacks import Place
 from aiodefer._clock import Clock, WallAnchor
 from aiodefer._lock import new_lock
 
@@ -57,6 +58,12 @@ _MAX_UNSORTED_SAMPLES = 1024
 _inherited: list[Job[Any]] = []
 
 
+class Room(Protocol):
+    """What any thread may ask of one of the loop's pools."""
+
+    def has_room(self) -> bool: ...
+
+
 class JobTable:
     """It lasts as long as its scheduler, through stops and starts."""
 
@@ -86,6 +93,7 @@ class JobTable:
         self.keys = Keys()
         self.tags = Tags()
         self.paused: dict[Job[Any], Hold] = {}
+        self.pools: Mapping[Place, Room] = {}  # Those of its session, while there is one.
         self.unheard: list[Job[Any]] = []  # Cancelled with no loop to tell the listeners on.
 
     # What every transition is made of. These need the lock.
