@@ -5,6 +5,7 @@ from . import (
     core,
     dashboard,
     durable,
+    finding,
     limits,
     scale,
     stored_limits,
@@ -19,6 +20,6 @@ SUITES = {
     "triggers": triggers.CASES + calendars.CASES,
     "scale": scale.CASES + structures.CASES,
     "durable": [*durable.CASES, *stored_limits.CASES, *waiters.CASES],
-    "dashboard": dashboard.CASES,
+    "dashboard": [*dashboard.CASES, *finding.CASES],
 }
 CASES = {case.name: case for cases in SUITES.values() for case in cases}

@@ -102,7 +102,7 @@ def waits_of(row: Row, trigger: Recurring | None, around: Surroundings) -> tuple
     holder = key_holder(around.key_ends)
     return list_waits(
         is_paused=row.awaits_resume or around.is_task_paused,
-        own=_own_waits(row, trigger, status),
+        own=_own_waits(row, trigger, status, around.now),
         key_holder=None if holder is None or holder.id == row.id else holder.id,
         of_limit=of_limit,
         is_served=around.is_served,
@@ -116,7 +116,7 @@ def key_holder(rows: Sequence[Row]) -> Row | None:
     return leased or next((row for row in rows if row.state == "pending"), None)
 
 
-def _own_waits(row: Row, trigger: Recurring | None, status: Status) -> Iterator[Wait]:
+def _own_waits(row: Row, trigger: Recurring | None, status: Status, now: Micros) -> Iterator[Wait]:
     if status is Status.NOT_DUE:
         until = to_datetime(row.due_at)
         if is_snoozed(row, trigger):
@@ -124,4 +124,5 @@ def _own_waits(row: Row, trigger: Recurring | None, status: Status) -> Iterator[
         else:
             yield Wait("retry" if row.attempts > row.lapses else "time", until)
     if status is Status.UNREADABLE or Notes.of(row).unreadable_since is not None:
-        yield Wait("unreadable", None if row.visible_at is None else to_datetime(row.visible_at))
+        next_try = row.visible_at or now
+        yield Wait("unreadable", to_datetime(next_try) if next_try > now else None)

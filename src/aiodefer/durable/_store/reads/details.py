@@ -28,10 +28,11 @@ def describe_jobs(statements: Statements, rows: Sequence[Row]) -> list[JobDetail
     budgets, now = read_budgets(statements, set(digests.values()))
     workers = live_workers(statements, now)
     served = {name for worker in workers for name in worker.tasks}
+    # A worker of 0.2 does not announce its capacity, so only an idle one is known to have room.
     with_room = {
         name
         for each in workers
-        if each.running < (each.max_concurrency or 0)
+        if each.running < (each.max_concurrency or 1)
         for name in each.tasks
     }
     of_key: dict[str | None, list[Row]] = defaultdict(list)
