@@ -8,9 +8,9 @@ from starlette.exceptions import HTTPException
 
 from aiodefer._log import logger
 
+from ._controls import Action, controls_of
 from ._pages import Asking, Context
 from ._scans import in_steps
-from ._views import Action
 
 ACTIONS = (*get_args(Action), "pause-all", "resume-all")
 
@@ -22,7 +22,7 @@ class UnconfirmedError(Exception):
 async def ask_to_confirm(asking: Asking) -> Context:
     source, _, query, visit = asking
     action, wanted = query.choice("do", ("cancel", "run")) or "cancel", query.selection()
-    ids = await source.matches(wanted)
+    ids = await controls_of(source).matches(wanted)
     return {
         "action": action,
         "wanted": wanted._asdict(),
@@ -43,13 +43,16 @@ async def carry_out(asking: Asking) -> tuple[str, int, int]:
         if action.endswith("-all"):
             if (wanted.name is None) != (source.id == "memory"):
                 raise HTTPException(400, "A store pauses one task, and a Scheduler all of them.")
-            await source.set_paused(wanted.name, is_paused=action == "pause-all")
+            await controls_of(source).set_paused(wanted.name, is_paused=action == "pause-all")
             changed = chosen = 1
         else:
-            ids = await source.matches(wanted)
+            ids = await controls_of(source).matches(wanted)
             if action == "cancel" or (action == "run" and wanted.id is None):
                 ids = await _confirmed(ids, query.number("up_to"), query.number("count"))
-            changed, chosen = await source.change(cast(Action, action), ids, wanted), len(ids)
+            changed, chosen = (
+                await controls_of(source).change(cast(Action, action), ids, wanted),
+                len(ids),
+            )
     finally:
         source.scans.forget()
     given = {name: value for name, value in wanted._asdict().items() if value is not None}

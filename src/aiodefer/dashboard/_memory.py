@@ -2,12 +2,12 @@
 
 import os
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import aclosing, closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from math import inf
-from operator import itemgetter, methodcaller
+from operator import itemgetter
 from typing import Any, TypeAlias, cast
 
 import anyio.lowlevel
@@ -22,7 +22,7 @@ from aiodefer._state.states import PENDING, RUNNING
 
 from ._arguments import show_arguments
 from ._recorder import Record, Recorder, summarize, to_text
-from ._scans import Steps, Visit, in_steps
+from ._scans import Steps, Visit
 from ._source import Source
 from ._text import in_thread
 from ._views import (
@@ -30,7 +30,6 @@ from ._views import (
     PAGE_SIZE,
     TIMELINE_CELL,
     TIMELINE_CELLS,
-    Action,
     Cursor,
     JobCounts,
     JobView,
@@ -52,15 +51,7 @@ _Soonest: TypeAlias = list[tuple[Cursor, Job[Any]]]
 _NEVER = 1e12  # In seconds. It fits a cursor, as infinity does not.
 # For how long a failure is a problem.
 _RECENT = seconds_to_micros(3600)
-_CHANGES_PER_STEP = 100
 _BRIEF_ARGS, _WHOLE_ARGS = 100, 5000  # In characters.
-_CHANGES: dict[Action, Callable[[Job[Any]], bool]] = {
-    "retry": lambda job: False,  # A job that has failed has let go of its call.
-    "cancel": methodcaller("cancel", interrupt=True),
-    "pause": methodcaller("pause"),
-    "resume": methodcaller("resume"),
-    "run": methodcaller("run_now"),
-}
 
 
 class MemorySource(Source):
@@ -71,8 +62,8 @@ class MemorySource(Source):
         super().__init__()
         self.scheduler = scheduler
         self._table = scheduler._table
-        self._recorder = Recorder(self._table)
-        weakref.finalize(self, scheduler.add_listener(self._recorder.hear))
+        self.recorder = Recorder(self._table)
+        weakref.finalize(self, scheduler.add_listener(self.recorder.hear))
 
     @property
     def label(self) -> str:
@@ -85,7 +76,7 @@ class MemorySource(Source):
         now = await self.now()
         census = await self.scans.read(visit, "census", JobCounts(), self._count)
         tasks = {name: TaskView(name=name, counts=each) for name, each in census.tasks.items()}
-        for name, (failed, last_at) in self._recorder.failed().items():
+        for name, (failed, last_at) in self.recorder.failed().items():
             counts = replace(census.tasks.get(name) or TaskCounts(), failed=failed)
             tasks[name] = TaskView(name=name, counts=counts, is_failure_old=now - last_at > _RECENT)
         return Situation(
@@ -132,7 +123,7 @@ class MemorySource(Source):
 
     async def activity(self, visit: Visit, width: Micros, cells: int) -> RunCounts:
         activity = RunCounts(await self.now(), width, cells)
-        self._recorder.fill(activity)
+        self.recorder.fill(activity)
         return activity
 
     async def jobs(
@@ -145,7 +136,7 @@ class MemorySource(Source):
         found = await self.scans.read(visit, (wanted, after), found, fill)
         found, views = found.copy(), []
         for _, job in found[:PAGE_SIZE]:
-            if _accepts(wanted, job):
+            if accepts(wanted, job):
                 views.append(self._view(job))
                 await anyio.lowlevel.checkpoint()  # An argument's `repr` may have been slow.
         has_more = len(found) > PAGE_SIZE
@@ -164,7 +155,7 @@ class MemorySource(Source):
                         job,
                     )
                     for job in some
-                    if _accepts(wanted, job)
+                    if accepts(wanted, job)
                 )
                 later = [entry for entry in entries if entry[0] > after]
                 found[:] = sorted([*found, *later], key=itemgetter(0))[: PAGE_SIZE + 1]
@@ -175,7 +166,7 @@ class MemorySource(Source):
     ) -> tuple[list[JobView], Cursor | None]:
         found = [
             record
-            for record in self._recorder.records()
+            for record in self.recorder.records()
             if record.is_final
             and record.outcome == "failed"
             and wanted.name in (None, record.name)
@@ -187,18 +178,18 @@ class MemorySource(Source):
         return list(map(_ended_job, found[:PAGE_SIZE])), following
 
     async def job(self, visit: Visit, id: int) -> JobView | None:
-        if self._recorder.recall(id) is None:
-            last = next((each for each in self._recorder.records() if each.job_id == id), None)
+        if self.recorder.recall(id) is None:
+            last = next((each for each in self.recorder.records() if each.job_id == id), None)
             if last is not None and last.is_final:
                 return _ended_job(last)
             await self.jobs(visit, Selection(id=id), None)
-        job = self._recorder.recall(id)
+        job = self.recorder.recall(id)
         return None if job is None or job._has_ended() else self._view(job, is_whole=True)
 
     async def runs(self, wanted: RunSelection, after: Cursor | None, limit: int) -> list[RunView]:
         found = [
             record
-            for record in self._recorder.records()
+            for record in self.recorder.records()
             if wanted.outcome in (None, record.outcome)
             and wanted.name in (None, record.name)
             and wanted.key in (None, record.key)
@@ -213,7 +204,7 @@ class MemorySource(Source):
 
     async def series(self) -> list[SeriesView]:
         views = []
-        jobs = *self._recorder.failing_series(), *inspection.newest_series(self._table, MAX_SERIES)
+        jobs = *self.recorder.failing_series(), *inspection.newest_series(self._table, MAX_SERIES)
         for index, job in enumerate(list(dict.fromkeys(jobs))[:MAX_SERIES]):
             if index % PAGE_SIZE == 0:
                 await anyio.lowlevel.checkpoint()
@@ -232,46 +223,14 @@ class MemorySource(Source):
         return views
 
     async def outcomes(self, series: Sequence[JobView]) -> list[list[tuple[str, Micros]]]:
-        return [self._recorder.outcomes(job.id) for job in series]
+        return [self.recorder.outcomes(job.id) for job in series]
 
     async def workers(self) -> list[WorkerView]:
         return []
 
-    async def matches(self, wanted: Selection) -> Sequence[int]:
-        async with aclosing(self._select(wanted)) as jobs:
-            return [job.id async for job in jobs]
-
-    async def change(self, action: Action, ids: Sequence[int], wanted: Selection) -> int:
-        chosen: set[int] = set()
-        async for some in in_steps(ids):
-            chosen.update(some)
-        changed = seen = 0
-        async with aclosing(self._select(wanted)) as jobs:
-            async for job in jobs:
-                if job.id in chosen:
-                    changed += _CHANGES[action](job)
-                    if (seen := seen + 1) % _CHANGES_PER_STEP == 0:
-                        await anyio.lowlevel.checkpoint()
-        return changed
-
-    async def set_paused(self, name: str | None, *, is_paused: bool) -> None:
-        (self.scheduler.pause if is_paused else self.scheduler.resume)()
-
-    async def _select(self, wanted: Selection) -> AsyncGenerator[Job[Any], None]:
-        if wanted.id is not None and (known := self._recorder.recall(wanted.id)) is not None:
-            if _accepts(wanted, known):
-                yield known
-            return
-        with closing(self._table.walk_in_steps()) as steps:
-            for some in steps:
-                for job in some:
-                    if _accepts(wanted, job):
-                        yield job
-                await anyio.lowlevel.checkpoint()
-
     def _view(self, job: Job[Any], *, is_whole: bool = False) -> JobView:
         table, state = self._table, job.state
-        self._recorder.remember(job)
+        self.recorder.remember(job)
         seen = inspection.inspect_job(table, job)
         between, length = ("\n", _WHOLE_ARGS) if is_whole else (", ", _BRIEF_ARGS)
         return JobView(
@@ -302,7 +261,7 @@ class MemorySource(Source):
         if is_early := due > self._table.monotonic():
             yield Reason("time", self._to_wall(due))
         if (holder := seen.key_holder) is not None:
-            self._recorder.remember(holder)
+            self.recorder.remember(holder)
             yield Reason("key", job_id=holder.id, detail=holder.state.value)
         if seen.opens_at is not None and not is_early:
             limit = None if seen.limit is None else describe_limit(seen.limit)
@@ -317,7 +276,7 @@ class MemorySource(Source):
             return END_OF_TIME
 
 
-def _accepts(wanted: Selection, job: Job[Any]) -> bool:
+def accepts(wanted: Selection, job: Job[Any]) -> bool:
     state, name, tag, key, id = wanted
     return (
         (id is None or job.id == id)

@@ -8,7 +8,6 @@ from aiodefer._policy.timescales import Micros
 
 from ._scans import Scans, Visit
 from ._views import (
-    Action,
     Cursor,
     JobView,
     RunCounts,
@@ -67,15 +66,3 @@ class Source(ABC):
 
     @abstractmethod
     async def workers(self) -> list[WorkerView]: ...
-
-    @abstractmethod
-    async def matches(self, wanted: Selection) -> Sequence[int]:
-        """The ids of all the jobs that can be changed, however long that takes."""
-
-    @abstractmethod
-    async def change(self, action: Action, ids: Sequence[int], wanted: Selection) -> int:
-        """Act on those that still are as `wanted`. Returns how many it has changed."""
-
-    @abstractmethod
-    async def set_paused(self, name: str | None, *, is_paused: bool) -> None:
-        """A store pauses one task, and memory the whole scheduler."""

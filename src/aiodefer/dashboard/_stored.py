@@ -29,7 +29,6 @@ from ._views import (
     PAGE_SIZE,
     TIMELINE_CELL,
     TIMELINE_CELLS,
-    Action,
     Cursor,
     JobCounts,
     JobView,
@@ -59,17 +58,17 @@ class StoredSource(Source):
 
     def __init__(self, jobs: DurableScheduler) -> None:
         super().__init__()
-        self._admin = jobs._admin.with_patience(_PATIENCE)
+        self.admin = jobs._admin.with_patience(_PATIENCE)
 
     @property
     def label(self) -> str:
-        return self._admin.label
+        return self.admin.label
 
     async def now(self) -> Micros:
-        return await self._admin.now()
+        return await self.admin.now()
 
     async def situation(self, visit: Visit) -> Situation:
-        figures = await self._admin.figures(_COUNT_LIMIT)
+        figures = await self.admin.figures(_COUNT_LIMIT)
         now = to_micros(figures.now)
         census = await self.scans.read(visit, "census", JobCounts(), partial(self._count, now))
         tasks = []
@@ -105,7 +104,7 @@ class StoredSource(Source):
     async def _count(self, now: Micros, census: JobCounts) -> Steps:
         first_cell, after = now // TIMELINE_CELL, -(2**63)
         spans = TimeSpans(first_cell * TIMELINE_CELL, TIMELINE_CELL, TIMELINE_CELLS)
-        while tallies := await self._admin.tally_step(after, now, spans):
+        while tallies := await self.admin.tally_step(after, now, spans):
             for name, status, is_paused, cell, jobs, last_id in tallies:
                 after, counts = max(after, last_id), census.of(name)
                 counts.failed += jobs * (status is Status.FAILED)
@@ -124,7 +123,7 @@ class StoredSource(Source):
         spans = TimeSpans(activity.start, activity.width, len(activity.runs))
         before = spans.end
         while before > spans.start:
-            cells, before = await self._admin.tally_runs(spans, before)
+            cells, before = await self.admin.tally_runs(spans, before)
             for cell in cells:
                 activity.add(*cell)
             yield sum(runs for _, runs, _ in cells)
@@ -134,12 +133,12 @@ class StoredSource(Source):
     ) -> tuple[list[JobView], Cursor | None]:
         position = (after[0], after[1]) if after is not None and len(after) == 2 else None
         listed = _to_filter(wanted, _ALL_STATES)
-        found = await self._admin.page_in_detail(listed, position, PAGE_SIZE + 1)
+        found = await self.admin.page_in_detail(listed, position, PAGE_SIZE + 1)
         last = found[PAGE_SIZE - 1].row if len(found) > PAGE_SIZE else None
         return list(map(_to_view, found[:PAGE_SIZE])), last and (last.due_at, last.id)
 
     async def job(self, visit: Visit, id: int) -> JobView | None:
-        job = await self._admin.details(id)
+        job = await self.admin.details(id)
         return (
             None if job is None or job.status is Status.FINISHED else _to_view(job, is_whole=True)
         )
@@ -147,10 +146,10 @@ class StoredSource(Source):
     async def runs(self, wanted: RunSelection, after: Cursor | None, limit: int) -> list[RunView]:
         position = after if after is not None and len(after) == 3 else None
         run_filter = RunFilter(wanted.name, wanted.key, wanted.id, wanted.outcome, position)
-        return list(map(_to_run_view, await self._admin.runs(run_filter, limit)))
+        return list(map(_to_run_view, await self.admin.runs(run_filter, limit)))
 
     async def series(self) -> list[SeriesView]:
-        found, orphans, failing = await self._admin.series(MAX_SERIES)
+        found, orphans, failing = await self.admin.series(MAX_SERIES)
         return [
             SeriesView(
                 job=_to_view(job),
@@ -165,7 +164,7 @@ class StoredSource(Source):
 
     async def outcomes(self, series: Sequence[JobView]) -> list[list[tuple[str, Micros]]]:
         keys = [job.key or job.name for job in series]
-        return await self._admin.last_outcomes(keys, OUTCOMES_OF_A_SERIES)
+        return await self.admin.last_outcomes(keys, OUTCOMES_OF_A_SERIES)
 
     async def workers(self) -> list[WorkerView]:
         return [
@@ -179,27 +178,12 @@ class StoredSource(Source):
                 started_at=to_micros(each.started_at),
                 seen_at=to_micros(each.seen_at),
             )
-            for each in await self._admin.workers()
+            for each in await self.admin.workers()
         ]
 
-    async def matches(self, wanted: Selection) -> Sequence[int]:
-        listed = _to_filter(wanted, LISTED_STATES)
-        if wanted.id is None:
-            return await self._admin.ids_of(listed)
-        job = await self._admin.details(wanted.id, "none")
-        return [wanted.id] if job is not None and listed.accepts(job.row) else []
-
-    async def change(self, action: Action, ids: Sequence[int], wanted: Selection) -> int:
-        if action == "retry" and wanted.id is not None:
-            return len(ids) and await self._admin.change_one("retry", wanted.id)
-        listed = _to_filter(wanted, LISTED_STATES)
-        return await self._admin.change_many(
-            "remove" if action == "cancel" else action, ids, listed
-        )
-
-    async def set_paused(self, name: str | None, *, is_paused: bool) -> None:
-        if name is not None:
-            await self._admin.set_paused(name, is_paused=is_paused)
+    def to_filter(self, wanted: Selection) -> JobFilter:
+        """The filter for the wanted jobs that can be changed."""
+        return _to_filter(wanted, LISTED_STATES)
 
 
 def _to_filter(wanted: Selection, states: Sequence[RowState]) -> JobFilter:

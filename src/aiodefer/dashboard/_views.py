@@ -21,7 +21,6 @@ TIMELINE_CELLS = 48
 
 # Where the next page begins. Its meaning is the source's own.
 Cursor: TypeAlias = tuple[int, ...]
-Action: TypeAlias = Literal["retry", "cancel", "pause", "resume", "run"]
 
 
 class Selection(NamedTuple):
@@ -70,15 +69,6 @@ class JobView:
     has_lapsed: bool = False
     reasons: Sequence[Reason] = ()
     is_kept: bool = True  # False for a job that is only remembered.
-
-    @property
-    def actions(self) -> list[Action]:
-        if not self.is_kept or self.state == "cancelled":
-            return []
-        if self.state == "failed":
-            return ["retry", "cancel"]
-        hold: Action = "resume" if self.is_paused else "pause"
-        return ["run", hold, "cancel"] if self.state == "pending" else [hold, "cancel"]
 
 
 @dataclass(frozen=True, kw_only=True)
