@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -33,7 +33,6 @@ from ._views import (
     Cursor,
     JobCounts,
     JobView,
-    Reason,
     RunCounts,
     RunSelection,
     RunView,
@@ -42,8 +41,6 @@ from ._views import (
     Situation,
     TaskCounts,
     TaskView,
-    WorkerView,
-    describe_limit,
 )
 
 _Soonest: TypeAlias = list[tuple[Cursor, Job[Any]]]
@@ -225,13 +222,12 @@ class MemorySource(Source):
     async def outcomes(self, series: Sequence[JobView]) -> list[list[tuple[str, Micros]]]:
         return [self.recorder.outcomes(job.id) for job in series]
 
-    async def workers(self) -> list[WorkerView]:
-        return []
-
     def _view(self, job: Job[Any], *, is_whole: bool = False) -> JobView:
         table, state = self._table, job.state
         self.recorder.remember(job)
         seen = inspection.inspect_job(table, job)
+        if seen.key_holder is not None:
+            self.recorder.remember(seen.key_holder)
         between, length = ("\n", _WHOLE_ARGS) if is_whole else (", ", _BRIEF_ARGS)
         return JobView(
             id=job.id,
@@ -247,25 +243,11 @@ class MemorySource(Source):
             trigger=None if job.trigger is None else show(job.trigger),
             is_paused=job.paused,
             started_at=self._to_wall(inspection.running_since(job)),
-            reasons=list(self._reasons(job, seen)) if state is PENDING else (),
+            waits=job.explain(),
+            is_task_paused=self.scheduler.paused,
+            limit=seen.limit,
+            group=to_text(seen.group),
         )
-
-    def _reasons(self, job: Job[Any], seen: inspection.Inspection) -> Iterator[Reason]:
-        if job.paused:
-            yield Reason("paused")
-        if self.scheduler.paused:
-            yield Reason("scheduler")
-        if (phase := self.scheduler._lifecycle.describe()) != "started":
-            yield Reason("stopped", detail=phase)
-        due = inspection.due_time(self._table, job)
-        if is_early := due > self._table.monotonic():
-            yield Reason("time", self._to_wall(due))
-        if (holder := seen.key_holder) is not None:
-            self.recorder.remember(holder)
-            yield Reason("key", job_id=holder.id, detail=holder.state.value)
-        if seen.opens_at is not None and not is_early:
-            limit = None if seen.limit is None else describe_limit(seen.limit)
-            yield Reason("limit", self._to_wall(seen.opens_at), None, limit, to_text(seen.group))
 
     def _to_wall(self, time: float | None) -> Micros | None:
         if time is None or time == inf:

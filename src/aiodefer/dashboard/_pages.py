@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from copy import deepcopy
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
 from starlette.exceptions import HTTPException
 
@@ -26,6 +26,9 @@ from ._scans import Visit
 from ._source import Source
 from ._text import in_thread
 from ._views import MAX_SERIES, PAGE_SIZE, TIMELINE_CELL, RunSelection
+
+if TYPE_CHECKING:
+    from ._stored import StoredSource
 
 Context: TypeAlias = dict[str, object]
 
@@ -102,9 +105,11 @@ async def _job(asking: Asking) -> Context:
     is_by_key = source.id == "store" and job is not None and job.trigger is not None
     wanted = RunSelection(key=job.key) if job and is_by_key else RunSelection(id=id)
     runs = await source.runs(wanted, None, _ATTEMPTS_SHOWN + 1)
+    holder_id = next((wait.job_id for wait in job.waits if wait.job_id), None) if job else None
     return {
         "now": await source.now(),
         "id": id,
+        "holder": holder_id and await source.job(visit, holder_id),
         "job": job,
         "runs": [run for run in runs[:_ATTEMPTS_SHOWN] if run.job_id == id],
         "more_runs": wanted._asdict() if len(runs) > _ATTEMPTS_SHOWN else None,
@@ -147,15 +152,15 @@ async def _series(asking: Asking) -> Context:
 
 async def _workers(asking: Asking) -> Context:
     source = asking.source
-    context: Context = {"now": await source.now(), "workers": await source.workers()}
-    if isinstance(source, MemorySource):
-        scheduler = source.scheduler
-        context |= {
-            "statistics": scheduler.statistics(),
-            "phase": scheduler._lifecycle.describe(),
-            "is_paused": scheduler.paused,
-        }
-    return context
+    if not isinstance(source, MemorySource):
+        workers = await cast("StoredSource", source).admin.workers()
+        return {"now": await source.now(), "workers": workers}
+    return {
+        "now": await source.now(),
+        "statistics": source.scheduler.statistics(),
+        "phase": source.scheduler._lifecycle.describe(),
+        "is_paused": source.scheduler.paused,
+    }
 
 
 # By path. The overview's is empty.

@@ -16,7 +16,6 @@ from ._views import (
     Selection,
     SeriesView,
     Situation,
-    WorkerView,
 )
 
 
@@ -63,6 +62,3 @@ class Source(ABC):
     @abstractmethod
     async def outcomes(self, series: Sequence[JobView]) -> list[list[tuple[str, Micros]]]:
         """For each, how its latest runs ended and when, newest first."""
-
-    @abstractmethod
-    async def workers(self) -> list[WorkerView]: ...

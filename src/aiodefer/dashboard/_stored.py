@@ -1,7 +1,7 @@
 """A store as a source. Its reads share the `DurableScheduler`'s reading thread, in short turns."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from aiodefer._checks import show
@@ -32,7 +32,6 @@ from ._views import (
     Cursor,
     JobCounts,
     JobView,
-    Reason,
     RunCounts,
     RunSelection,
     RunView,
@@ -41,8 +40,6 @@ from ._views import (
     Situation,
     TaskCounts,
     TaskView,
-    WorkerView,
-    describe_limit,
 )
 
 # Counts below this are read afresh for each page. Larger ones come from a scan.
@@ -166,21 +163,6 @@ class StoredSource(Source):
         keys = [job.key or job.name for job in series]
         return await self.admin.last_outcomes(keys, OUTCOMES_OF_A_SERIES)
 
-    async def workers(self) -> list[WorkerView]:
-        return [
-            WorkerView(
-                id=each.id,
-                host=each.host,
-                pid=each.pid,
-                version=each.version,
-                tasks=each.tasks,
-                running=each.running,
-                started_at=to_micros(each.started_at),
-                seen_at=to_micros(each.seen_at),
-            )
-            for each in await self.admin.workers()
-        ]
-
     def to_filter(self, wanted: Selection) -> JobFilter:
         """The filter for the wanted jobs that can be changed."""
         return _to_filter(wanted, LISTED_STATES)
@@ -211,29 +193,11 @@ def _to_view(job: JobDetails, *, is_whole: bool = False) -> JobView:
         started_at=row.started_at if row.is_leased else None,
         worker=row.worker if row.is_leased else None,
         has_lapsed=job.status is Status.LAPSED,
-        reasons=list(_reasons(job)),
+        waits=job.waits,
+        is_task_paused=job.is_task_paused,
+        limit=job.limit,
+        group=row.limit_group,
     )
-
-
-def _reasons(job: JobDetails) -> Iterator[Reason]:
-    for wait in job.waits:
-        at = None if wait.until is None else to_micros(wait.until)
-        if wait.reason == "pause":
-            yield Reason("task" if job.is_task_paused else "paused")
-        elif wait.reason in ("time", "retry", "snooze"):
-            yield Reason("time", at)
-        elif wait.reason == "key":
-            yield Reason("key", job_id=wait.job_id, detail="running")
-        elif wait.reason in ("hold", "limit"):
-            yield Reason(
-                "limit",
-                at,
-                None,
-                describe_limit(job.limit) if job.limit else None,
-                job.row.limit_group,
-            )
-        elif wait.reason == "unserved":
-            yield Reason("unserved")
 
 
 def _show_args(args: str, *, is_whole: bool) -> str:

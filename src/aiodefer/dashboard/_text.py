@@ -12,7 +12,7 @@ import jinja2
 from markupsafe import Markup
 
 from aiodefer._checks import printable
-from aiodefer._policy.timescales import SECOND, Micros, to_datetime
+from aiodefer._policy.timescales import SECOND, Micros, to_datetime, to_micros
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -52,7 +52,13 @@ def _environment() -> jinja2.Environment:
         auto_reload=False,
     )
     environment.filters.update(
-        clip=clip, number=_number, length_of=_length_of, counted=_counted, instant=_instant
+        clip=clip,
+        clip_middle=_clip_middle,
+        number=_number,
+        length_of=_length_of,
+        counted=_counted,
+        instant=_instant,
+        micros=to_micros,
     )
     return environment
 
@@ -77,6 +83,12 @@ def _mask(text: str) -> str:
 def clip(value: object, length: int) -> str:
     text = _mask(str(value)[: length + 1000])  # First, or the cut could spoil the pattern.
     return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def _clip_middle(text: str, length: int) -> str:
+    """Shorten a text and keep both its ends, since keys differ and tracebacks conclude there."""
+    text, half = _mask(text), length // 2
+    return text if len(text) <= length else f"{text[:half]}…{text[-half:]}"
 
 
 def _number(count: int) -> str:

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from aiodefer._policy import Limit, Recurring
+from aiodefer._policy import Limit, Recurring, Wait
 from aiodefer._policy.timescales import Micros, seconds_to_micros
 
 PAGE_SIZE = 50
@@ -40,16 +40,6 @@ class RunSelection(NamedTuple):
     id: int | None = None
 
 
-class Reason(NamedTuple):
-    """One thing that keeps a job from starting."""
-
-    kind: Literal["paused", "task", "scheduler", "stopped", "unserved", "time", "key", "limit"]
-    at: Micros | None = None
-    job_id: int | None = None
-    detail: str | None = None
-    group: str | None = None
-
-
 @dataclass(frozen=True, kw_only=True)
 class JobView:
     id: int
@@ -67,7 +57,10 @@ class JobView:
     started_at: Micros | None = None
     worker: str | None = None
     has_lapsed: bool = False
-    reasons: Sequence[Reason] = ()
+    waits: Sequence[Wait] = ()
+    is_task_paused: bool = False  # In memory: the whole scheduler.
+    limit: Limit | None = None
+    group: str | None = None
     is_kept: bool = True  # False for a job that is only remembered.
 
 
@@ -95,18 +88,6 @@ class SeriesView:
     runs: int
     is_failing: bool
     is_orphan: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class WorkerView:
-    id: str
-    host: str
-    pid: int
-    version: str
-    tasks: Sequence[str]
-    running: int
-    started_at: Micros
-    seen_at: Micros
 
 
 @dataclass
@@ -174,9 +155,3 @@ class RunCounts:
         if 0 <= cell < len(self.runs):
             self.runs[cell] += runs
             self.failures[cell] += failures
-
-
-def describe_limit(limit: Limit) -> str:
-    at_once = f"{limit.concurrency} at once" if limit.concurrency else None
-    rate = f"{limit.rate} in {limit.per:g} s" if limit.rate else None
-    return f"{limit.name} ({', '.join(filter(None, (at_once, rate)))})"
