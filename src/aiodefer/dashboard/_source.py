@@ -8,7 +8,6 @@ from aiodefer._policy.timescales import Micros
 
 from ._scans import Scans, Visit
 from ._views import (
-    Action,
     Cursor,
     JobView,
     RunCounts,
@@ -17,7 +16,6 @@ from ._views import (
     Selection,
     SeriesView,
     Situation,
-    WorkerView,
 )
 
 
@@ -64,18 +62,3 @@ class Source(ABC):
     @abstractmethod
     async def outcomes(self, series: Sequence[JobView]) -> list[list[tuple[str, Micros]]]:
         """For each, how its latest runs ended and when, newest first."""
-
-    @abstractmethod
-    async def workers(self) -> list[WorkerView]: ...
-
-    @abstractmethod
-    async def matches(self, wanted: Selection) -> Sequence[int]:
-        """The ids of all the jobs that can be changed, however long that takes."""
-
-    @abstractmethod
-    async def change(self, action: Action, ids: Sequence[int], wanted: Selection) -> int:
-        """Act on those that still are as `wanted`. Returns how many it has changed."""
-
-    @abstractmethod
-    async def set_paused(self, name: str | None, *, is_paused: bool) -> None:
-        """A store pauses one task, and memory the whole scheduler."""

@@ -1,7 +1,7 @@
 """A store as a source. Its reads share the `DurableScheduler`'s reading thread, in short turns."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from aiodefer._checks import show
@@ -29,11 +29,9 @@ from ._views import (
     PAGE_SIZE,
     TIMELINE_CELL,
     TIMELINE_CELLS,
-    Action,
     Cursor,
     JobCounts,
     JobView,
-    Reason,
     RunCounts,
     RunSelection,
     RunView,
@@ -42,8 +40,6 @@ from ._views import (
     Situation,
     TaskCounts,
     TaskView,
-    WorkerView,
-    describe_limit,
 )
 
 # Counts below this are read afresh for each page. Larger ones come from a scan.
@@ -59,17 +55,17 @@ class StoredSource(Source):
 
     def __init__(self, jobs: DurableScheduler) -> None:
         super().__init__()
-        self._admin = jobs._admin.with_patience(_PATIENCE)
+        self.admin = jobs._admin.with_patience(_PATIENCE)
 
     @property
     def label(self) -> str:
-        return self._admin.label
+        return self.admin.label
 
     async def now(self) -> Micros:
-        return await self._admin.now()
+        return await self.admin.now()
 
     async def situation(self, visit: Visit) -> Situation:
-        figures = await self._admin.figures(_COUNT_LIMIT)
+        figures = await self.admin.figures(_COUNT_LIMIT)
         now = to_micros(figures.now)
         census = await self.scans.read(visit, "census", JobCounts(), partial(self._count, now))
         tasks = []
@@ -105,7 +101,7 @@ class StoredSource(Source):
     async def _count(self, now: Micros, census: JobCounts) -> Steps:
         first_cell, after = now // TIMELINE_CELL, -(2**63)
         spans = TimeSpans(first_cell * TIMELINE_CELL, TIMELINE_CELL, TIMELINE_CELLS)
-        while tallies := await self._admin.tally_step(after, now, spans):
+        while tallies := await self.admin.tally_step(after, now, spans):
             for name, status, is_paused, cell, jobs, last_id in tallies:
                 after, counts = max(after, last_id), census.of(name)
                 counts.failed += jobs * (status is Status.FAILED)
@@ -124,7 +120,7 @@ class StoredSource(Source):
         spans = TimeSpans(activity.start, activity.width, len(activity.runs))
         before = spans.end
         while before > spans.start:
-            cells, before = await self._admin.tally_runs(spans, before)
+            cells, before = await self.admin.tally_runs(spans, before)
             for cell in cells:
                 activity.add(*cell)
             yield sum(runs for _, runs, _ in cells)
@@ -134,12 +130,12 @@ class StoredSource(Source):
     ) -> tuple[list[JobView], Cursor | None]:
         position = (after[0], after[1]) if after is not None and len(after) == 2 else None
         listed = _to_filter(wanted, _ALL_STATES)
-        found = await self._admin.page_in_detail(listed, position, PAGE_SIZE + 1)
+        found = await self.admin.page_in_detail(listed, position, PAGE_SIZE + 1)
         last = found[PAGE_SIZE - 1].row if len(found) > PAGE_SIZE else None
         return list(map(_to_view, found[:PAGE_SIZE])), last and (last.due_at, last.id)
 
     async def job(self, visit: Visit, id: int) -> JobView | None:
-        job = await self._admin.details(id)
+        job = await self.admin.details(id)
         return (
             None if job is None or job.status is Status.FINISHED else _to_view(job, is_whole=True)
         )
@@ -147,10 +143,10 @@ class StoredSource(Source):
     async def runs(self, wanted: RunSelection, after: Cursor | None, limit: int) -> list[RunView]:
         position = after if after is not None and len(after) == 3 else None
         run_filter = RunFilter(wanted.name, wanted.key, wanted.id, wanted.outcome, position)
-        return list(map(_to_run_view, await self._admin.runs(run_filter, limit)))
+        return list(map(_to_run_view, await self.admin.runs(run_filter, limit)))
 
     async def series(self) -> list[SeriesView]:
-        found, orphans, failing = await self._admin.series(MAX_SERIES)
+        found, orphans, failing = await self.admin.series(MAX_SERIES)
         return [
             SeriesView(
                 job=_to_view(job),
@@ -165,41 +161,11 @@ class StoredSource(Source):
 
     async def outcomes(self, series: Sequence[JobView]) -> list[list[tuple[str, Micros]]]:
         keys = [job.key or job.name for job in series]
-        return await self._admin.last_outcomes(keys, OUTCOMES_OF_A_SERIES)
+        return await self.admin.last_outcomes(keys, OUTCOMES_OF_A_SERIES)
 
-    async def workers(self) -> list[WorkerView]:
-        return [
-            WorkerView(
-                id=each.id,
-                host=each.host,
-                pid=each.pid,
-                version=each.version,
-                tasks=each.tasks,
-                running=each.running,
-                started_at=to_micros(each.started_at),
-                seen_at=to_micros(each.seen_at),
-            )
-            for each in await self._admin.workers()
-        ]
-
-    async def matches(self, wanted: Selection) -> Sequence[int]:
-        listed = _to_filter(wanted, LISTED_STATES)
-        if wanted.id is None:
-            return await self._admin.ids_of(listed)
-        job = await self._admin.details(wanted.id, "none")
-        return [wanted.id] if job is not None and listed.accepts(job.row) else []
-
-    async def change(self, action: Action, ids: Sequence[int], wanted: Selection) -> int:
-        if action == "retry" and wanted.id is not None:
-            return len(ids) and await self._admin.change_one("retry", wanted.id)
-        listed = _to_filter(wanted, LISTED_STATES)
-        return await self._admin.change_many(
-            "remove" if action == "cancel" else action, ids, listed
-        )
-
-    async def set_paused(self, name: str | None, *, is_paused: bool) -> None:
-        if name is not None:
-            await self._admin.set_paused(name, is_paused=is_paused)
+    def to_filter(self, wanted: Selection) -> JobFilter:
+        """The filter for the wanted jobs that can be changed."""
+        return _to_filter(wanted, LISTED_STATES)
 
 
 def _to_filter(wanted: Selection, states: Sequence[RowState]) -> JobFilter:
@@ -227,29 +193,11 @@ def _to_view(job: JobDetails, *, is_whole: bool = False) -> JobView:
         started_at=row.started_at if row.is_leased else None,
         worker=row.worker if row.is_leased else None,
         has_lapsed=job.status is Status.LAPSED,
-        reasons=list(_reasons(job)),
+        waits=job.waits,
+        is_task_paused=job.is_task_paused,
+        limit=job.limit,
+        group=row.limit_group,
     )
-
-
-def _reasons(job: JobDetails) -> Iterator[Reason]:
-    for wait in job.waits:
-        at = None if wait.until is None else to_micros(wait.until)
-        if wait.reason == "pause":
-            yield Reason("task" if job.is_task_paused else "paused")
-        elif wait.reason in ("time", "retry", "snooze"):
-            yield Reason("time", at)
-        elif wait.reason == "key":
-            yield Reason("key", job_id=wait.job_id, detail="running")
-        elif wait.reason in ("hold", "limit"):
-            yield Reason(
-                "limit",
-                at,
-                None,
-                describe_limit(job.limit) if job.limit else None,
-                job.row.limit_group,
-            )
-        elif wait.reason == "unserved":
-            yield Reason("unserved")
 
 
 def _show_args(args: str, *, is_whole: bool) -> str:
