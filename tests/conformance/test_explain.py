@@ -15,7 +15,7 @@ from aiodefer.integrations.prometheus import SchedulerCollector
 
 from ..dashboard.support import Page, client_of
 from ..durable.conftest import run  # noqa: F401
-from ..durable.support import ONE_LOOP, at
+from ..durable.support import ONE_LOOP, at, eventually
 
 pytestmark = pytest.mark.anyio
 
@@ -117,13 +117,23 @@ async def arrange(jobs, clock, subjects):
     for subject in subjects:
         if subject not in claimed:
             await subject.schedule(jobs)
-        if "unreadable" in subject.conditions:
+        # Nobody tries a paused job again.
+        if subject.conditions & {"unreadable", "pause"} == {"unreadable"}:
             row = f"FROM aiodefer_jobs WHERE id = {subject.job.id}"
             [(micros,)] = jobs.db.execute(f"SELECT visible_at {row}")
             subject.next_try = at(micros / 1e6 - at(0).timestamp())
         if "pause" in subject.conditions:
             assert await jobs.steer("pause", subject.name)
     await clock.advance(0.25)
+
+
+async def until_announced(jobs, job):
+    """A manual clock does not wait for a worker to announce itself, or a task that is new."""
+
+    async def is_announced():
+        return any(job.name in worker.tasks for worker in await jobs.scheduler.workers())
+
+    await eventually(is_announced)
 
 
 async def metrics_of(scheduler):
@@ -217,6 +227,8 @@ async def test_all_readers_agree_on_each_condition_alone_and_in_pairs(build, clo
         subjects.append(plain := Subject(set()))
         await plain.schedule(jobs)
         await clock.advance(0.25)
+        if jobs.is_stored:
+            await until_announced(jobs, plain.job)
         await check(jobs, subjects)
 
         await jobs.pause_all()
@@ -241,7 +253,10 @@ async def test_all_readers_agree_on_jobs_that_nothing_serves(build, clock, check
 
 
 async def explain(jobs, job):
-    return await jobs.scheduler.explain(job.id) if jobs.is_stored else job.explain()
+    if not jobs.is_stored:
+        return job.explain()
+    await until_announced(jobs, job)
+    return await jobs.scheduler.explain(job.id)
 
 
 async def test_a_series_waits_for_its_slot_its_retry_and_its_snooze(jobs, clock):

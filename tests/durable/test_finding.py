@@ -8,7 +8,7 @@ import pytest
 
 from aiodefer import Cron, Every, Limit, Retry, Snooze, Wait, current_run
 
-from .support import ONE_LOOP, at, recorder
+from .support import ONE_LOOP, at, eventually, recorder
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
 
@@ -83,7 +83,7 @@ async def test_count_is_the_length_of_the_listing(jobs, clock):
         await clock.advance(1)
         await jobs.delete((await jobs.get("running few")).id)
         assert await jobs.count() == 125
-        for state in None, "pending", "running", "failed", "cancelled":
+        for state in None, "pending", "running", "failed", "cancelled", "succeeded":
             for name in None, "note", "broken", "other":
                 for tag in None, "many", "few":
                     listed = await jobs.jobs(state, 1000, name=name, tag=tag)
@@ -92,10 +92,11 @@ async def test_count_is_the_length_of_the_listing(jobs, clock):
 
 
 async def test_a_series_shows_its_trigger_where_that_can_be_known(jobs, deploy):
-    class Custom(Every):
-        pass
+    class Custom(Cron):
+        def next_after(self, instant):
+            return super().next_after(instant)
 
-    nightly, custom = Cron("0 3 * * *", tz="Europe/Oslo"), Custom(60)
+    nightly, custom = Cron("0 3 * * *", tz="Europe/Oslo"), Custom("0 * * * *")
     jobs.scheduled(nightly, name="nightly")(lambda: None)
     jobs.scheduled(custom, name="custom")(lambda: None)
     once = jobs.task("once")(lambda: None)
@@ -114,6 +115,20 @@ async def test_a_worker_announces_its_capacity(deploy, clock, db):
         assert [worker.max_concurrency for worker in await jobs.workers()] == [7]
         db.execute("UPDATE aiodefer_workers SET max_concurrency = NULL")
         assert [worker.max_concurrency for worker in await jobs.workers()] == [None]
+
+
+async def test_a_task_that_is_declared_during_an_announcement_is_announced_too(jobs, clock, db):
+    async with jobs:
+        await clock.advance(0)
+        with db.locked():
+            for name in "first", "second":
+                recorder(jobs, clock, name)
+                await anyio.sleep(0.05)  # For the worker to notice, and wait for the lock.
+
+        async def has_announced_both():
+            return [worker.tasks for worker in await jobs.workers()] == [("first", "second")]
+
+        await eventually(has_announced_both)
 
 
 def forget_what_0_2_does_not_write(db):
@@ -161,10 +176,13 @@ async def test_an_idle_worker_of_0_2_is_not_called_busy(jobs, clock, db):
 
 
 async def test_the_next_try_at_an_unreadable_job_is_never_in_the_past(jobs, deploy, clock, db):
-    note, _ = recorder(jobs, clock)
+    @jobs.task("count")
+    async def count(number: int):
+        pass
+
     async with jobs:
-        job = await jobs.schedule(1, note)
-        db.execute("UPDATE aiodefer_jobs SET args = '{'")
+        job = await jobs.schedule(1, count, 1)
+        db.execute("UPDATE aiodefer_jobs SET args = '[[]]'")
         await clock.advance(1.25)
         [wait] = await jobs.explain(job.id)
         assert (wait.reason, wait.until > clock.now()) == ("unreadable", True)
@@ -195,9 +213,8 @@ async def test_bad_input_is_refused(jobs, clock):
             for id in job, str(job.id), True, 1.0, None:
                 with pytest.raises(TypeError, match="id must be an int"):
                     await ask(id)
-        for state in "waiting", "succeeded":
-            with pytest.raises(ValueError, match=state):
-                await jobs.count(state)
+        with pytest.raises(ValueError, match="waiting"):
+            await jobs.count("waiting")
         for option in "name", "tag":
             with pytest.raises(TypeError, match=option):
                 await jobs.count(**{option: 5})

@@ -77,9 +77,11 @@ class Heartbeat:
         """Returns when it is next due, by the worker's clock."""
         if self._has_ended:
             return inf
-        if now >= self._due_at or len(self._tasks.by_name) != self._task_count:
+        has_new_task = len(self._tasks.by_name) != self._task_count
+        if now >= self._due_at or has_new_task:
             beat = self._next_beat(now, running)
-            if self._call is None or self._call.is_done:
+            # A beat that is on its way can stand for this one, unless it lacks a task.
+            if has_new_task or self._call is None or self._call.is_done:
                 self._call = Call(partial(self._try, beat))
                 self._thread.submit(self._call)
         return self._due_at
