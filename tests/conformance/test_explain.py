@@ -298,3 +298,11 @@ async def test_the_run_that_run_now_allows_a_paused_job_waits_only_for_room(buil
             assert await jobs.steer("run_now", job.key)
             assert await explain(jobs, job) == (Wait("capacity"),)
         await jobs.stop("cancel")
+
+
+@pytest.mark.parametrize("build", ["heap"], indirect=True)
+async def test_in_memory_a_job_waits_for_the_narrower_limit_of_one_ahead_of_it(jobs, clock, log):
+    for concurrency in 1, 1, 5:
+        job = await jobs.schedule(0, log.work, 10, limit=Limit("shared", concurrency=concurrency))
+    await clock.advance(1)
+    assert job.explain() == (Wait("limit", limit="shared"),)

@@ -153,8 +153,9 @@ class Admission:
             return self._table.groups.by_key.get(key)
 
     def opens_at(self, group: Group, limit: Limit | None) -> float:
-        """From when a job under `limit` may start."""
+        """From when the group's first job, which is under `limit`, may start."""
         with self._table.lock:
+            group.first_limit = limit
             return -inf if limit is None else group.budget.opens_at(limit)
 
     def forget_if_idle(self, group: Group) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
-from aiodefer._policy.limit import Budget
+from aiodefer._policy.limit import Budget, Limit
 from aiodefer.timers._heap import HeapTimeline
 from aiodefer.timers._timeline import Entry, TiedTimer, disarm
 
@@ -14,19 +14,20 @@ from .job import OwnedOptions, Work
 
 
 class Group(TiedTimer):
-    """Its budget needs the lock. The rest is the loop's.
+    """Its budget and `first_limit` need the lock. The rest is the loop's.
 
     As a timer it stands for all of its backlog: in a pool's backlog if it has room for its first
     job, and otherwise among `Groups.timers` until it will have. So waiting work is never moved
     about, and holds up nobody outside its group.
     """
 
-    __slots__ = ("_serial", "backlog", "budget", "key")
+    __slots__ = ("_serial", "backlog", "budget", "first_limit", "key")
 
     def __init__(self, key: Hashable, inbox: Inbox) -> None:
         super().__init__()
         self.key = key
         self.budget = Budget()
+        self.first_limit: Limit | None = None  # Of the first in its backlog, when last reviewed.
         self.backlog = _GroupBacklog(key, inbox)
 
 

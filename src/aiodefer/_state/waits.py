@@ -24,6 +24,9 @@ def explain_job(table: JobTable, job: Job[Any]) -> tuple[Wait, ...]:
         of_limit: Iterable[Wait] = ()
         limit = options.limit
         if limit is not None and (group := table.groups.by_key.get((limit.name, options.group))):
+            if group.first_limit and work._entry is not None and work._shelf is group.backlog:
+                # No job overtakes another of its group, whose limit may be narrower.
+                limit = max(limit, group.first_limit, key=group.budget.opens_at)
             of_limit = limit_waits(limit, group.budget, now, table.anchor.to_wall, is_due=is_due)
         holder, pool = key_holder(job), table.pools.get(options.place)
         return list_waits(
