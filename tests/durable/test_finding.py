@@ -123,7 +123,9 @@ async def test_a_task_that_is_declared_during_an_announcement_is_announced_too(j
         with db.locked():
             for name in "first", "second":
                 recorder(jobs, clock, name)
-                await anyio.sleep(0.05)  # For the worker to notice, and wait for the lock.
+                with anyio.move_on_after(0.05):  # The worker wakes, and waits for the lock.
+                    await clock.advance(0.001)
+                    await anyio.sleep_forever()
 
         async def has_announced_both():
             return [worker.tasks for worker in await jobs.workers()] == [("first", "second")]
