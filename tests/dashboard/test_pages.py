@@ -168,7 +168,7 @@ async def test_filters_narrow_the_jobs(site):
     assert await listed(state="paused") == await listed(key="b") == [plain.id]
     assert await listed(name="mail") == [tagged.id, plain.id]
     assert await listed(tag="x") == [*kept, tagged.id]
-    assert await listed(key="a") == [running.id, *kept]
+    assert await listed(key="a") == [running.id, failed.id]
     assert await listed(key="a", name="mail") == await listed(state="failed", key="b") == []
 
 

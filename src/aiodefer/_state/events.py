@@ -47,6 +47,7 @@ class JobEvent:
     error: Exception | None = None
     run: Run | None = None
     duration: float | None = None
+    _is_too_late = False  # For the dashboard: the slot was skipped for its `max_lateness`.
 
 
 Listener: TypeAlias = Callable[[JobEvent], object]

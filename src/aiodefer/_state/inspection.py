@@ -23,33 +23,20 @@ class Inspection(NamedTuple):
     key_holder: Job[Any] | None  # Another job, which has its key or is before it in line.
     limit: Limit | None
     group: Hashable
-    opens_at: float | None  # When that group has room, if it has none now. Infinity: after a run.
 
 
 def inspect_job(table: JobTable, job: Job[Any]) -> Inspection:
     with table.lock:
-        options, opens_at = job._options, None
-        limit = options.limit
-        if limit is not None and (group := table.groups.by_key.get((limit.name, options.group))):
-            opens_at = group.budget.opens_at(limit)
+        options = job._options
         numbers = [work._attempt.number for work in job._works() if work._attempt is not None]
         return Inspection(
             attempts=max(numbers, default=0),
             priority=options.priority,
             error=last_error(job),
             key_holder=key_holder(job),
-            limit=limit,
+            limit=options.limit,
             group=options.group,
-            opens_at=opens_at if opens_at is not None and opens_at > table.monotonic() else None,
         )
-
-
-def is_held_back(table: JobTable, job: Job[Any]) -> bool:
-    """Whether its key or its limit keeps it from starting."""
-    if job._options.key is None and job._options.limit is None:
-        return False
-    seen = inspect_job(table, job)
-    return seen.key_holder is not None or seen.opens_at is not None
 
 
 def last_error(job: Job[Any]) -> Exception | None:

@@ -46,7 +46,7 @@ class Progress:
             if isinstance(work, Job):
                 return lateness if table.move(work, PENDING, EXPIRED, "expired") else None
         assert type(work) is Occurrence
-        self.skip_occurrence(work)
+        self.skip_occurrence(work, is_too_late=True)
         return lateness
 
     def cancel_for_stop(self, job: Job[Any], *, running_too: bool) -> list[Attempt] | None:
@@ -246,19 +246,22 @@ class Progress:
             resumed_at, series.resumed_at, series.is_run_asked = series.resumed_at, None, False
         return extra, resumed_at
 
-    def skip_slots(self, job: Job[Any], slots: int) -> None:
+    def skip_slots(self, job: Job[Any], slots: int, *, is_too_late: bool = False) -> None:
         table = self._table
         with table.lock:
             if not job._has_ended():
                 table.counters.skipped += slots
                 if table.events.listeners:
                     count = min(slots, _MAX_SKIP_EVENTS)
-                    table.events.undelivered += [new_event("skipped", job) for _ in range(count)]
+                    events = [new_event("skipped", job) for _ in range(count)]
+                    if is_too_late:
+                        events[0].__dict__["_is_too_late"] = True
+                    table.events.undelivered += events
 
-    def skip_occurrence(self, occurrence: Occurrence) -> None:
+    def skip_occurrence(self, occurrence: Occurrence, *, is_too_late: bool = False) -> None:
         with self._table.lock:
             _released = self._remove_occurrence(occurrence)
-            self.skip_slots(occurrence.job, 1)
+            self.skip_slots(occurrence.job, 1, is_too_late=is_too_late)
 
     def await_slot(self, job: Job[Any], deadline: float) -> None:
         with self._table.lock:

@@ -9,7 +9,7 @@ _MAX_DEPTH = 8
 
 
 def show_arguments(args: Sequence[object], between: str, length: int) -> str:
-    """It stops soon after `length`. Only the `repr` of another type than these can cost more."""
+    """Format arguments, stopping soon after `length`. Only a custom `repr` can cost more."""
     text = ""
     for piece in _joined((_pieces(each, length, _MAX_DEPTH) for each in args), between):
         if len(text) > length:

@@ -1,7 +1,8 @@
-"""A `Scheduler` as a source. It has no index by name or time, so most answers are scans."""
+"""Reads a `Scheduler` for the pages. It has no index by name or time, so most reads are scans."""
 
 import os
 import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -18,7 +19,7 @@ from aiodefer._policy.timescales import END_OF_TIME, SECOND, Micros, seconds_to_
 from aiodefer._scheduler import Scheduler
 from aiodefer._state import inspection
 from aiodefer._state.job import Job
-from aiodefer._state.states import PENDING, RUNNING
+from aiodefer._state.states import FAILED, PENDING, RUNNING
 
 from ._arguments import show_arguments
 from ._recorder import Record, Recorder, summarize, to_text
@@ -26,10 +27,10 @@ from ._scans import Steps, Visit
 from ._source import Source
 from ._text import in_thread
 from ._views import (
+    DAY,
     MAX_SERIES,
     PAGE_SIZE,
     TIMELINE_CELL,
-    TIMELINE_CELLS,
     Cursor,
     JobCounts,
     JobView,
@@ -46,8 +47,6 @@ from ._views import (
 _Soonest: TypeAlias = list[tuple[Cursor, Job[Any]]]
 
 _NEVER = 1e12  # In seconds. It fits a cursor, as infinity does not.
-# For how long a failure is a problem.
-_RECENT = seconds_to_micros(3600)
 _BRIEF_ARGS, _WHOLE_ARGS = 100, 5000  # In characters.
 
 
@@ -72,13 +71,28 @@ class MemorySource(Source):
     async def situation(self, visit: Visit) -> Situation:
         now = await self.now()
         census = await self.scans.read(visit, "census", JobCounts(), self._count)
-        tasks = {name: TaskView(name=name, counts=each) for name, each in census.tasks.items()}
-        for name, (failed, last_at) in self.recorder.failed().items():
-            counts = replace(census.tasks.get(name) or TaskCounts(), failed=failed)
-            tasks[name] = TaskView(name=name, counts=counts, is_failure_old=now - last_at > _RECENT)
+        counts = defaultdict(TaskCounts, {name: replace(c) for name, c in census.tasks.items()})
+        failed = self.recorder.failed()
+        failing: dict[str | None, JobView] = {}
+        for name, (jobs, _) in failed.items():
+            counts[name].failed = jobs
+        for name, runs in self.recorder.expired(now - DAY).items():
+            counts[name].expired = runs
+        for job in self.recorder.failing_series():
+            name = to_text(job.name) or ""
+            if job.state is FAILED:  # It ran out later than its last run, which no event tells.
+                if any(now - at <= DAY for _, at in self.recorder.outcomes(job.id)):
+                    counts[name].ended_series += 1
+            elif name not in failing and not job._has_ended():
+                failing[name] = self._view(job)
+        old = {name for name, (_, last_at) in failed.items() if now - last_at > DAY}
+        tasks = [
+            TaskView(name=name, counts=each, is_failure_old=name in old, failing=failing.get(name))
+            for name, each in counts.items()
+        ]
         return Situation(
             now=now,
-            tasks=list(tasks.values()),
+            tasks=tasks,
             is_paused=self.scheduler.paused,
             phase=self.scheduler._lifecycle.describe(),
             lingering=len(self._table.lingering),
@@ -87,7 +101,7 @@ class MemorySource(Source):
     async def _count(self, census: JobCounts) -> Steps:
         table = self._table
         now, wall = table.monotonic(), await self.now()
-        horizon = now + TIMELINE_CELL * TIMELINE_CELLS / SECOND
+        horizon = now + DAY / SECOND
         with closing(self._table.walk_in_steps()) as steps:
             for some in steps:
                 for job in some:
@@ -105,16 +119,9 @@ class MemorySource(Source):
                             )
                         continue
                     counts.pending += 1
-                    if is_paused:
-                        continue
                     if (due := inspection.due_time(table, job)) <= now:
-                        counts.due += 1
-                        if inspection.is_held_back(table, job):
-                            counts.held += 1
-                            counts.held_for = max(counts.held_for, seconds_to_micros(now - due))
-                        else:
-                            counts.lateness = max(counts.lateness, seconds_to_micros(now - due))
-                    elif due < horizon and not is_series:
+                        _count_due(counts, job, seconds_to_micros(now - due))
+                    elif due <= horizon and not is_series and not is_paused:
                         counts.timeline[(wall + seconds_to_micros(due - now)) // TIMELINE_CELL] += 1
                 yield len(some)
 
@@ -126,8 +133,9 @@ class MemorySource(Source):
     async def jobs(
         self, visit: Visit, wanted: Selection, after: Cursor | None
     ) -> tuple[list[JobView], Cursor | None]:
-        if wanted.state == "failed":
-            return self._failed_jobs(wanted, after)
+        is_past_line = wanted.key is not None and after is not None and after[0] > 0
+        if wanted.state == "failed" or is_past_line:
+            return self._failed_jobs(wanted, after, PAGE_SIZE)
         found: _Soonest = []
         fill = partial(self._find_soonest, wanted, after or ())
         found = await self.scans.read(visit, (wanted, after), found, fill)
@@ -138,29 +146,28 @@ class MemorySource(Source):
                 await anyio.lowlevel.checkpoint()  # An argument's `repr` may have been slow.
         has_more = len(found) > PAGE_SIZE
         visit.is_partial |= has_more and not views  # All that a long scan found have ended since.
+        if wanted.key is not None and wanted.state is None and not has_more:
+            failed, following = self._failed_jobs(wanted, None, PAGE_SIZE - len(views))
+            return views + failed, following
         return views, found[PAGE_SIZE - 1][0] if has_more else None
 
     async def _find_soonest(self, wanted: Selection, after: Cursor, found: _Soonest) -> Steps:
         with closing(self._table.walk_in_steps()) as steps:
             for some in steps:
-                entries = (
-                    (
-                        (
-                            seconds_to_micros(min(inspection.due_time(self._table, job), _NEVER)),
-                            job.id,
-                        ),
-                        job,
-                    )
-                    for job in some
-                    if accepts(wanted, job)
-                )
+                entries = ((self._place(wanted, job), job) for job in some if accepts(wanted, job))
                 later = [entry for entry in entries if entry[0] > after]
                 found[:] = sorted([*found, *later], key=itemgetter(0))[: PAGE_SIZE + 1]
                 yield len(some)
 
+    def _place(self, wanted: Selection, job: Job[Any]) -> Cursor:
+        """Where a live job stands in a list: by its due time, or among a key's jobs by its id."""
+        due = inspection.due_time(self._table, job) if wanted.key is None else 0
+        return seconds_to_micros(min(due, _NEVER)), job.id
+
     def _failed_jobs(
-        self, wanted: Selection, after: Cursor | None
+        self, wanted: Selection, after: Cursor | None, limit: int
     ) -> tuple[list[JobView], Cursor | None]:
+        """The remembered failed jobs, newest first. A cursor is 1 and the next record's serial."""
         found = [
             record
             for record in self.recorder.records()
@@ -169,19 +176,20 @@ class MemorySource(Source):
             and wanted.name in (None, record.name)
             and wanted.tag in (None, record.tag)
             and wanted.key in (None, record.key)
-            and (after is None or (record.serial,) < after)
+            and (after is None or (1, record.serial) <= after)
         ]
-        following = (found[PAGE_SIZE - 1].serial,) if len(found) > PAGE_SIZE else None
-        return list(map(_ended_job, found[:PAGE_SIZE])), following
+        following = (1, found[limit].serial) if len(found) > limit else None
+        return [_ended_job(record, "failed") for record in found[:limit]], following
 
     async def job(self, visit: Visit, id: int) -> JobView | None:
+        last = next((each for each in self.recorder.records() if each.job_id == id), None)
         if self.recorder.recall(id) is None:
-            last = next((each for each in self.recorder.records() if each.job_id == id), None)
             if last is not None and last.is_final:
-                return _ended_job(last)
+                return _ended_job(last, "cancelled" if last.outcome == "snoozed" else last.outcome)
             await self.jobs(visit, Selection(id=id), None)
-        job = self.recorder.recall(id)
-        return None if job is None or job._has_ended() else self._view(job, is_whole=True)
+        if (job := self.recorder.recall(id)) is not None and job._has_ended():
+            return last and _ended_job(last, job.state.value)
+        return None if job is None else self._view(job, is_whole=True)
 
     async def runs(self, wanted: RunSelection, after: Cursor | None, limit: int) -> list[RunView]:
         found = [
@@ -270,17 +278,29 @@ def accepts(wanted: Selection, job: Job[Any]) -> bool:
     )
 
 
+def _count_due(counts: TaskCounts, job: Job[Any], due_for: Micros) -> None:
+    """Count a due job by why it waits, as a store does."""
+    reasons = {wait.reason for wait in job.explain()}
+    counts.due += 1
+    if reasons <= {"capacity", "unserved"}:
+        counts.ready += 1
+        counts.lateness = max(counts.lateness, due_for)
+    elif "pause" not in reasons:
+        counts.held += 1
+        counts.held_for = max(counts.held_for, due_for)
+
+
 def _is_failing(job: Job[Any]) -> bool:
     return inspection.last_error(job) is not None
 
 
-def _ended_job(last: Record) -> JobView:
+def _ended_job(last: Record, state: str) -> JobView:
     return JobView(
         id=last.job_id,
         name=last.name,
         key=last.key,
         tag=last.tag,
-        state="cancelled" if last.outcome == "snoozed" else last.outcome,
+        state=state,
         args=None,
         due_at=last.ended_at - seconds_to_micros(last.duration),
         attempts=last.attempt,

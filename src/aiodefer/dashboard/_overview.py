@@ -1,4 +1,4 @@
-"""From counts to what the overview says: the problems, the order of tasks, and the timeline."""
+"""Turns counts into what the overview says: problems, the order of tasks, and the timeline."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,6 +11,7 @@ from aiodefer._policy.timescales import Micros, WallScale, seconds_to_micros
 from ._scans import Steps
 from ._text import in_thread
 from ._views import (
+    DAY,
     LATE_AFTER,
     STUCK_AFTER,
     TIMELINE_CELL,
@@ -28,7 +29,10 @@ _KINDS = {
     "late": "bad",
     "lapsed": "bad",
     "series": "bad",
+    "ended": "bad",
     "failed": "bad",
+    "expired": "bad",
+    "recovering": "warn",
     "slowed": "warn",
     "stuck": "warn",
     "lingering": "warn",
@@ -57,6 +61,7 @@ class Problem(NamedTuple):
     number: int = 0
     length: Micros = 0
     detail: str = ""
+    task: TaskView | None = None
 
     @property
     def tone(self) -> str:
@@ -64,11 +69,20 @@ class Problem(NamedTuple):
 
     @property
     def rank(self) -> tuple[int, str]:
-        """Not by size, or the list would reorder under its reader."""
+        """The problem's place in the list. By size, the list would reorder under its reader."""
         return _RANKS[self.kind], self.name or ""
 
 
-def find_problems(source: str, situation: Situation) -> Iterator[Problem]:
+def find_problems(source: str, situation: Situation, *, is_recovering: bool) -> list[Problem]:
+    """What needs a look. Just after an outage, one line stands for the workers that seem gone."""
+    found = list(_problems(source, situation))
+    certain = [each for each in found if each.kind not in ("unserved", "abandoned", "orphan")]
+    return (
+        [*certain, Problem("recovering", source)] if is_recovering and certain != found else found
+    )
+
+
+def _problems(source: str, situation: Situation) -> Iterator[Problem]:
     if situation.phase != "started":
         yield Problem("stopped", source, detail=situation.phase)
     if situation.is_paused:
@@ -80,7 +94,7 @@ def find_problems(source: str, situation: Situation) -> Iterator[Problem]:
     is_held = situation.is_paused or situation.phase != "started"
     for task in situation.tasks:
         for kind, number, length in _troubles(task, is_held=is_held or task.is_paused):
-            yield Problem(kind, source, task.name, number, length)
+            yield Problem(kind, source, task.name, number, length, task=task)
 
 
 def _troubles(task: TaskView, *, is_held: bool) -> Iterator[tuple[str, int, Micros]]:
@@ -90,11 +104,11 @@ def _troubles(task: TaskView, *, is_held: bool) -> Iterator[tuple[str, int, Micr
     if task.is_paused:
         yield "task", counts.due, 0
     elif is_unserved and counts.lateness:
-        yield "unserved", counts.due + counts.lapsed, counts.lateness
+        yield "unserved", counts.ready + counts.lapsed, counts.lateness
     elif is_unserved and counts.pending > task.orphans + counts.paused:
         yield "abandoned", counts.pending, 0
-    elif not is_held and counts.lateness >= LATE_AFTER and counts.due:
-        yield "late", counts.due, counts.lateness
+    elif not is_held and counts.lateness >= LATE_AFTER and (counts.ready or counts.is_ready_cut):
+        yield "late", max(counts.ready, 1), counts.lateness
     if not is_held and counts.held_for >= STUCK_AFTER:
         yield "held", counts.held, counts.held_for
     if counts.lapsed:
@@ -105,14 +119,18 @@ def _troubles(task: TaskView, *, is_held: bool) -> Iterator[tuple[str, int, Micr
         yield "series", counts.failing_series, 0
     if counts.failed and not task.is_failure_old:
         yield "failed", counts.failed, 0
+    if counts.ended_series:
+        yield "ended", counts.ended_series, 0
+    if counts.expired:
+        yield "expired", counts.expired, 0
     if task.orphans:
         yield "orphan", task.orphans, 0
-    if counts.paused:
+    if counts.paused and not task.is_paused:
         yield "paused", counts.paused, 0
 
 
 def order_tasks(tasks: Sequence[TaskView], problems: Sequence[Problem]) -> list[TaskView]:
-    """Those with a problem first, and otherwise by name."""
+    """Sort the tasks: those with a problem first, and otherwise by name."""
     troubled = {problem.name for problem in problems}
     return sorted(tasks, key=lambda task: (task.name not in troubled, task.name or "\uffff"))
 
@@ -125,22 +143,20 @@ async def foresee_series(series: Sequence[SeriesView], now: Micros, forecast: Fo
 
 
 def _slots_by_cell(series: SeriesView, now: Micros) -> Counter[int]:
-    """A cell at a time, since a series may have a slot every millisecond."""
+    """Count a series' slots of the next day, a cell at a time, since there may be millions."""
     assert series.slot_at is not None
     cells: Counter[int] = Counter()
     if series.trigger is None:
-        return Counter([series.slot_at // TIMELINE_CELL])
+        return Counter([series.slot_at // TIMELINE_CELL] if series.slot_at <= now + DAY else [])
     horizon, left = now, _runs_left(series)
     slots = Slots(series.trigger, WallScale(lambda: horizon), series.slot_at)
     with suppress(Exception):  # A trigger may be the user's code, which its scheduler reports.
         if series.slot_at <= now:
             slots.catch_up(0)
             slots.step()
-        while left > 0 and slots.slot is not None:
+        while left > 0 and slots.slot is not None and slots.slot <= now + DAY:
             cell = int(slots.slot) // TIMELINE_CELL
-            if cell >= now // TIMELINE_CELL + TIMELINE_CELLS:
-                break
-            horizon = (cell + 1) * TIMELINE_CELL - 1
+            horizon = min((cell + 1) * TIMELINE_CELL - 1, now + DAY)
             cells[cell] = int(min(left, 1 + slots.catch_up(0)))
             left -= cells[cell]
             slots.step()
@@ -148,7 +164,7 @@ def _slots_by_cell(series: SeriesView, now: Micros) -> Counter[int]:
 
 
 def next_slots(series: SeriesView, now: Micros, count: int) -> list[Micros]:
-    """When its next attempts are due: that of an unfinished run, if one waits, and its slots."""
+    """When a series' next attempts are due: that of an unfinished run, if any, then its slots."""
     job, slot_at, trigger = series.job, series.slot_at, series.trigger
     due_at = job.due_at if job.state == "pending" and not job.is_paused else None
     found = [] if due_at is None else [due_at]

@@ -1,10 +1,11 @@
 """The pages that only look. Each gathers the data of the template that has its name."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from copy import deepcopy
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 from starlette.exceptions import HTTPException
 
@@ -25,12 +26,14 @@ from ._query import OUTCOMES, STATES, Query, cursor_text
 from ._scans import Visit
 from ._source import Source
 from ._text import in_thread
-from ._views import MAX_SERIES, PAGE_SIZE, TIMELINE_CELL, RunSelection
+from ._views import DAY, MAX_SERIES, PAGE_SIZE, TIMELINE_CELL, RunSelection, Selection
 
 if TYPE_CHECKING:
     from ._stored import StoredSource
 
 Context: TypeAlias = dict[str, object]
+Page: TypeAlias = Callable[["Asking"], Awaitable[Context]]
+Search = TypeVar("Search", Selection, RunSelection)
 
 # The width of a bar in the charts, and how many there are.
 _SPANS = {"hour": (seconds_to_micros(60), 60), "day": (seconds_to_micros(1800), 48)}
@@ -52,14 +55,16 @@ async def _overview(asking: Asking) -> Context:
     period = query.choice("span", _SPANS) or "day"
     offset = max(0, query.number("offset") or 0)
     situation = await source.situation(visit)
-    own = list(find_problems(source.id, situation))
+    own = find_problems(source.id, situation, is_recovering=source.is_recovering)
     # One look must be enough, so the other source's problems show here as well.
     problems = own.copy()
     for other in sources:
         if other is not source:
             try:
-                problems += find_problems(other.id, await other.situation(visit))
+                seen = await other.situation(visit)
+                problems += find_problems(other.id, seen, is_recovering=other.is_recovering)
             except AiodeferError as error:
+                other.failed_at = time.monotonic()
                 problems.append(Problem("down", other.id, detail=str(error)))
 
     forecast: Forecast = defaultdict(Counter)
@@ -78,6 +83,8 @@ async def _overview(asking: Asking) -> Context:
         "activity": deepcopy(await source.activity(visit, *_SPANS[period])),
         "timeline": timeline,
         "cell": TIMELINE_CELL,
+        "day": DAY,
+        "unknown_triggers": sum(each.trigger is None for each in series),
         "cut_at": MAX_SERIES if len(series) >= MAX_SERIES else None,
     }
 
@@ -86,6 +93,9 @@ async def _jobs(asking: Asking) -> Context:
     source, _, query, visit = asking
     wanted, after = query.selection()._replace(id=None), query.cursor()
     jobs, following = await source.jobs(visit, wanted, after)
+    if not jobs and (trimmed := _trim(wanted)) != wanted:
+        jobs, following = await source.jobs(visit, trimmed, after)
+        wanted = trimmed if jobs else wanted
     return {
         "now": await source.now(),
         "wanted": wanted._asdict(),
@@ -104,13 +114,17 @@ async def _job(asking: Asking) -> Context:
     # A series may have a hundred thousand runs, and only their key's index has them in order.
     is_by_key = source.id == "store" and job is not None and job.trigger is not None
     wanted = RunSelection(key=job.key) if job and is_by_key else RunSelection(id=id)
-    runs = await source.runs(wanted, None, _ATTEMPTS_SHOWN + 1)
+    # A run's address is its cursor, and the list then begins with that run.
+    first = query.cursor("run")
+    after = first and (*first[:-1], min(first[-1] + 1, 2**63 - 1))
+    runs = await source.runs(wanted, after, _ATTEMPTS_SHOWN + 1)
     holder_id = next((wait.job_id for wait in job.waits if wait.job_id), None) if job else None
     return {
         "now": await source.now(),
         "id": id,
         "holder": holder_id and await source.job(visit, holder_id),
         "job": job,
+        "first_run": first,
         "runs": [run for run in runs[:_ATTEMPTS_SHOWN] if run.job_id == id],
         "more_runs": wanted._asdict() if len(runs) > _ATTEMPTS_SHOWN else None,
     }
@@ -121,10 +135,15 @@ async def _runs(asking: Asking) -> Context:
     outcome, after = query.choice("outcome", OUTCOMES), query.cursor()
     wanted = RunSelection(outcome, query.text("name"), query.text("key"), query.number("id"))
     runs = await source.runs(wanted, after, PAGE_SIZE + 1)
+    if not runs and (trimmed := _trim(wanted)) != wanted:
+        runs = await source.runs(trimmed, after, PAGE_SIZE + 1)
+        wanted = trimmed if runs else wanted
+    if (since := query.time("since")) is not None:
+        runs = [run for run in runs if run.ended_at >= since]
     return {
         "now": await source.now(),
-        "wanted": wanted._asdict(),
-        "outcomes": OUTCOMES if source.id == "store" else OUTCOMES[:3],
+        "wanted": wanted._asdict() | {"since": since},
+        "outcomes": OUTCOMES if source.id == "store" else (*OUTCOMES[:3], "expired"),
         "runs": runs[:PAGE_SIZE],
         "is_first": after is None,
         "following": cursor_text(runs[PAGE_SIZE - 1].cursor) if len(runs) > PAGE_SIZE else None,
@@ -135,6 +154,9 @@ async def _series(asking: Asking) -> Context:
     source, _, query, _ = asking
     offset = max(0, query.number("offset") or 0)
     now, series = await source.now(), await source.series()
+    cut_at = MAX_SERIES if len(series) >= MAX_SERIES else None
+    if (failing := query.text("failing")) is not None:
+        series = [each for each in series if each.is_failing and each.job.name == failing]
     series.sort(
         key=lambda each: (not (each.is_failing or each.is_orphan), each.job.name, each.job.id)
     )
@@ -144,7 +166,8 @@ async def _series(asking: Asking) -> Context:
     return {
         "now": now,
         "rows": list(zip(page, outcomes, slots, strict=True)),
-        "cut_at": MAX_SERIES if len(series) >= MAX_SERIES else None,
+        "cut_at": cut_at,
+        "failing": failing,
         "offset": offset,
         "following": offset + PAGE_SIZE if len(series) > offset + PAGE_SIZE else None,
     }
@@ -163,12 +186,30 @@ async def _workers(asking: Asking) -> Context:
     }
 
 
+def _trim(wanted: Search) -> Search:
+    """The same search without the spaces that pasting leaves around a task, a tag or a key."""
+    texts = {field: each for field, each in wanted._asdict().items() if type(each) is str}
+    trimmed: dict[str, Any] = {field: each.strip() or each for field, each in texts.items()}
+    return wanted._replace(**trimmed)
+
+
+async def _noting_outages(page: Page, asking: Asking) -> Context:
+    try:
+        return await page(asking)
+    except AiodeferError:
+        asking.source.failed_at = time.monotonic()
+        raise
+
+
 # By path. The overview's is empty.
-PAGES: dict[str, Callable[[Asking], Awaitable[Context]]] = {
-    "": _overview,
-    "jobs": _jobs,
-    "job": _job,
-    "runs": _runs,
-    "series": _series,
-    "workers": _workers,
+PAGES: dict[str, Page] = {
+    path: partial(_noting_outages, page)
+    for path, page in {
+        "": _overview,
+        "jobs": _jobs,
+        "job": _job,
+        "runs": _runs,
+        "series": _series,
+        "workers": _workers,
+    }.items()
 }

@@ -1,9 +1,11 @@
-"""What a request's address asks for. Anyone can edit that, so all of it is checked."""
+"""Reads and checks what a request's address asks for, which anyone can edit."""
 
 import re
 from collections.abc import Collection, Mapping
 
 from starlette.exceptions import HTTPException
+
+from aiodefer._policy.timescales import END_OF_TIME, Micros
 
 from ._views import Cursor, Selection
 
@@ -32,9 +34,14 @@ class Query:
     def number(self, name: str) -> int | None:
         return None if (text := self.text(name)) is None else _to_number(name, text)
 
-    def cursor(self) -> Cursor | None:
-        text = self.text("after")
-        return None if text is None else tuple(_to_number("after", n) for n in text.split("_"))
+    def time(self, name: str) -> Micros | None:
+        if (time := self.number(name)) is not None and not 0 <= time <= END_OF_TIME:
+            raise _refusal(name, "a time in microseconds since 1970")
+        return time
+
+    def cursor(self, name: str = "after") -> Cursor | None:
+        text = self.text(name)
+        return None if text is None else tuple(_to_number(name, n) for n in text.split("_"))
 
     def selection(self) -> Selection:
         name, tag, key = map(self.text, ("name", "tag", "key"))

@@ -1,4 +1,4 @@
-"""A `Scheduler` keeps no history, so the dashboard keeps a short one, through a listener."""
+"""Keeps a short history of a `Scheduler`, which has none of its own, through a listener."""
 
 import threading
 from collections import deque
@@ -14,7 +14,7 @@ from aiodefer._state.inspection import is_series
 from aiodefer._state.job import Job
 from aiodefer._state.table import JobTable
 
-from ._views import MAX_SERIES, MAX_TASKS, OUTCOMES_OF_A_SERIES, RunCounts, RunView
+from ._views import DAY, MAX_SERIES, MAX_TASKS, OUTCOMES_OF_A_SERIES, RunCounts, RunView
 
 MAX_RUNS = 1000
 # Apart, so that a flood of successes cannot push out the one failure.
@@ -22,7 +22,7 @@ MAX_FAILURES = 500
 
 _MAX_HANDLES = 5000
 _MINUTE = seconds_to_micros(60)
-_MINUTES = 24 * 60
+_MINUTES = 25 * 60  # The chart of a day begins up to a bar earlier.
 _OUTCOMES = {
     "succeeded": "succeeded",
     "failed": "failed",
@@ -79,7 +79,7 @@ class Record(NamedTuple):
 
 
 class Recorder:
-    """It hears on the scheduler's loop, and may be read from any other. All of it is bounded."""
+    """Remembers a bounded number of runs. It hears on the scheduler's loop, and any may read."""
 
     def __init__(self, table: JobTable) -> None:
         self._table = table
@@ -89,6 +89,7 @@ class Recorder:
         self._failures: deque[Record] = deque(maxlen=MAX_FAILURES)
         self._minutes: dict[int, list[int]] = {}  # Runs and failures.
         self._failed: dict[str, tuple[int, Micros]] = {}  # By name: how many, and the last.
+        self._expired: dict[str, tuple[int, Micros]] = {}  # The same, since a day without any.
         self._series: dict[int, deque[tuple[str, Micros]]] = {}
         self._failing: dict[int, Job[Any]] = {}  # Series, which may be too many to search.
         # The live jobs that pages have listed, since a scheduler cannot find one by its id.
@@ -96,7 +97,10 @@ class Recorder:
 
     def hear(self, event: JobEvent) -> None:
         job = event.job
-        if (outcome := _OUTCOMES.get(event.kind)) is not None:
+        # A series' slots expire one by one, so its own end is not a further run.
+        if event._is_too_late or (event.kind == "expired" and not is_series(job)):
+            self._record(event, "expired")
+        elif (outcome := _OUTCOMES.get(event.kind)) is not None:
             self._record(event, outcome)
         if job._has_ended():
             with self._lock:
@@ -106,15 +110,31 @@ class Recorder:
 
     def _record(self, event: JobEvent, outcome: str) -> None:
         job, error, now = event.job, event.error, to_micros(self._table.clock.now())
-        record = Record(
-            *(next(self._serials), job.id, to_text(job.name) or "", to_text(job.key)),
-            *(to_text(job.tag), 1 if event.run is None else event.run.attempt, outcome),
-            *(event.kind != "retrying" and job._has_ended(), now, event.duration or 0.0),
-            None if error is None else summarize(error),
-            None if error is None else TracebackException.from_exception(error, lookup_lines=False),
+        trace = (
+            None if error is None else TracebackException.from_exception(error, lookup_lines=False)
         )
+        record = Record(
+            serial=next(self._serials),
+            job_id=job.id,
+            name=to_text(job.name) or "",
+            key=to_text(job.key),
+            tag=to_text(job.tag),
+            attempt=1 if event.run is None else event.run.attempt,
+            outcome=outcome,
+            is_final=event.kind != "retrying" and job._has_ended(),
+            ended_at=now,
+            duration=event.duration or 0.0,
+            error=None if error is None else summarize(error),
+            traceback=trace,
+        )
+        # How a retried job ended must not be forgotten before its failures are.
+        is_of_failure = error is not None or (record.is_final and record.attempt > 1)
         with self._lock:
-            (self._runs if error is None else self._failures).append(record)
+            (self._failures if is_of_failure else self._runs).append(record)
+            if outcome == "expired":
+                before, last_at = self._expired.get(record.name, (0, now))
+                expired = 1 + (before if now - last_at <= DAY else 0)
+                _put(self._expired, record.name, (expired, now), MAX_TASKS)
             if (minute := self._minutes.get(now // _MINUTE)) is None:
                 minute = _put(self._minutes, now // _MINUTE, [0, 0], _MINUTES)
             minute[0] += 1
@@ -131,13 +151,17 @@ class Recorder:
                     self._failing.pop(job.id, None)
 
     def records(self) -> list[Record]:
-        """Newest first."""
+        """All the runs that are remembered, newest first."""
         with self._lock:
             return sorted([*self._runs, *self._failures], reverse=True)
 
     def failed(self) -> dict[str, tuple[int, Micros]]:
         with self._lock:
             return self._failed.copy()
+
+    def expired(self, since: Micros) -> dict[str, int]:
+        with self._lock:
+            return {name: runs for name, (runs, at) in self._expired.items() if at >= since}
 
     def failing_series(self) -> list[Job[Any]]:
         with self._lock:
@@ -158,7 +182,7 @@ class Recorder:
                 _put(self._handles, job.id, job, _MAX_HANDLES)
 
     def recall(self, id: int) -> Job[Any] | None:
-        return self._handles.get(id)
+        return self._handles.get(id) or self._failing.get(id)
 
 
 def _put(kept: dict[Any, Any], key: object, value: Any, limit: int) -> Any:

@@ -32,7 +32,7 @@ _IDS_PER_STEP = 20_000
 
 
 async def in_steps(ids: Sequence[int]) -> AsyncIterator[Sequence[int]]:
-    """Even `max` of a million would hold up the loop."""
+    """Yield the ids in chunks, since even `max` of a million would hold up the loop."""
     for start in range(0, len(ids), _IDS_PER_STEP):
         yield ids[start : start + _IDS_PER_STEP]
         await anyio.lowlevel.checkpoint()
@@ -93,7 +93,7 @@ class Scans:
     async def read(
         self, visit: Visit, question: Hashable, empty: T, fill: Callable[[T], Steps]
     ) -> T:
-        """The result may still be growing, so use it before the next `await`."""
+        """Answer a question by a scan. The result may still grow, so use it before any `await`."""
         now = time.monotonic()
         whole, latest = self._kept.get(question, (None, None))
         if latest is not None and latest.rests_until is not None:

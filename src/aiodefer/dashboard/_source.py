@@ -1,7 +1,9 @@
 """What the pages ask of a `Scheduler` or a store."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from math import inf
 from typing import ClassVar
 
 from aiodefer._policy.timescales import Micros
@@ -18,15 +20,26 @@ from ._views import (
     Situation,
 )
 
+_RECOVERY = 15  # In seconds.
+
 
 class Source(ABC):
-    """Any method may raise an `AiodeferError`, whose text is fit for the page."""
+    """Reads the jobs and runs of a `Scheduler` or a store for the pages.
+
+    Any method may raise an `AiodeferError`, whose text is fit for the page.
+    """
 
     id: ClassVar[str]
     title: ClassVar[str]
 
     def __init__(self) -> None:
         self.scans = Scans()
+        self.failed_at = -inf  # When a page last could not read it, by `time.monotonic`.
+
+    @property
+    def is_recovering(self) -> bool:
+        """Whether an outage is so recent that healthy workers may not have reported since."""
+        return time.monotonic() - self.failed_at < _RECOVERY
 
     @property
     @abstractmethod
@@ -46,19 +59,19 @@ class Source(ABC):
     async def jobs(
         self, visit: Visit, wanted: Selection, after: Cursor | None
     ) -> tuple[list[JobView], Cursor | None]:
-        """A page, and where the next begins."""
+        """A page of jobs, and where the next begins. A key's jobs are in their order in line."""
 
     @abstractmethod
     async def job(self, visit: Visit, id: int) -> JobView | None: ...
 
     @abstractmethod
     async def runs(self, wanted: RunSelection, after: Cursor | None, limit: int) -> list[RunView]:
-        """Newest first."""
+        """The runs that match, newest first."""
 
     @abstractmethod
     async def series(self) -> list[SeriesView]:
-        """Up to `MAX_SERIES`. Those that are failing or orphaned have the first claim."""
+        """Up to `MAX_SERIES` series. The failing and the orphaned are the last to be left out."""
 
     @abstractmethod
     async def outcomes(self, series: Sequence[JobView]) -> list[list[tuple[str, Micros]]]:
-        """For each, how its latest runs ended and when, newest first."""
+        """For each series, how its latest runs ended and when, newest first."""

@@ -1,6 +1,7 @@
-"""A store as a source. Its reads share the `DurableScheduler`'s reading thread, in short turns."""
+"""Reads a store for the pages, on the `DurableScheduler`'s reading thread, in short turns."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
@@ -18,17 +19,19 @@ from aiodefer.durable._admin import (
     RunFilter,
     RunRow,
     Status,
+    TaskFigures,
     TimeSpans,
+    place_in_line,
 )
 
 from ._scans import Steps, Visit
 from ._source import Source
 from ._views import (
+    DAY,
     MAX_SERIES,
     OUTCOMES_OF_A_SERIES,
     PAGE_SIZE,
     TIMELINE_CELL,
-    TIMELINE_CELLS,
     Cursor,
     JobCounts,
     JobView,
@@ -46,6 +49,7 @@ from ._views import (
 _COUNT_LIMIT = 1000
 # In seconds. A page must soon say that the database has frozen.
 _PATIENCE = 10.0
+_UNKNOWN_TRIGGER = "A trigger that this process lacks"
 _ALL_STATES: tuple[RowState, ...] = (*LISTED_STATES, "cancelled")
 
 
@@ -68,8 +72,15 @@ class StoredSource(Source):
         figures = await self.admin.figures(_COUNT_LIMIT)
         now = to_micros(figures.now)
         census = await self.scans.read(visit, "census", JobCounts(), partial(self._count, now))
+        failing = await self.admin.failing_series(MAX_SERIES)
+        failing_of = Counter(job.row.name for job in failing)
+        one_failing = {job.row.name: _to_view(job) for job in failing}
+        expired, ended = await self.admin.count_losses(now - DAY)
+        orphan_due_at = {note.name: to_micros(note.due_at) for note in figures.orphans}
+        declared_at = await self.admin.last_declared() if figures.orphans else {}
+        jobless = {*expired, *ended} - {task.name for task in figures.tasks}
         tasks = []
-        for task in figures.tasks:
+        for task in *figures.tasks, *map(TaskFigures, jobless):
             scanned = census.tasks.get(task.name) or TaskCounts()
             counts = TaskCounts(
                 pending=_beyond_limit(task.pending, scanned.pending),
@@ -78,7 +89,11 @@ class StoredSource(Source):
                 failed=_beyond_limit(task.failed, scanned.failed + task.failing_series)
                 - task.failing_series,
                 paused=scanned.paused,
-                failing_series=task.failing_series,
+                failing_series=max(task.failing_series, failing_of[task.name]),
+                ready=task.due_ready,
+                is_ready_cut=task.due >= _COUNT_LIMIT,
+                expired=expired.get(task.name, 0),
+                ended_series=ended.get(task.name, 0),
                 lapsed=task.lapsed,
                 held=task.due_held,
                 lateness=seconds_to_micros(task.lateness),
@@ -93,6 +108,9 @@ class StoredSource(Source):
                     is_paused=task.paused,
                     workers=task.workers,
                     orphans=task.orphans,
+                    orphan_due_at=orphan_due_at.get(task.name),
+                    declared_at=declared_at.get(task.name),
+                    failing=one_failing.get(task.name),
                 )
             )
         slowed_by = None if figures.old_snapshot is None else str(figures.old_snapshot)
@@ -100,7 +118,7 @@ class StoredSource(Source):
 
     async def _count(self, now: Micros, census: JobCounts) -> Steps:
         first_cell, after = now // TIMELINE_CELL, -(2**63)
-        spans = TimeSpans(first_cell * TIMELINE_CELL, TIMELINE_CELL, TIMELINE_CELLS)
+        spans = TimeSpans(first_cell * TIMELINE_CELL, TIMELINE_CELL, DAY // TIMELINE_CELL)
         while tallies := await self.admin.tally_step(after, now, spans):
             for name, status, is_paused, cell, jobs, last_id in tallies:
                 after, counts = max(after, last_id), census.of(name)
@@ -130,14 +148,30 @@ class StoredSource(Source):
     ) -> tuple[list[JobView], Cursor | None]:
         position = (after[0], after[1]) if after is not None and len(after) == 2 else None
         listed = _to_filter(wanted, _ALL_STATES)
+        if listed.paused:
+            listed = listed._replace(paused_tasks=await self.admin.paused_tasks())
         found = await self.admin.page_in_detail(listed, position, PAGE_SIZE + 1)
         last = found[PAGE_SIZE - 1].row if len(found) > PAGE_SIZE else None
-        return list(map(_to_view, found[:PAGE_SIZE])), last and (last.due_at, last.id)
+        following = last and ((last.due_at, last.id) if wanted.key is None else place_in_line(last))
+        return list(map(_to_view, found[:PAGE_SIZE])), following
 
     async def job(self, visit: Visit, id: int) -> JobView | None:
         job = await self.admin.details(id)
-        return (
-            None if job is None or job.status is Status.FINISHED else _to_view(job, is_whole=True)
+        if job is not None and job.status is not Status.FINISHED:
+            return _to_view(job, is_whole=True)
+        if (ended := await self.admin.find(id)) is None:
+            return None
+        return JobView(
+            id=id,
+            name=ended.name,
+            key=ended.key,
+            tag=ended.tag,
+            state=ended.state.value,
+            args=None,
+            due_at=to_micros(ended.due_at),
+            attempts=ended.attempts,
+            error=ended.last_error,
+            is_kept=False,
         )
 
     async def runs(self, wanted: RunSelection, after: Cursor | None, limit: int) -> list[RunView]:
@@ -188,7 +222,7 @@ def _to_view(job: JobDetails, *, is_whole: bool = False) -> JobView:
         attempts=row.attempts,
         error=row.last_error,
         priority=row.priority,
-        trigger=row.series if job.trigger is None else show(job.trigger),
+        trigger=row.series and (_UNKNOWN_TRIGGER if job.trigger is None else show(job.trigger)),
         is_paused=row.is_paused,
         started_at=row.started_at if row.is_leased else None,
         worker=row.worker if row.is_leased else None,
@@ -201,7 +235,7 @@ def _to_view(job: JobDetails, *, is_whole: bool = False) -> JobView:
 
 
 def _show_args(args: str, *, is_whole: bool) -> str:
-    """A preview may have been cut short, and so be no JSON."""
+    """Format a job's stored arguments. A preview may have been cut short, and so be no JSON."""
     indent, between = (2, "\n") if is_whole else (None, ", ")
     try:
         values = json.loads(args)

@@ -26,12 +26,12 @@ _UNITS = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1))
 
 
 async def in_thread(function: Callable[[*Ts], T], *args: *Ts) -> T:
-    """With a limiter of its own: the service's threads may all be taken, and that be the fault."""
+    """Call `function` in a thread, even if all the service's own threads are taken."""
     return await anyio.to_thread.run_sync(function, *args, limiter=anyio.CapacityLimiter(1))
 
 
 def link(page: str, query: Mapping[str, object] | None = None, /, **more: object) -> str:
-    """Every page is in one folder and every link is relative, so any prefix suits them."""
+    """The address of a page. It is relative, so that any prefix suits it."""
     given = {name: each for name, each in {**(query or {}), **more}.items() if each is not None}
     return (page or "./") + (f"?{urlencode(given, errors='backslashreplace')}" if given else "")
 
@@ -64,7 +64,7 @@ def _environment() -> jinja2.Environment:
 
 
 def _to_visible(value: object) -> object:
-    """Control characters could hide or reorder the text around them, so they are spelled out."""
+    """Mask passwords, and spell out control characters, which could hide or reorder text."""
     if not isinstance(value, str) or isinstance(value, Markup):
         return value
     text = _mask(value)

@@ -16,15 +16,17 @@ OUTCOMES_OF_A_SERIES = 10
 LATE_AFTER = seconds_to_micros(60)
 STUCK_AFTER = seconds_to_micros(15 * 60)
 
+DAY = seconds_to_micros(86_400)
+# A day from now reaches into one more cell than a day has.
 TIMELINE_CELL = seconds_to_micros(1800)
-TIMELINE_CELLS = 48
+TIMELINE_CELLS = DAY // TIMELINE_CELL + 1
 
 # Where the next page begins. Its meaning is the source's own.
 Cursor: TypeAlias = tuple[int, ...]
 
 
 class Selection(NamedTuple):
-    """Which jobs. `paused` counts as a state."""
+    """The jobs that a page or a button is about. `paused` counts as a state."""
 
     state: str | None = None
     name: str | None = None
@@ -47,12 +49,12 @@ class JobView:
     key: str | None
     tag: str | None
     state: str
-    args: str | None  # None once memory has let go of them.
+    args: str | None  # None once the job has ended and let go of them.
     due_at: Micros | None
     attempts: int
     error: str | None
     priority: int = 0
-    trigger: str | None = None
+    trigger: str | None = None  # As text. Only a series has one.
     is_paused: bool = False
     started_at: Micros | None = None
     worker: str | None = None
@@ -99,6 +101,11 @@ class TaskCounts:
     paused: int = 0
     failing_series: int = 0
     lapsed: int = 0
+    ready: int = 0  # Those of the due that lack only a worker.
+    is_ready_cut: bool = False  # More may be ready than were counted.
+    # Losses of the last day that leave no job behind.
+    expired: int = 0
+    ended_series: int = 0  # Series that failed their last slot ever.
     held: int = 0  # Those of the due that wait for their key or limit.
     # The longest that a job has lacked only a worker, has been held, and has run.
     lateness: Micros = 0
@@ -127,12 +134,15 @@ class TaskView:
     is_paused: bool = False
     workers: int | None = None  # None in memory.
     orphans: int = 0
+    orphan_due_at: Micros | None = None
+    declared_at: Micros | None = None  # When a worker that declares the orphan was last seen.
+    failing: JobView | None = None  # One of its failing series.
     is_failure_old: bool = False  # Memory keeps no failed job to deal with, so it is only news.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Situation:
-    """A source as a whole."""
+    """The state of all the tasks of a source, at one moment."""
 
     now: Micros
     tasks: list[TaskView]
@@ -143,13 +153,16 @@ class Situation:
 
 
 class RunCounts:
-    """Ended attempts in equal spans of time, of which the last holds now."""
+    """Ended attempts in equal spans of time. The last span holds now.
+
+    It is partly to come, so it is added to the `cells` whole spans before it.
+    """
 
     def __init__(self, now: Micros, width: Micros, cells: int) -> None:
         self.width = width
-        self.start = (now // width - cells + 1) * width
-        self.runs = [0] * cells
-        self.failures = [0] * cells
+        self.start = (now // width - cells) * width
+        self.runs = [0] * (cells + 1)
+        self.failures = [0] * (cells + 1)
 
     def add(self, cell: int, runs: int, failures: int) -> None:
         if 0 <= cell < len(self.runs):

@@ -27,6 +27,7 @@ from ._store.base import PATIENCE, Store, StoreError
 from ._store.reads import counts, jobs, runs, series, workers
 from ._store.reads.counts import StepTally, TimeSpans
 from ._store.reads.details import describe_jobs
+from ._store.reads.jobs import place_in_line
 from ._store.sql import MAX_INTEGER
 from ._store.statements import Args, Statements
 from ._store.thread import Call
@@ -54,6 +55,7 @@ __all__ = [
     "StoreFigures",
     "TaskFigures",
     "TimeSpans",
+    "place_in_line",
     "to_filter",
 ]
 
@@ -156,9 +158,13 @@ class Admin:
     async def page_in_detail(
         self, wanted: JobFilter, after: JobPosition | None, limit: int
     ) -> list[JobDetails]:
-        """As `page`, with only the beginning of each job's arguments."""
+        """As `page`, with only the beginning of each job's arguments.
+
+        The jobs of one key come in their order in line, and `after` is then a `place_in_line`.
+        """
+        read = jobs.list_rows if wanted.key is None else jobs.list_key_rows
         return await self._read(
-            lambda each: describe_jobs(each, jobs.list_rows(each, wanted, after, limit, "preview"))
+            lambda each: describe_jobs(each, read(each, wanted, after, limit, "preview"))
         )
 
     async def count(self, wanted: JobFilter, limit: int = MAX_INTEGER) -> int:
@@ -204,7 +210,7 @@ class Admin:
 
         def read(statements: Statements) -> tuple[list[JobDetails], set[int], set[int]]:
             orphans = workers.find_orphans(statements, statements.now()())
-            failing = series.failing_series(statements, limit)
+            failing = series.failing_series(statements, limit, series.HAS_FAILED)
             rows = {
                 r.id: r for r in (*orphans, *failing, *series.soonest_series(statements, limit))
             }
@@ -213,7 +219,19 @@ class Admin:
 
         return await self._read(read)
 
+    async def failing_series(self, limit: int) -> list[JobDetails]:
+        """The first of the live series whose last attempt failed."""
+        return await self._read(
+            lambda each: describe_jobs(each, series.failing_series(each, limit, series.HAS_FAILED))
+        )
+
+    async def last_declared(self) -> dict[str, Micros]:
+        return await self._read(workers.last_declared)
+
     # Runs.
+
+    async def count_losses(self, since: Micros) -> tuple[dict[str, int], dict[str, int]]:
+        return await self._read(runs.count_losses, since)
 
     async def runs(self, wanted: RunFilter, limit: int) -> list[RunRow]:
         return await self._read(runs.list_runs, wanted, limit)

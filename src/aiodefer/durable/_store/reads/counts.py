@@ -82,17 +82,20 @@ def count_all(statements: Statements) -> StoreStatistics:
 def tally_step(
     statements: Statements, after_id: int, now: Micros, spans: TimeSpans
 ) -> list[StepTally]:
-    """Count the next `ROWS_PER_STEP` jobs, in order of id."""
+    """Count the next `ROWS_PER_STEP` jobs, in order of id.
+
+    A job has a cell if it is due no further ahead of `now` than all the spans together are long.
+    """
     found = statements.query(
         f"SELECT name, {STATUS}, is_paused = true,"
-        " CASE WHEN series IS NULL AND due_at > :now AND due_at < :end"
+        " CASE WHEN series IS NULL AND due_at > :now AND due_at <= :end"
         " THEN CAST((due_at - :start) / :width AS bigint) END, count(*), max(id)"
         f" FROM (SELECT {statements.columns('none')} FROM aiodefer_jobs"
         " WHERE id > :after_id ORDER BY id LIMIT :limit) AS step GROUP BY 1, 2, 3, 4",
         now=now,
         start=spans.start,
         width=spans.width,
-        end=spans.end,
+        end=now + spans.width * spans.cells,
         after_id=after_id,
         limit=ROWS_PER_STEP,
     )

@@ -6,6 +6,7 @@ each state. It is one statement, so that a job which changes its state meanwhile
 """
 
 from collections.abc import Collection, Iterator
+from itertools import starmap
 from typing import Any
 
 from aiodefer._policy.timescales import END_OF_TIME
@@ -38,6 +39,19 @@ def list_rows(
     where = "true" if after is None else f"+due_at <= {END_OF_TIME}"
     found = _Listing(statements, wanted, after, where).page(statements.columns(args), limit)
     return sorted(map(row_from_columns, found), key=lambda row: (row.due_at, row.id))
+
+
+def list_key_rows(
+    statements: Statements, wanted: JobFilter, after: JobPosition | None, limit: int, args: Args
+) -> list[Row]:
+    """The matching jobs of `wanted.key` in their order in line, and then the failed ones."""
+    found = _Listing(statements, wanted, None).line(statements.columns(args), after, limit)
+    return sorted(map(row_from_columns, found), key=place_in_line)[:limit]
+
+
+def place_in_line(row: Row) -> JobPosition:
+    """Where a job stands in the order of `list_key_rows`."""
+    return int(row.state == "failed"), row.id
 
 
 def list_positions(
@@ -127,6 +141,23 @@ class _Listing:
         sql = f"SELECT {columns} FROM aiodefer_jobs WHERE id {is_in_page} {_SOONEST}"
         return self._statements.query(sql, **self._values, limit=min(limit, MAX_INTEGER))
 
+    def line(self, columns: str, after: JobPosition | None, limit: int) -> list[Any]:
+        is_past_line, after_id = after or (0, -MAX_INTEGER)
+        in_line, failed = (
+            f"SELECT * FROM (SELECT {columns} FROM {table} WHERE {where} AND id > :after_{name}"
+            " ORDER BY id LIMIT :limit) AS part"
+            for name, (table, where) in zip(
+                ("live", "failed"), self._of_key(self._where), strict=True
+            )
+        )
+        return self._statements.query(
+            f"{in_line} UNION ALL {failed}",
+            **self._values,
+            after_live=MAX_INTEGER if is_past_line else after_id,
+            after_failed=after_id if is_past_line else -MAX_INTEGER,
+            limit=limit,
+        )
+
     def count(self, limit: int) -> int:
         if not self._wanted.states:
             return 0
@@ -150,13 +181,11 @@ class _Listing:
     def _ranges(self, where: str) -> Iterator[str]:
         """Queries for `due_at, id`, which together hold each match once."""
         statements, wanted, states = self._statements, self._wanted, self._wanted.states
-        matches = f"{where} AND {STATE} IN ({', '.join(map(repr, sorted(states)))})"
+        matches = self._in_states(where)
         if not self._is_indexed:
             yield _first("aiodefer_jobs", matches)
         elif wanted.key is not None:
-            of_key = f"{matches} AND {statements.has_text('key', ':key')}"
-            yield _first(statements.jobs_by("key"), f"{of_key} AND state <> 'failed'")
-            yield _first(statements.jobs_by("failed_key"), f"{of_key} AND state = 'failed'")
+            yield from starmap(_first, self._of_key(where))
         elif wanted.tag is not None:
             of_tag = f"{matches} AND {statements.has_text('tag', ':tag')}"
             yield _first(statements.jobs_by("tag"), of_tag)
@@ -177,6 +206,16 @@ class _Listing:
                 yield self._first_of_each_task(
                     f"{where} AND {state.format(statements.listed_state)}"
                 )
+
+    def _in_states(self, where: str) -> str:
+        return f"{where} AND {STATE} IN ({', '.join(map(repr, sorted(self._wanted.states)))})"
+
+    def _of_key(self, where: str) -> Iterator[tuple[str, str]]:
+        """The table and the condition for the key's jobs in line, and for its failed jobs."""
+        statements = self._statements
+        of_key = f"{self._in_states(where)} AND {statements.has_text('key', ':key')}"
+        yield statements.jobs_by("key"), f"{of_key} AND state <> 'failed'"
+        yield statements.jobs_by("failed_key"), f"{of_key} AND state = 'failed'"
 
     def _first_of_each_task(self, where: str) -> str:
         statements = self._statements

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from aiodefer._policy.timescales import Micros
 from aiodefer.durable._rules.runs import RunFilter, RunRow
-from aiodefer.durable._store.sql import MAX_INTEGER, RUN_COLUMNS, is_time
+from aiodefer.durable._store.sql import MAX_INTEGER, RUN_COLUMNS, as_text, is_time
 from aiodefer.durable._store.statements import Statements
 
 from .counts import ROWS_PER_STEP, TimeSpans
@@ -49,6 +49,32 @@ def last_outcomes(
     return [found() for found in [statements.ask(select, key=key, limit=limit) for key in keys]]
 
 
+def count_losses(statements: Statements, since: Micros) -> tuple[dict[str, int], dict[str, int]]:
+    """By task: how many runs have expired, and how many series have ended with a failed run.
+
+    Neither leaves a failed job behind. Only the newest `ROWS_PER_STEP` of each outcome are read.
+    """
+
+    def count(outcome: str, condition: str) -> dict[str, int]:
+        found = statements.query(
+            f"""SELECT name, count(*) FROM (SELECT name, job_id, slot_at, is_final
+                FROM aiodefer_runs WHERE is_listed AND outcome = :outcome
+                AND outcome <> 'succeeded' AND ended_at >= :since
+                ORDER BY ended_at {_NEWEST_FIRST}) AS lost WHERE {condition} GROUP BY name""",
+            outcome=outcome,
+            since=since,
+            limit=ROWS_PER_STEP,
+        )
+        return {as_text(name): runs for name, runs in found}
+
+    # Once its row has gone, only a second slot tells a series from a failed job that was deleted.
+    ended_a_series = """is_final AND coalesce(
+        (SELECT state = 'finished' FROM aiodefer_jobs WHERE id = lost.job_id),
+        (SELECT true FROM aiodefer_runs AS run
+            WHERE run.job_id = lost.job_id AND run.slot_at <> lost.slot_at LIMIT 1))"""
+    return count("expired", "true"), count("failed", ended_a_series)
+
+
 def tally_runs(
     statements: Statements, spans: TimeSpans, before: Micros
 ) -> tuple[list[tuple[int, int, int]], Micros]:
@@ -64,7 +90,7 @@ def tally_runs(
     reached = edge[0][0] if edge else spans.start
     cells = statements.query(
         "SELECT CAST((ended_at - :start) / :width AS bigint), count(*),"
-        f" count(CASE WHEN outcome IN ('failed', 'lapsed') THEN 1 END) {runs} GROUP BY 1",
+        f" count(CASE WHEN outcome = 'failed' THEN 1 END) {runs} GROUP BY 1",
         before=before,
         since=reached,
         start=spans.start,

@@ -3,20 +3,22 @@
 from aiodefer.durable._rules.row import Row
 from aiodefer.durable._store.statements import Statements
 
+# Whether a live series' last attempt failed, even if a retry is to come.
+HAS_FAILED = """series IS NOT NULL AND last_error IS NOT NULL AND last_error <> '[interrupted]'
+    AND state IN ('pending', 'running')"""
 # Whether a series' last slot failed. `last_error` is that of the last attempt. Once a slot has had
 # one, only the history can tell how the slot before it ended. Without that, a series that retries
 # would seem to keep recovering.
-IS_FAILING = """series IS NOT NULL AND last_error IS NOT NULL AND last_error <> '[interrupted]'
-    AND state IN ('pending', 'running')
+IS_FAILING = f"""{HAS_FAILED}
     AND (attempts = CASE state WHEN 'running' THEN 1 ELSE 0 END OR 'failed' = (
         SELECT outcome FROM aiodefer_runs AS run WHERE job_id = aiodefer_jobs.id
         AND run.slot_at <> coalesce(aiodefer_jobs.run_now_at, aiodefer_jobs.slot_at)
         ORDER BY job_id DESC, run.token DESC LIMIT 1))"""
 
 
-def failing_series(statements: Statements, limit: int) -> list[Row]:
-    """The first of the series whose last slot failed."""
-    return statements.select(f"{IS_FAILING} ORDER BY id LIMIT :limit", "preview", limit=limit)()
+def failing_series(statements: Statements, limit: int, condition: str = IS_FAILING) -> list[Row]:
+    """The first of the series that are failing, by `IS_FAILING` or by `HAS_FAILED`."""
+    return statements.select(f"{condition} ORDER BY id LIMIT :limit", "preview", limit=limit)()
 
 
 def soonest_series(statements: Statements, limit: int) -> list[Row]:

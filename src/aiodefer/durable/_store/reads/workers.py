@@ -69,6 +69,15 @@ def find_orphans(statements: Statements, now: Micros) -> list[Row]:
     return declared_rows(statements, besides=declared) if live else []
 
 
+def last_declared(statements: Statements) -> dict[str, Micros]:
+    """For each series' name, when a worker that declares it was last seen, be it alive or dead."""
+    found = statements.query(
+        "SELECT series, CAST(seen_at AS bigint) FROM aiodefer_workers"
+        f" WHERE {is_time('seen_at')} ORDER BY 2"
+    )
+    return {name: seen_at for series, seen_at in found for name in _to_names(series)}
+
+
 def _to_names(text: str) -> tuple[str, ...]:
     try:
         return tuple(map(as_text, json.loads(text)))
