@@ -1,13 +1,14 @@
-"""A `Scheduler` as a source. It has no index by name or time, so most answers are scans."""
+"""Reads a `Scheduler` for the pages. It has no index by name or time, so most reads are scans."""
 
 import os
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import aclosing, closing
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from math import inf
-from operator import itemgetter, methodcaller
+from operator import itemgetter
 from typing import Any, TypeAlias, cast
 
 import anyio.lowlevel
@@ -18,23 +19,21 @@ from aiodefer._policy.timescales import END_OF_TIME, SECOND, Micros, seconds_to_
 from aiodefer._scheduler import Scheduler
 from aiodefer._state import inspection
 from aiodefer._state.job import Job
-from aiodefer._state.states import PENDING, RUNNING
+from aiodefer._state.states import FAILED, PENDING, RUNNING
 
 from ._arguments import show_arguments
 from ._recorder import Record, Recorder, summarize, to_text
-from ._scans import Steps, Visit, in_steps
+from ._scans import Steps, Visit
 from ._source import Source
 from ._text import in_thread
 from ._views import (
+    DAY,
     MAX_SERIES,
     PAGE_SIZE,
     TIMELINE_CELL,
-    TIMELINE_CELLS,
-    Action,
     Cursor,
     JobCounts,
     JobView,
-    Reason,
     RunCounts,
     RunSelection,
     RunView,
@@ -43,24 +42,12 @@ from ._views import (
     Situation,
     TaskCounts,
     TaskView,
-    WorkerView,
-    describe_limit,
 )
 
 _Soonest: TypeAlias = list[tuple[Cursor, Job[Any]]]
 
 _NEVER = 1e12  # In seconds. It fits a cursor, as infinity does not.
-# For how long a failure is a problem.
-_RECENT = seconds_to_micros(3600)
-_CHANGES_PER_STEP = 100
 _BRIEF_ARGS, _WHOLE_ARGS = 100, 5000  # In characters.
-_CHANGES: dict[Action, Callable[[Job[Any]], bool]] = {
-    "retry": lambda job: False,  # A job that has failed has let go of its call.
-    "cancel": methodcaller("cancel", interrupt=True),
-    "pause": methodcaller("pause"),
-    "resume": methodcaller("resume"),
-    "run": methodcaller("run_now"),
-}
 
 
 class MemorySource(Source):
@@ -71,8 +58,8 @@ class MemorySource(Source):
         super().__init__()
         self.scheduler = scheduler
         self._table = scheduler._table
-        self._recorder = Recorder(self._table)
-        weakref.finalize(self, scheduler.add_listener(self._recorder.hear))
+        self.recorder = Recorder(self._table)
+        weakref.finalize(self, scheduler.add_listener(self.recorder.hear))
 
     @property
     def label(self) -> str:
@@ -84,13 +71,28 @@ class MemorySource(Source):
     async def situation(self, visit: Visit) -> Situation:
         now = await self.now()
         census = await self.scans.read(visit, "census", JobCounts(), self._count)
-        tasks = {name: TaskView(name=name, counts=each) for name, each in census.tasks.items()}
-        for name, (failed, last_at) in self._recorder.failed().items():
-            counts = replace(census.tasks.get(name) or TaskCounts(), failed=failed)
-            tasks[name] = TaskView(name=name, counts=counts, is_failure_old=now - last_at > _RECENT)
+        counts = defaultdict(TaskCounts, {name: replace(c) for name, c in census.tasks.items()})
+        failed = self.recorder.failed()
+        failing: dict[str | None, JobView] = {}
+        for name, (jobs, _) in failed.items():
+            counts[name].failed = jobs
+        for name, runs in self.recorder.expired(now - DAY).items():
+            counts[name].expired = runs
+        for job in self.recorder.failing_series():
+            name = to_text(job.name) or ""
+            if job.state is FAILED:  # It ran out later than its last run, which no event tells.
+                if any(now - at <= DAY for _, at in self.recorder.outcomes(job.id)):
+                    counts[name].ended_series += 1
+            elif name not in failing and not job._has_ended():
+                failing[name] = self._view(job)
+        old = {name for name, (_, last_at) in failed.items() if now - last_at > DAY}
+        tasks = [
+            TaskView(name=name, counts=each, is_failure_old=name in old, failing=failing.get(name))
+            for name, each in counts.items()
+        ]
         return Situation(
             now=now,
-            tasks=list(tasks.values()),
+            tasks=tasks,
             is_paused=self.scheduler.paused,
             phase=self.scheduler._lifecycle.describe(),
             lingering=len(self._table.lingering),
@@ -99,7 +101,7 @@ class MemorySource(Source):
     async def _count(self, census: JobCounts) -> Steps:
         table = self._table
         now, wall = table.monotonic(), await self.now()
-        horizon = now + TIMELINE_CELL * TIMELINE_CELLS / SECOND
+        horizon = now + DAY / SECOND
         with closing(self._table.walk_in_steps()) as steps:
             for some in steps:
                 for job in some:
@@ -117,88 +119,82 @@ class MemorySource(Source):
                             )
                         continue
                     counts.pending += 1
-                    if is_paused:
-                        continue
                     if (due := inspection.due_time(table, job)) <= now:
-                        counts.due += 1
-                        if inspection.is_held_back(table, job):
-                            counts.held += 1
-                            counts.held_for = max(counts.held_for, seconds_to_micros(now - due))
-                        else:
-                            counts.lateness = max(counts.lateness, seconds_to_micros(now - due))
-                    elif due < horizon and not is_series:
+                        _count_due(counts, job, seconds_to_micros(now - due))
+                    elif due <= horizon and not is_series and not is_paused:
                         counts.timeline[(wall + seconds_to_micros(due - now)) // TIMELINE_CELL] += 1
                 yield len(some)
 
     async def activity(self, visit: Visit, width: Micros, cells: int) -> RunCounts:
         activity = RunCounts(await self.now(), width, cells)
-        self._recorder.fill(activity)
+        self.recorder.fill(activity)
         return activity
 
     async def jobs(
         self, visit: Visit, wanted: Selection, after: Cursor | None
     ) -> tuple[list[JobView], Cursor | None]:
-        if wanted.state == "failed":
-            return self._failed_jobs(wanted, after)
+        is_past_line = wanted.key is not None and after is not None and after[0] > 0
+        if wanted.state == "failed" or is_past_line:
+            return self._failed_jobs(wanted, after, PAGE_SIZE)
         found: _Soonest = []
         fill = partial(self._find_soonest, wanted, after or ())
         found = await self.scans.read(visit, (wanted, after), found, fill)
         found, views = found.copy(), []
         for _, job in found[:PAGE_SIZE]:
-            if _accepts(wanted, job):
+            if accepts(wanted, job):
                 views.append(self._view(job))
                 await anyio.lowlevel.checkpoint()  # An argument's `repr` may have been slow.
         has_more = len(found) > PAGE_SIZE
         visit.is_partial |= has_more and not views  # All that a long scan found have ended since.
+        if wanted.key is not None and wanted.state is None and not has_more:
+            failed, following = self._failed_jobs(wanted, None, PAGE_SIZE - len(views))
+            return views + failed, following
         return views, found[PAGE_SIZE - 1][0] if has_more else None
 
     async def _find_soonest(self, wanted: Selection, after: Cursor, found: _Soonest) -> Steps:
         with closing(self._table.walk_in_steps()) as steps:
             for some in steps:
-                entries = (
-                    (
-                        (
-                            seconds_to_micros(min(inspection.due_time(self._table, job), _NEVER)),
-                            job.id,
-                        ),
-                        job,
-                    )
-                    for job in some
-                    if _accepts(wanted, job)
-                )
+                entries = ((self._place(wanted, job), job) for job in some if accepts(wanted, job))
                 later = [entry for entry in entries if entry[0] > after]
                 found[:] = sorted([*found, *later], key=itemgetter(0))[: PAGE_SIZE + 1]
                 yield len(some)
 
+    def _place(self, wanted: Selection, job: Job[Any]) -> Cursor:
+        """Where a live job stands in a list: by its due time, or among a key's jobs by its id."""
+        due = inspection.due_time(self._table, job) if wanted.key is None else 0
+        return seconds_to_micros(min(due, _NEVER)), job.id
+
     def _failed_jobs(
-        self, wanted: Selection, after: Cursor | None
+        self, wanted: Selection, after: Cursor | None, limit: int
     ) -> tuple[list[JobView], Cursor | None]:
+        """The remembered failed jobs, newest first. A cursor is 1 and the next record's serial."""
         found = [
             record
-            for record in self._recorder.records()
+            for record in self.recorder.records()
             if record.is_final
             and record.outcome == "failed"
             and wanted.name in (None, record.name)
             and wanted.tag in (None, record.tag)
             and wanted.key in (None, record.key)
-            and (after is None or (record.serial,) < after)
+            and (after is None or (1, record.serial) <= after)
         ]
-        following = (found[PAGE_SIZE - 1].serial,) if len(found) > PAGE_SIZE else None
-        return list(map(_ended_job, found[:PAGE_SIZE])), following
+        following = (1, found[limit].serial) if len(found) > limit else None
+        return [_ended_job(record, "failed") for record in found[:limit]], following
 
     async def job(self, visit: Visit, id: int) -> JobView | None:
-        if self._recorder.recall(id) is None:
-            last = next((each for each in self._recorder.records() if each.job_id == id), None)
+        last = next((each for each in self.recorder.records() if each.job_id == id), None)
+        if self.recorder.recall(id) is None:
             if last is not None and last.is_final:
-                return _ended_job(last)
+                return _ended_job(last, "cancelled" if last.outcome == "snoozed" else last.outcome)
             await self.jobs(visit, Selection(id=id), None)
-        job = self._recorder.recall(id)
-        return None if job is None or job._has_ended() else self._view(job, is_whole=True)
+        if (job := self.recorder.recall(id)) is not None and job._has_ended():
+            return last and _ended_job(last, job.state.value)
+        return None if job is None else self._view(job, is_whole=True)
 
     async def runs(self, wanted: RunSelection, after: Cursor | None, limit: int) -> list[RunView]:
         found = [
             record
-            for record in self._recorder.records()
+            for record in self.recorder.records()
             if wanted.outcome in (None, record.outcome)
             and wanted.name in (None, record.name)
             and wanted.key in (None, record.key)
@@ -213,7 +209,7 @@ class MemorySource(Source):
 
     async def series(self) -> list[SeriesView]:
         views = []
-        jobs = *self._recorder.failing_series(), *inspection.newest_series(self._table, MAX_SERIES)
+        jobs = *self.recorder.failing_series(), *inspection.newest_series(self._table, MAX_SERIES)
         for index, job in enumerate(list(dict.fromkeys(jobs))[:MAX_SERIES]):
             if index % PAGE_SIZE == 0:
                 await anyio.lowlevel.checkpoint()
@@ -232,47 +228,14 @@ class MemorySource(Source):
         return views
 
     async def outcomes(self, series: Sequence[JobView]) -> list[list[tuple[str, Micros]]]:
-        return [self._recorder.outcomes(job.id) for job in series]
-
-    async def workers(self) -> list[WorkerView]:
-        return []
-
-    async def matches(self, wanted: Selection) -> Sequence[int]:
-        async with aclosing(self._select(wanted)) as jobs:
-            return [job.id async for job in jobs]
-
-    async def change(self, action: Action, ids: Sequence[int], wanted: Selection) -> int:
-        chosen: set[int] = set()
-        async for some in in_steps(ids):
-            chosen.update(some)
-        changed = seen = 0
-        async with aclosing(self._select(wanted)) as jobs:
-            async for job in jobs:
-                if job.id in chosen:
-                    changed += _CHANGES[action](job)
-                    if (seen := seen + 1) % _CHANGES_PER_STEP == 0:
-                        await anyio.lowlevel.checkpoint()
-        return changed
-
-    async def set_paused(self, name: str | None, *, is_paused: bool) -> None:
-        (self.scheduler.pause if is_paused else self.scheduler.resume)()
-
-    async def _select(self, wanted: Selection) -> AsyncGenerator[Job[Any], None]:
-        if wanted.id is not None and (known := self._recorder.recall(wanted.id)) is not None:
-            if _accepts(wanted, known):
-                yield known
-            return
-        with closing(self._table.walk_in_steps()) as steps:
-            for some in steps:
-                for job in some:
-                    if _accepts(wanted, job):
-                        yield job
-                await anyio.lowlevel.checkpoint()
+        return [self.recorder.outcomes(job.id) for job in series]
 
     def _view(self, job: Job[Any], *, is_whole: bool = False) -> JobView:
         table, state = self._table, job.state
-        self._recorder.remember(job)
+        self.recorder.remember(job)
         seen = inspection.inspect_job(table, job)
+        if seen.key_holder is not None:
+            self.recorder.remember(seen.key_holder)
         between, length = ("\n", _WHOLE_ARGS) if is_whole else (", ", _BRIEF_ARGS)
         return JobView(
             id=job.id,
@@ -288,25 +251,11 @@ class MemorySource(Source):
             trigger=None if job.trigger is None else show(job.trigger),
             is_paused=job.paused,
             started_at=self._to_wall(inspection.running_since(job)),
-            reasons=list(self._reasons(job, seen)) if state is PENDING else (),
+            waits=job.explain(),
+            is_task_paused=self.scheduler.paused,
+            limit=seen.limit,
+            group=to_text(seen.group),
         )
-
-    def _reasons(self, job: Job[Any], seen: inspection.Inspection) -> Iterator[Reason]:
-        if job.paused:
-            yield Reason("paused")
-        if self.scheduler.paused:
-            yield Reason("scheduler")
-        if (phase := self.scheduler._lifecycle.describe()) != "started":
-            yield Reason("stopped", detail=phase)
-        due = inspection.due_time(self._table, job)
-        if is_early := due > self._table.monotonic():
-            yield Reason("time", self._to_wall(due))
-        if (holder := seen.key_holder) is not None:
-            self._recorder.remember(holder)
-            yield Reason("key", job_id=holder.id, detail=holder.state.value)
-        if seen.opens_at is not None and not is_early:
-            limit = None if seen.limit is None else describe_limit(seen.limit)
-            yield Reason("limit", self._to_wall(seen.opens_at), None, limit, to_text(seen.group))
 
     def _to_wall(self, time: float | None) -> Micros | None:
         if time is None or time == inf:
@@ -317,7 +266,7 @@ class MemorySource(Source):
             return END_OF_TIME
 
 
-def _accepts(wanted: Selection, job: Job[Any]) -> bool:
+def accepts(wanted: Selection, job: Job[Any]) -> bool:
     state, name, tag, key, id = wanted
     return (
         (id is None or job.id == id)
@@ -329,17 +278,29 @@ def _accepts(wanted: Selection, job: Job[Any]) -> bool:
     )
 
 
+def _count_due(counts: TaskCounts, job: Job[Any], due_for: Micros) -> None:
+    """Count a due job by why it waits, as a store does."""
+    reasons = {wait.reason for wait in job.explain()}
+    counts.due += 1
+    if reasons <= {"capacity", "unserved"}:
+        counts.ready += 1
+        counts.lateness = max(counts.lateness, due_for)
+    elif "pause" not in reasons:
+        counts.held += 1
+        counts.held_for = max(counts.held_for, due_for)
+
+
 def _is_failing(job: Job[Any]) -> bool:
     return inspection.last_error(job) is not None
 
 
-def _ended_job(last: Record) -> JobView:
+def _ended_job(last: Record, state: str) -> JobView:
     return JobView(
         id=last.job_id,
         name=last.name,
         key=last.key,
         tag=last.tag,
-        state="cancelled" if last.outcome == "snoozed" else last.outcome,
+        state=state,
         args=None,
         due_at=last.ended_at - seconds_to_micros(last.duration),
         attempts=last.attempt,

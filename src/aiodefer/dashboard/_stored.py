@@ -1,7 +1,8 @@
-"""A store as a source. Its reads share the `DurableScheduler`'s reading thread, in short turns."""
+"""Reads a store for the pages, on the `DurableScheduler`'s reading thread, in short turns."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 
 from aiodefer._checks import show
@@ -18,22 +19,22 @@ from aiodefer.durable._admin import (
     RunFilter,
     RunRow,
     Status,
+    TaskFigures,
     TimeSpans,
+    place_in_line,
 )
 
 from ._scans import Steps, Visit
 from ._source import Source
 from ._views import (
+    DAY,
     MAX_SERIES,
     OUTCOMES_OF_A_SERIES,
     PAGE_SIZE,
     TIMELINE_CELL,
-    TIMELINE_CELLS,
-    Action,
     Cursor,
     JobCounts,
     JobView,
-    Reason,
     RunCounts,
     RunSelection,
     RunView,
@@ -42,14 +43,13 @@ from ._views import (
     Situation,
     TaskCounts,
     TaskView,
-    WorkerView,
-    describe_limit,
 )
 
 # Counts below this are read afresh for each page. Larger ones come from a scan.
 _COUNT_LIMIT = 1000
 # In seconds. A page must soon say that the database has frozen.
 _PATIENCE = 10.0
+_UNKNOWN_TRIGGER = "A trigger that this process lacks"
 _ALL_STATES: tuple[RowState, ...] = (*LISTED_STATES, "cancelled")
 
 
@@ -59,21 +59,28 @@ class StoredSource(Source):
 
     def __init__(self, jobs: DurableScheduler) -> None:
         super().__init__()
-        self._admin = jobs._admin.with_patience(_PATIENCE)
+        self.admin = jobs._admin.with_patience(_PATIENCE)
 
     @property
     def label(self) -> str:
-        return self._admin.label
+        return self.admin.label
 
     async def now(self) -> Micros:
-        return await self._admin.now()
+        return await self.admin.now()
 
     async def situation(self, visit: Visit) -> Situation:
-        figures = await self._admin.figures(_COUNT_LIMIT)
+        figures = await self.admin.figures(_COUNT_LIMIT)
         now = to_micros(figures.now)
         census = await self.scans.read(visit, "census", JobCounts(), partial(self._count, now))
+        failing = await self.admin.failing_series(MAX_SERIES)
+        failing_of = Counter(job.row.name for job in failing)
+        one_failing = {job.row.name: _to_view(job) for job in failing}
+        expired, ended = await self.admin.count_losses(now - DAY)
+        orphan_due_at = {note.name: to_micros(note.due_at) for note in figures.orphans}
+        declared_at = await self.admin.last_declared() if figures.orphans else {}
+        jobless = {*expired, *ended} - {task.name for task in figures.tasks}
         tasks = []
-        for task in figures.tasks:
+        for task in *figures.tasks, *map(TaskFigures, jobless):
             scanned = census.tasks.get(task.name) or TaskCounts()
             counts = TaskCounts(
                 pending=_beyond_limit(task.pending, scanned.pending),
@@ -82,7 +89,11 @@ class StoredSource(Source):
                 failed=_beyond_limit(task.failed, scanned.failed + task.failing_series)
                 - task.failing_series,
                 paused=scanned.paused,
-                failing_series=task.failing_series,
+                failing_series=max(task.failing_series, failing_of[task.name]),
+                ready=task.due_ready,
+                is_ready_cut=task.due >= _COUNT_LIMIT,
+                expired=expired.get(task.name, 0),
+                ended_series=ended.get(task.name, 0),
                 lapsed=task.lapsed,
                 held=task.due_held,
                 lateness=seconds_to_micros(task.lateness),
@@ -97,6 +108,9 @@ class StoredSource(Source):
                     is_paused=task.paused,
                     workers=task.workers,
                     orphans=task.orphans,
+                    orphan_due_at=orphan_due_at.get(task.name),
+                    declared_at=declared_at.get(task.name),
+                    failing=one_failing.get(task.name),
                 )
             )
         slowed_by = None if figures.old_snapshot is None else str(figures.old_snapshot)
@@ -104,8 +118,8 @@ class StoredSource(Source):
 
     async def _count(self, now: Micros, census: JobCounts) -> Steps:
         first_cell, after = now // TIMELINE_CELL, -(2**63)
-        spans = TimeSpans(first_cell * TIMELINE_CELL, TIMELINE_CELL, TIMELINE_CELLS)
-        while tallies := await self._admin.tally_step(after, now, spans):
+        spans = TimeSpans(first_cell * TIMELINE_CELL, TIMELINE_CELL, DAY // TIMELINE_CELL)
+        while tallies := await self.admin.tally_step(after, now, spans):
             for name, status, is_paused, cell, jobs, last_id in tallies:
                 after, counts = max(after, last_id), census.of(name)
                 counts.failed += jobs * (status is Status.FAILED)
@@ -124,7 +138,7 @@ class StoredSource(Source):
         spans = TimeSpans(activity.start, activity.width, len(activity.runs))
         before = spans.end
         while before > spans.start:
-            cells, before = await self._admin.tally_runs(spans, before)
+            cells, before = await self.admin.tally_runs(spans, before)
             for cell in cells:
                 activity.add(*cell)
             yield sum(runs for _, runs, _ in cells)
@@ -134,23 +148,39 @@ class StoredSource(Source):
     ) -> tuple[list[JobView], Cursor | None]:
         position = (after[0], after[1]) if after is not None and len(after) == 2 else None
         listed = _to_filter(wanted, _ALL_STATES)
-        found = await self._admin.page_in_detail(listed, position, PAGE_SIZE + 1)
+        if listed.paused:
+            listed = listed._replace(paused_tasks=await self.admin.paused_tasks())
+        found = await self.admin.page_in_detail(listed, position, PAGE_SIZE + 1)
         last = found[PAGE_SIZE - 1].row if len(found) > PAGE_SIZE else None
-        return list(map(_to_view, found[:PAGE_SIZE])), last and (last.due_at, last.id)
+        following = last and ((last.due_at, last.id) if wanted.key is None else place_in_line(last))
+        return list(map(_to_view, found[:PAGE_SIZE])), following
 
     async def job(self, visit: Visit, id: int) -> JobView | None:
-        job = await self._admin.details(id)
-        return (
-            None if job is None or job.status is Status.FINISHED else _to_view(job, is_whole=True)
+        job = await self.admin.details(id)
+        if job is not None and job.status is not Status.FINISHED:
+            return _to_view(job, is_whole=True)
+        if (ended := await self.admin.find(id)) is None:
+            return None
+        return JobView(
+            id=id,
+            name=ended.name,
+            key=ended.key,
+            tag=ended.tag,
+            state=ended.state.value,
+            args=None,
+            due_at=to_micros(ended.due_at),
+            attempts=ended.attempts,
+            error=ended.last_error,
+            is_kept=False,
         )
 
     async def runs(self, wanted: RunSelection, after: Cursor | None, limit: int) -> list[RunView]:
         position = after if after is not None and len(after) == 3 else None
         run_filter = RunFilter(wanted.name, wanted.key, wanted.id, wanted.outcome, position)
-        return list(map(_to_run_view, await self._admin.runs(run_filter, limit)))
+        return list(map(_to_run_view, await self.admin.runs(run_filter, limit)))
 
     async def series(self) -> list[SeriesView]:
-        found, orphans, failing = await self._admin.series(MAX_SERIES)
+        found, orphans, failing = await self.admin.series(MAX_SERIES)
         return [
             SeriesView(
                 job=_to_view(job),
@@ -165,41 +195,11 @@ class StoredSource(Source):
 
     async def outcomes(self, series: Sequence[JobView]) -> list[list[tuple[str, Micros]]]:
         keys = [job.key or job.name for job in series]
-        return await self._admin.last_outcomes(keys, OUTCOMES_OF_A_SERIES)
+        return await self.admin.last_outcomes(keys, OUTCOMES_OF_A_SERIES)
 
-    async def workers(self) -> list[WorkerView]:
-        return [
-            WorkerView(
-                id=each.id,
-                host=each.host,
-                pid=each.pid,
-                version=each.version,
-                tasks=each.tasks,
-                running=each.running,
-                started_at=to_micros(each.started_at),
-                seen_at=to_micros(each.seen_at),
-            )
-            for each in await self._admin.workers()
-        ]
-
-    async def matches(self, wanted: Selection) -> Sequence[int]:
-        listed = _to_filter(wanted, LISTED_STATES)
-        if wanted.id is None:
-            return await self._admin.ids_of(listed)
-        job = await self._admin.details(wanted.id, "none")
-        return [wanted.id] if job is not None and listed.accepts(job.row) else []
-
-    async def change(self, action: Action, ids: Sequence[int], wanted: Selection) -> int:
-        if action == "retry" and wanted.id is not None:
-            return len(ids) and await self._admin.change_one("retry", wanted.id)
-        listed = _to_filter(wanted, LISTED_STATES)
-        return await self._admin.change_many(
-            "remove" if action == "cancel" else action, ids, listed
-        )
-
-    async def set_paused(self, name: str | None, *, is_paused: bool) -> None:
-        if name is not None:
-            await self._admin.set_paused(name, is_paused=is_paused)
+    def to_filter(self, wanted: Selection) -> JobFilter:
+        """The filter for the wanted jobs that can be changed."""
+        return _to_filter(wanted, LISTED_STATES)
 
 
 def _to_filter(wanted: Selection, states: Sequence[RowState]) -> JobFilter:
@@ -222,38 +222,20 @@ def _to_view(job: JobDetails, *, is_whole: bool = False) -> JobView:
         attempts=row.attempts,
         error=row.last_error,
         priority=row.priority,
-        trigger=row.series if job.trigger is None else show(job.trigger),
+        trigger=row.series and (_UNKNOWN_TRIGGER if job.trigger is None else show(job.trigger)),
         is_paused=row.is_paused,
         started_at=row.started_at if row.is_leased else None,
         worker=row.worker if row.is_leased else None,
         has_lapsed=job.status is Status.LAPSED,
-        reasons=list(_reasons(job)),
+        waits=job.waits,
+        is_task_paused=job.is_task_paused,
+        limit=job.limit,
+        group=row.limit_group,
     )
 
 
-def _reasons(job: JobDetails) -> Iterator[Reason]:
-    for wait in job.waits:
-        at = None if wait.until is None else to_micros(wait.until)
-        if wait.reason == "pause":
-            yield Reason("task" if job.is_task_paused else "paused")
-        elif wait.reason in ("time", "retry", "snooze"):
-            yield Reason("time", at)
-        elif wait.reason == "key":
-            yield Reason("key", job_id=wait.job_id, detail="running")
-        elif wait.reason in ("hold", "limit"):
-            yield Reason(
-                "limit",
-                at,
-                None,
-                describe_limit(job.limit) if job.limit else None,
-                job.row.limit_group,
-            )
-        elif wait.reason == "unserved":
-            yield Reason("unserved")
-
-
 def _show_args(args: str, *, is_whole: bool) -> str:
-    """A preview may have been cut short, and so be no JSON."""
+    """Format a job's stored arguments. A preview may have been cut short, and so be no JSON."""
     indent, between = (2, "\n") if is_whole else (None, ", ")
     try:
         values = json.loads(args)

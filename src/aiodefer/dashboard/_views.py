@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from aiodefer._policy import Limit, Recurring
+from aiodefer._policy import Limit, Recurring, Wait
 from aiodefer._policy.timescales import Micros, seconds_to_micros
 
 PAGE_SIZE = 50
@@ -16,16 +16,17 @@ OUTCOMES_OF_A_SERIES = 10
 LATE_AFTER = seconds_to_micros(60)
 STUCK_AFTER = seconds_to_micros(15 * 60)
 
+DAY = seconds_to_micros(86_400)
+# A day from now reaches into one more cell than a day has.
 TIMELINE_CELL = seconds_to_micros(1800)
-TIMELINE_CELLS = 48
+TIMELINE_CELLS = DAY // TIMELINE_CELL + 1
 
 # Where the next page begins. Its meaning is the source's own.
 Cursor: TypeAlias = tuple[int, ...]
-Action: TypeAlias = Literal["retry", "cancel", "pause", "resume", "run"]
 
 
 class Selection(NamedTuple):
-    """Which jobs. `paused` counts as a state."""
+    """The jobs that a page or a button is about. `paused` counts as a state."""
 
     state: str | None = None
     name: str | None = None
@@ -41,16 +42,6 @@ class RunSelection(NamedTuple):
     id: int | None = None
 
 
-class Reason(NamedTuple):
-    """One thing that keeps a job from starting."""
-
-    kind: Literal["paused", "task", "scheduler", "stopped", "unserved", "time", "key", "limit"]
-    at: Micros | None = None
-    job_id: int | None = None
-    detail: str | None = None
-    group: str | None = None
-
-
 @dataclass(frozen=True, kw_only=True)
 class JobView:
     id: int
@@ -58,27 +49,21 @@ class JobView:
     key: str | None
     tag: str | None
     state: str
-    args: str | None  # None once memory has let go of them.
+    args: str | None  # None once the job has ended and let go of them.
     due_at: Micros | None
     attempts: int
     error: str | None
     priority: int = 0
-    trigger: str | None = None
+    trigger: str | None = None  # As text. Only a series has one.
     is_paused: bool = False
     started_at: Micros | None = None
     worker: str | None = None
     has_lapsed: bool = False
-    reasons: Sequence[Reason] = ()
+    waits: Sequence[Wait] = ()
+    is_task_paused: bool = False  # In memory: the whole scheduler.
+    limit: Limit | None = None
+    group: str | None = None
     is_kept: bool = True  # False for a job that is only remembered.
-
-    @property
-    def actions(self) -> list[Action]:
-        if not self.is_kept or self.state == "cancelled":
-            return []
-        if self.state == "failed":
-            return ["retry", "cancel"]
-        hold: Action = "resume" if self.is_paused else "pause"
-        return ["run", hold, "cancel"] if self.state == "pending" else [hold, "cancel"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,18 +92,6 @@ class SeriesView:
     is_orphan: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class WorkerView:
-    id: str
-    host: str
-    pid: int
-    version: str
-    tasks: Sequence[str]
-    running: int
-    started_at: Micros
-    seen_at: Micros
-
-
 @dataclass
 class TaskCounts:
     pending: int = 0
@@ -128,6 +101,11 @@ class TaskCounts:
     paused: int = 0
     failing_series: int = 0
     lapsed: int = 0
+    ready: int = 0  # Those of the due that lack only a worker.
+    is_ready_cut: bool = False  # More may be ready than were counted.
+    # Losses of the last day that leave no job behind.
+    expired: int = 0
+    ended_series: int = 0  # Series that failed their last slot ever.
     held: int = 0  # Those of the due that wait for their key or limit.
     # The longest that a job has lacked only a worker, has been held, and has run.
     lateness: Micros = 0
@@ -156,12 +134,15 @@ class TaskView:
     is_paused: bool = False
     workers: int | None = None  # None in memory.
     orphans: int = 0
+    orphan_due_at: Micros | None = None
+    declared_at: Micros | None = None  # When a worker that declares the orphan was last seen.
+    failing: JobView | None = None  # One of its failing series.
     is_failure_old: bool = False  # Memory keeps no failed job to deal with, so it is only news.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Situation:
-    """A source as a whole."""
+    """The state of all the tasks of a source, at one moment."""
 
     now: Micros
     tasks: list[TaskView]
@@ -172,21 +153,18 @@ class Situation:
 
 
 class RunCounts:
-    """Ended attempts in equal spans of time, of which the last holds now."""
+    """Ended attempts in equal spans of time. The last span holds now.
+
+    It is partly to come, so it is added to the `cells` whole spans before it.
+    """
 
     def __init__(self, now: Micros, width: Micros, cells: int) -> None:
         self.width = width
-        self.start = (now // width - cells + 1) * width
-        self.runs = [0] * cells
-        self.failures = [0] * cells
+        self.start = (now // width - cells) * width
+        self.runs = [0] * (cells + 1)
+        self.failures = [0] * (cells + 1)
 
     def add(self, cell: int, runs: int, failures: int) -> None:
         if 0 <= cell < len(self.runs):
             self.runs[cell] += runs
             self.failures[cell] += failures
-
-
-def describe_limit(limit: Limit) -> str:
-    at_once = f"{limit.concurrency} at once" if limit.concurrency else None
-    rate = f"{limit.rate} in {limit.per:g} s" if limit.rate else None
-    return f"{limit.name} ({', '.join(filter(None, (at_once, rate)))})"

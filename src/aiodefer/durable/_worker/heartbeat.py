@@ -80,12 +80,17 @@ class Heartbeat:
         """
         if self._has_ended:
             return inf
-        if now >= self._due_at or len(self._tasks.by_name) != self._task_count:
+        has_new_task = len(self._tasks.by_name) != self._task_count
+        if now >= self._due_at or has_new_task:
             beat = self._next_beat(now, running)
-            if self._call is None or self._call.is_done:
+            # A beat that is on its way can stand for this one, unless it lacks a task.
+            if has_new_task or self.is_idle():
                 self._call = Call(partial(self._try_beat, beat))
                 self._thread.submit(self._call)
         return self._due_at
+
+    def is_idle(self) -> bool:
+        return self._call is None or self._call.is_done
 
     def end(self, *, is_store_up: bool) -> None:
         """Stop announcing, and delete the worker's row. If the store is down, the row ages out."""

@@ -117,7 +117,7 @@ class Worker:
 
     def is_idle(self) -> bool:
         is_busy = self._ended or self._wake_times or self._in_flight or self._is_stepping
-        return not is_busy and self._pruner.is_idle()
+        return not is_busy and self._pruner.is_idle() and self.heartbeat.is_idle()
 
     def has_recorded_all(self) -> bool:
         """Whether the store knows of every run that has ended."""
