@@ -115,8 +115,18 @@ class Site:
         [target] = found
         if isinstance(target, str):
             return await self.open(target)
-        (_, form), (_, token) = page.elements[target : target + 2]
-        return Page(await self.client.post(form["action"], data={token["name"]: token["value"]}))
+        form, *fields = (attrs for _, attrs in page.elements[target : target + 3])
+        data = {field["name"]: field["value"] for field in fields}
+        return Page(await self.client.post(form["action"], data=data))
+
+    async def confirm(self, page, label):
+        """Press a button that asks a question, and agree."""
+        return await self.press(await self.press(page, label), "destroy")
+
+    def restart(self):
+        """From now on another dashboard answers, as one in another process would."""
+        app = dashboard(self.scheduler, authorize=lambda request: True, read_only=False)
+        self.client._transport.app = app
 
 
 @contextmanager

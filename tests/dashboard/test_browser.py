@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 from starlette.applications import Starlette
-from starlette.responses import HTMLResponse
+from starlette.responses import HTMLResponse, RedirectResponse
 from starlette.routing import Mount
 
 from aiodefer import Every, Retry, Scheduler
@@ -17,6 +17,7 @@ from aiodefer.durable import DurableScheduler
 from aiodefer.integrations.fastapi import lifespan
 
 from ..durable.conftest import skip_for_want_of
+from ..integrations.support import serve
 from .support import HOSTILE, serving
 
 PATIENCE = 30_000  # Only a hang takes this long.
@@ -233,3 +234,85 @@ def test_an_outage_leaves_the_last_page_up_and_ends_by_itself(page, service, clu
         refresh(page)
         expect(alert).to_be_visible(visible=not is_admitted)
     expect(page).to_have_title("Jobs · aiodefer")
+
+
+def test_a_double_click_is_one_change(page, service, expect):
+    for _ in range(3):
+        service.scheduler.schedule_threadsafe(999, print, name="mail")
+    page.goto(f"{service.url}confirm?name=mail&back=jobs")
+    posts = []
+    page.on("request", lambda each: each.method == "POST" and posts.append(each))
+    page.get_by_role("button", name="Cancel 3 jobs").dblclick(delay=20)
+    expect(page.get_by_role("status")).to_have_text("Cancelled 3 jobs.")
+    assert len(posts) == 1
+
+
+def test_a_stale_confirmation_asks_again(page, service, expect):
+    other, job = [service.scheduler.schedule_threadsafe(999, print) for _ in range(2)]
+    job.pause()
+    page.goto(f"{service.url}confirm?state=paused")
+    job.resume()
+    other.pause()
+    page.get_by_role("button", name="Cancel 1 job").click()
+    expect(page.locator("main")).to_contain_text("The jobs have changed since you were asked")
+    assert (job.state, other.state) == ("pending", "pending")
+
+
+SERVER = """
+import socket, uvicorn
+from aiodefer import Scheduler
+from aiodefer.dashboard import dashboard
+
+scheduler = Scheduler()
+scheduler.schedule_threadsafe(999, print, name="mail")
+listener = socket.create_server(("127.0.0.1", 0))
+print(f"127.0.0.1:{listener.getsockname()[1]}/")
+app = dashboard(scheduler, authorize=lambda request: True, read_only=False)
+uvicorn.Server(uvicorn.Config(app, ws="none")).run([listener])
+"""
+
+
+def test_a_second_server_process_refuses_the_first_ones_form(page, expect):
+    with serve("-c", SERVER) as first, serve("-c", SERVER) as second:
+        page.goto(f"http://127.0.0.1:{first.port}/jobs")
+        page.get_by_label("Cancel: job").click()
+
+        def balance(route):
+            url = route.request.url.replace(f":{first.port}/", f":{second.port}/")
+            headers = route.request.all_headers() | {"sec-fetch-site": "same-origin"}
+            route.fulfill(response=route.fetch(url=url, headers=headers))
+
+        page.route("**/change?*", balance)
+        page.get_by_role("button", name="Cancel 1 job").click()
+        expect(page.locator("main")).to_contain_text("came from another server process")
+        for server in (first, second):
+            assert "mail" in server.request("GET", "/jobs")
+
+
+def test_a_page_says_that_it_is_frozen(page, service, expect):
+    page.goto(f"{service.url}jobs")
+    page.locator("h1").select_text()
+    expect(page.locator("#live")).to_have_text("Frozen")
+    page.evaluate("getSelection().removeAllRanges()")
+    expect(page.locator("#live")).to_have_text("Live")
+    service.is_admitted = RedirectResponse("/login")
+    refresh(page)
+    expect(page.locator("#outage")).to_contain_text(re.compile("login.*keeps trying"))
+    page.locator("#live").click()
+    expect(page.locator("#outage")).to_contain_text("This page is frozen")
+
+
+def test_a_refresh_keeps_an_open_attempt_and_the_focus_near_a_button_that_goes(
+    page, service, expect
+):
+    job = service.scheduler.schedule_threadsafe(0, fail, "x", retry=Retry(5, backoff=[999]))
+    page.goto(f"{service.url}job?id={job.id}")
+    expect(page.locator(".attempt")).to_have_attribute("open", "")
+    # With another id, it is an attempt that the server no longer lists.
+    page.locator(".attempt").evaluate("attempt => attempt.id = 'older'")
+    page.get_by_label("Pause: job").focus()
+    job.pause()
+    refresh(page)
+    expect(page.get_by_label("Resume: job")).to_be_visible()
+    expect(page.locator("#title .actions")).to_be_focused()
+    expect(page.locator("#older pre")).to_be_visible()

@@ -1,5 +1,6 @@
 """The buttons, pressed as a reader would."""
 
+import anyio
 import pytest
 
 from aiodefer import Every
@@ -31,11 +32,11 @@ async def test_one_job_is_paused_resumed_and_run(site, key):
 async def test_a_filter_acts_on_all_its_pages_and_on_nothing_else(site):
     await site.add_many(100, "mail", 60, tag="t")
     await site.add(100, "mail", "spared")
-    page = await site.press(await site.open("jobs", tag="t"), "Pause: all")
+    page = await site.confirm(await site.open("jobs", tag="t"), "Pause: all")
     assert "Paused 60 jobs" in page.text
     await site.clock.advance(100)
     assert site.ran == ["spared"]
-    assert "Resumed 60 jobs" in (await site.press(page, "Resume: all")).text
+    assert "Resumed 60 jobs" in (await site.confirm(page, "Resume: all")).text
     await site.clock.advance(0)
     assert len(site.ran) == 61
 
@@ -110,7 +111,7 @@ async def test_failed_jobs_are_retried_or_deleted(site):
     assert f"now belongs to job {rival.id}" in refused.text
     await site.press(page, f"Retry: job {jobs[0].id}")
     await site.press(await site.press(page, f"Delete: job {jobs[1].id}"), "destroy")
-    page = await site.press(await site.open(), "Retry all")
+    page = await site.confirm(await site.open(), "Retry all")
     assert "Retrying 1 job. 1 other was left" in page.text
     await site.clock.advance(0)
     assert sorted(site.ran) == ["a", "c"]
@@ -133,7 +134,7 @@ async def test_running_many_at_once_asks_first(site):
 
 async def test_cancelling_the_paused_spares_one_that_is_resumed_meanwhile(site, monkeypatch):
     resumed, _ = [await site.add(100, "mail", key=key) for key in "ab"]
-    await site.press(await site.open("jobs", name="mail"), "Pause: all")
+    await site.confirm(await site.open("jobs", name="mail"), "Pause: all")
     question = await site.press(await site.open("jobs", state="paused"), "Cancel: all")
     assert "interrupted. A series ends" in question.text
     confirmed = _changes._confirmed
@@ -148,3 +149,140 @@ async def test_cancelling_the_paused_spares_one_that_is_resumed_meanwhile(site, 
     monkeypatch.setattr(_changes, "_confirmed", resume_one)
     assert "Cancelled 1 job. 1 other was left" in (await site.press(question, "destroy")).text
     assert (await site.open("jobs")).ids == [resumed.id]
+
+
+@pytest.mark.parametrize("kind", ["memory"])
+async def test_another_process_refuses_a_button_about_memory(site):
+    job = await site.add(100, "mail")
+    page, workers = await site.open("jobs"), await site.open("workers")
+    question = await site.press(page, "Cancel")
+    site.restart()
+    for old, label in (page, "Pause"), (page, "Cancel"), (question, "destroy"), (workers, "Pause"):
+        refusal = await site.press(old, label)
+        assert (refusal.status, "another server process" in refusal.text) == (409, True)
+    assert (job.state, job.paused, site.scheduler.paused) == ("pending", False, False)
+
+
+@stores
+async def test_any_process_takes_a_confirmation_about_a_store(site):
+    await site.add_many(100, "mail", 2)
+    question = await site.press(await site.open("jobs", name="mail"), "Cancel: all")
+    await site.add(50, "mail")
+    site.restart()
+    assert "Cancelled 2 jobs" in (await site.press(question, "destroy")).text
+
+
+@stores
+async def test_a_delete_asks_again_if_the_job_has_been_retried(site):
+    job = await site.add(0, "broken")
+    await site.clock.advance(20)
+    page = await site.open("job", id=job.id)
+    question = await site.press(page, "Delete")
+    assert "Retrying 1 job." in (await site.press(page, "Retry")).text
+    again = await site.press(question, "destroy")
+    assert "Cancel 1 job? The job has changed" in again.text
+    await site.clock.advance(20)
+    assert "Deleted 1 job." in (await site.confirm(page, "Delete")).text
+
+
+async def test_a_confirmation_asks_again_after_a_swap_but_not_after_a_loss(site):
+    first, second, third = [await site.add(100, "mail") for _ in range(3)]
+
+    async def steer(label, job):
+        await site.press(await site.open("job", id=job.id), label)
+
+    await steer("Pause", second)
+    await steer("Pause", third)
+    question = await site.press(await site.open("jobs", state="paused"), "Cancel: all")
+    await steer("Resume", second)
+    await steer("Pause", first)
+    again = await site.press(question, "destroy")
+    assert "Cancel 2 jobs? The jobs have changed" in again.text
+    await steer("Resume", third)
+    assert "Cancelled 1 job." in (await site.press(again, "destroy")).text
+    assert (await site.open("jobs")).ids == [second.id, third.id]
+
+
+async def test_a_form_that_is_sent_twice_is_answered_twice_with_the_true_count(site):
+    await site.add_many(100, "mail", 3)
+    question = await site.press(await site.open("jobs", name="mail"), "Cancel: all")
+    answers = []
+
+    async def click():
+        answers.append("Cancelled 3 jobs." in (await site.press(question, "destroy")).text)
+
+    async with anyio.create_task_group() as clicks:
+        clicks.start_soon(click)
+        clicks.start_soon(click)
+    await click()
+    assert answers == [True] * 3
+
+
+@stores
+async def test_a_bulk_retry_shows_its_filter_and_its_count_first(site):
+    await site.add_many(0, "broken", 2)
+    await site.clock.advance(20)
+    question = await site.press(await site.open("jobs", state="failed"), "Retry: all")
+    assert "Retry 2 jobs? State failed Task any" in question.text
+    assert len((await site.open("jobs", state="failed")).ids) == 2
+
+
+async def test_a_resume_first_says_what_it_would_drop(site):
+    late = await site.add(10, "mail", "late", max_lateness=5)
+    paused = await site.add(10, "mail", "paused", max_lateness=5)
+    await site.add(10, "mail", "patient", max_lateness=500)
+    page = await site.open("job", id=paused.id)
+    assert "unless it starts by" in page.text
+    await site.press(page, "Pause")
+    page = await site.open("jobs?name=mail" if site.is_stored else "workers")
+    await site.press(page, "Pause the task" if site.is_stored else "Pause")
+    await site.clock.advance(20)
+    for job, label in ((late, "Resume the"), (paused, "Resume: job")):
+        page = await site.open("job", id=job.id)
+        assert "Its max_lateness ran out" in page.text
+        question = await site.press(page, label)
+        assert "1 job is past its max_lateness, and will be dropped" in question.text
+        await site.clock.advance(0)
+        assert job.id in (await site.open("jobs")).ids
+        assert "Resumed" in (await site.press(question, "destroy")).text
+        await site.clock.advance(0)
+    assert (site.ran, (await site.open("jobs")).ids) == (["patient"], [])
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+async def test_a_resume_says_when_it_has_not_checked_every_job(site):
+    await site.add_many(10, "mail", 1001)
+    page = await site.press(await site.open("jobs", name="mail"), "Pause the task")
+    await site.clock.advance(20)
+    assert "later ones were not checked" in (await site.press(page, "Resume the task")).text
+
+
+async def test_running_a_far_off_or_a_paused_job_says_so_first(site):
+    job = await site.add(86_400, "mail", "far")
+    page = await site.open("job", id=job.id)
+    assert "Run 1 job now?" in (await site.press(page, "Run now")).text
+    await site.press(page, "Pause")
+    question = await site.press(await site.open("jobs", name="mail"), "Run now: all")
+    assert "A job that you have paused runs too" in question.text
+    await site.clock.advance(0)
+    assert site.ran == []
+    await site.press(question, "destroy")
+    await site.clock.advance(0)
+    assert site.ran == ["far"]
+
+
+async def test_a_paused_job_is_not_paused_again(site):
+    job, _ = [await site.add(100, "mail") for _ in range(2)]
+    page, twin = [await site.open("jobs", name="mail") for _ in range(2)]
+    await site.press(page, f"Pause: job {job.id}")
+    assert "it is paused already" in (await site.press(twin, f"Pause: job {job.id}")).text
+    assert "Paused 1 job." in (await site.confirm(page, "Pause: all")).text
+
+
+async def test_cancelling_a_running_job_says_what_it_does_and_has_done(site):
+    job = await site.add(0, "slow")
+    await site.clock.advance(1)
+    question = await site.press(await site.open("job", id=job.id), "Cancel")
+    assert "It will start no further run" in question.text
+    page = await site.press(question, "destroy")
+    assert (page.status, "Cancelled 1 job." in page.text) == (200, True)

@@ -44,7 +44,10 @@ def test_it_serves_only_those_who_have_its_link(url, options):
         response = client.post(f"{link}change?do=pause&id=1", data=form)
         assert response.status_code == (200 if options else 403)
         assert Page(client.get(f"{link}jobs?state=paused")).ids == [1] * len(options)
-        assert server.stop(signal.SIGINT).count(token) == 1
+        assert ("it needs --allow-changes" in response.text) == (not options)
+        output = server.stop(signal.SIGINT)
+        assert output.count(token) == 1
+        assert output.count("The dashboard did pause for {'id': 1}") == len(options)
 
 
 def test_it_says_why_it_cannot_serve(run, url, tmp_path):  # noqa: F811

@@ -7,8 +7,8 @@ import anyio
 import pytest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.responses import RedirectResponse
-from starlette.routing import Mount
+from starlette.responses import PlainTextResponse, RedirectResponse
+from starlette.routing import Mount, Route
 
 from aiodefer import Every, Scheduler
 from aiodefer.dashboard import dashboard
@@ -53,7 +53,8 @@ async def test_authorize_guards_every_route(authorize, status):
         for address in EVERYTHING:
             for method in ("GET", "HEAD", "POST"):
                 response = await client.request(method, address, follow_redirects=False)
-                assert (response.status_code, len(response.text) < 50) == (status, True)
+                expected = 303 if (method, status) == ("POST", 307) else status
+                assert (response.status_code, len(response.text) < 50) == (expected, True)
         for address in [*PAGES, "style.css"]:
             assert (await client.get(address, headers={"user": "admin"})).status_code == 200
 
@@ -277,3 +278,36 @@ async def test_a_damaged_row_breaks_no_page(site, sqlite, value):
             connection.execute(f"UPDATE aiodefer_jobs SET {column} = {value}")
             for address in (*PAGES, f"job?id={job.id}"):
                 assert (await site.open(address)).status == 200, (column, address)
+
+
+async def test_behind_a_prefix_and_a_login_a_button_leads_to_the_login_and_then_works(site):
+    def login(request):
+        response = PlainTextResponse("Welcome")
+        response.set_cookie("user", "admin")
+        return response
+
+    def authorize(request):
+        return "user" in request.cookies or RedirectResponse("/ops/login")
+
+    app = dashboard(site.scheduler, authorize=authorize, read_only=False)
+    service = Starlette(routes=[Route("/login", login), Mount("/jobs", app)])
+
+    async def proxy(scope, receive, send):
+        assert scope["path"].startswith("/ops/")
+        await service({**scope, "path": scope["path"].removeprefix("/ops")}, receive, send)
+
+    job = await site.add(10, "mail")
+    async with client_of(proxy, "http://testserver/ops/jobs/") as site.client:
+        assert (await site.open("jobs")).text == "Welcome"
+        question = await site.press(await site.open("jobs"), "Cancel")
+        site.client.cookies.delete("user")
+        assert (await site.press(question, "destroy")).text == "Welcome"
+        assert (await site.open("jobs")).ids == [job.id]
+        assert "Cancelled 1 job." in (await site.press(question, "destroy")).text
+
+
+@in_memory
+async def test_a_filter_box_keeps_what_was_typed(site):
+    key = 'amqp://me:hunter2@mq/ password=a "\u202e<'
+    boxes = (await site.open("jobs", key=key)).all("input")
+    assert [box["value"] for box in boxes if box["name"] == "key"] == [key]

@@ -1,5 +1,7 @@
 """The ASGI app: every request is authorized, routed, and answered with the same headers."""
 
+import os
+import secrets
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
@@ -18,11 +20,11 @@ from aiodefer._checks import show
 from aiodefer._errors import AiodeferError, KeyConflictError
 from aiodefer._scheduler import Scheduler
 
-from ._changes import ACTIONS, UnconfirmedError, ask_to_confirm, carry_out
-from ._guards import HEADERS, Authorize, check_not_forged, form_token, keep_form_token, refusal_of
+from ._changes import ACTIONS, Changes, UnconfirmedError, action_bar
+from ._guards import HEADERS, Authorize, form_token, keep_form_token, read_form, refusal_of
 from ._memory import MemorySource
 from ._pages import PAGES, Asking, Context
-from ._query import Query
+from ._query import Query, as_typed
 from ._scans import Visit
 from ._source import Source
 from ._text import in_thread, link, render
@@ -60,7 +62,7 @@ def dashboard(
             "dashboard() takes a Scheduler, a DurableScheduler or one of each, but got "
             f"{len(sources)} scheduler(s); for more, mount one dashboard for each"
         )
-    return DashboardApp(sources, authorize, read_only)
+    return DashboardApp(sources, authorize, read_only, "read_only=False")
 
 
 def _to_source(scheduler: object) -> Source:
@@ -81,10 +83,17 @@ def _to_source(scheduler: object) -> Source:
 
 
 class DashboardApp:
-    def __init__(self, sources: Sequence[Source], authorize: Authorize, read_only: bool) -> None:
+    """Serves the pages. `how_to_allow` names the option that would allow changes."""
+
+    def __init__(
+        self, sources: Sequence[Source], authorize: Authorize, read_only: bool, how_to_allow: str
+    ) -> None:
         self._sources = {source.id: source for source in sources}
         self._authorize = authorize
         self._read_only = read_only
+        self._how_to_allow = how_to_allow
+        self._changes = Changes()
+        self._id = secrets.token_hex(4)
         routes = [Route(f"/{path}", partial(self._show, path)) for path in PAGES]
         routes += [Route(f"/{name}", _static_file(name)) for name in _STATIC]
         routes += [
@@ -103,6 +112,8 @@ class DashboardApp:
             if message["type"] == "http.response.start":
                 message = {**message, "headers": list(message.get("headers", ()))}
                 MutableHeaders(scope=message).update(HEADERS)
+                if scope["method"] == "POST" and message["status"] in (307, 308):
+                    message["status"] = 303  # Or the browser would post the form to a login page.
             await send(message)
 
         scope = {**scope, _VISIT: (visit := Visit())}
@@ -118,9 +129,11 @@ class DashboardApp:
 
     async def _show(self, path: str, request: Request) -> Response:
         async def show_page(asking: Asking) -> Response:
-            context = await PAGES[path](asking)
+            context = await PAGES[path](asking) | await action_bar(path, asking)
             is_missing = path == "job" and not (context["job"] or context["runs"])
-            status = 404 if is_missing and not asking.visit.is_partial else 200
+            # A cancel returns to the page of a job that it has just removed.
+            is_error = is_missing and not asking.visit.is_partial and not asking.query.text("done")
+            status = 404 if is_error else 200
             return await self._respond(request, path, path or "overview", context, status)
 
         return await self._attempt(request, path, show_page)
@@ -129,7 +142,8 @@ class DashboardApp:
         self._check_may_change()
 
         async def ask(asking: Asking) -> Response:
-            context = await ask_to_confirm(asking) | {"back": _way_back(request)}
+            self._check_process(asking)
+            context = await self._changes.ask(asking) | {"back": _way_back(request)}
             return await self._respond(request, "confirm", "confirm", context, 200)
 
         return await self._attempt(request, "confirm", ask)
@@ -138,19 +152,34 @@ class DashboardApp:
         self._check_may_change()
 
         async def change(asking: Asking) -> Response:
-            await check_not_forged(request)
+            page_id = (await read_form(request)).get("page") or secrets.token_hex(8)
+            self._check_process(asking)
             try:
-                news = dict(zip(_NEWS, await carry_out(asking), strict=True))
+                news = await self._changes.carry_out_once(asking, f"{page_id} {request.url.query}")
             except UnconfirmedError:
                 return RedirectResponse(link("confirm", request.query_params), 303)
-            return RedirectResponse(_way_back(request, **news), 303)
+            return RedirectResponse(_way_back(request, **dict(zip(_NEWS, news, strict=True))), 303)
 
         return await self._attempt(request, "change", change)
 
     def _check_may_change(self) -> None:
         if self._read_only:
             raise HTTPException(
-                403, "This dashboard only looks. To change jobs, it needs read_only=False."
+                403, f"This dashboard only looks. To change jobs, it needs {self._how_to_allow}."
+            )
+
+    @property
+    def _process(self) -> str:
+        """Names this process. A fork keeps the random part, and a restart may keep the pid."""
+        return f"{os.getpid()}-{self._id}"
+
+    def _check_process(self, asking: Asking) -> None:
+        """Refuse a button that is about another process's memory, where ids mean other jobs."""
+        if asking.query.text("process") not in (None, self._process):
+            raise HTTPException(
+                409,
+                "That page came from another server process, or from before a restart, so nothing "
+                "was changed. Each process has its own jobs in memory. Go back, and look again.",
             )
 
     async def _attempt(
@@ -181,7 +210,9 @@ class DashboardApp:
         own = {"in": source.id} if len(self._sources) > 1 else {}
         token = form_token(request)
         done, changed, left = (given.get(name, "") for name in _NEWS)
-        is_news = done in ACTIONS and all(n.isascii() and n.isdigit() for n in (changed, left))
+        is_news = done in (*ACTIONS, "delete") and all(
+            n.isascii() and n.isdigit() for n in (changed, left)
+        )
         context |= {
             "path": path,
             "source": source,
@@ -190,6 +221,9 @@ class DashboardApp:
             "here": link(path, {name: each for name, each in given.items() if name not in _NEWS}),
             "may_change": not self._read_only,
             "token": token,
+            "page_id": secrets.token_hex(8),
+            "process": self._process,
+            "as_typed": as_typed,
             "is_partial": visit.is_partial,
             "age": visit.age,
             "news": (done, int(changed[:18]), int(left[:18])) if is_news else None,
@@ -201,7 +235,7 @@ class DashboardApp:
 
 
 def _way_back(request: Request, **news: object) -> str:
-    """The page that a button was on. It is built anew, so that it cannot lead off the site."""
+    """Link to the page that a button was on. The link is built anew, so it stays on the site."""
     path, _, query = request.query_params.get("back", "").partition("?")
     return link(path if path in PAGES else "", dict(parse_qsl(query)), **news)
 

@@ -1,5 +1,6 @@
 """`aiodefer dashboard`: one store, on loopback, for whoever has the link."""
 
+import logging
 import os
 import re
 import secrets
@@ -15,7 +16,8 @@ from aiodefer._cli.errors import CommandError
 from aiodefer._errors import missing_extra
 from aiodefer.durable import DurableScheduler
 
-from . import _app
+from ._app import DashboardApp
+from ._stored import StoredSource
 
 try:
     import uvicorn
@@ -30,7 +32,9 @@ def dashboard(url: str, schema: str | None, port: int, allow_changes: bool) -> N
     async def serve(jobs: DurableScheduler) -> None:
         power = "change" if allow_changes else "see"
         token = secrets.token_urlsafe(24)
-        app = _app.dashboard(jobs, authorize=lambda request: True, read_only=not allow_changes)
+        app = DashboardApp(
+            [StoredSource(jobs)], lambda request: True, not allow_changes, "--allow-changes"
+        )
         config = uvicorn.Config(
             _behind_token(app, token), lifespan="off", ws="none", log_level="warning"
         )
@@ -42,6 +46,7 @@ def dashboard(url: str, schema: str | None, port: int, allow_changes: bool) -> N
             )
             await uvicorn.Server(config).serve([listener])
 
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     with suppress(KeyboardInterrupt):
         ask(url, schema, serve, old_store_lacks="lacks what the dashboard shows")
 
@@ -59,7 +64,7 @@ def _listen(port: int) -> socket.socket:
 
 
 def _behind_token(app: ASGIApp, token: str) -> ASGIApp:
-    """The token is the folder, and no cookie: a browser sends those to every port of a host."""
+    """Serve `app` only in the token's folder. A cookie would go to every port of the host."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         folder = scope["path"].removeprefix("/").partition("/")[0]

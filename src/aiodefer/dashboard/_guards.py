@@ -5,7 +5,7 @@ import re
 import secrets
 from collections.abc import Callable
 from typing import TypeAlias
-from urllib.parse import parse_qs
+from urllib.parse import parse_qsl
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -32,7 +32,7 @@ _MAX_FORM = 1000
 
 
 async def refusal_of(authorize: Authorize, request: Request) -> Response | None:
-    """None if the request may go on. A response counts as a refusal, though it is truthy."""
+    """Ask `authorize`, and return the response that it refuses with, or None if it admits."""
     answer: object
     if inspect.iscoroutinefunction(authorize):
         answer = authorize(request)
@@ -48,7 +48,7 @@ async def refusal_of(authorize: Authorize, request: Request) -> Response | None:
 
 
 def form_token(request: Request) -> str:
-    """A form repeats a cookie, which another site cannot read. So processes share no secret."""
+    """The token that a form must repeat. It lives in a cookie, so processes share no secret."""
     known = request.cookies.get(_COOKIE, "")
     return known if re.fullmatch("[0-9a-f]{32}", known) else secrets.token_hex(16)
 
@@ -60,8 +60,11 @@ def keep_form_token(request: Request, response: Response, token: str) -> None:
         response.set_cookie(_COOKIE, token, path=None, secure=is_secure, httponly=True)
 
 
-async def check_not_forged(request: Request) -> None:
-    """The cookie alone is not enough: a sibling domain, or another port, can set one."""
+async def read_form(request: Request) -> dict[str, str]:
+    """Return a form's fields, or raise unless the dashboard's own page has sent it.
+
+    The cookie alone is not enough: a sibling domain, or another port, can set one.
+    """
     headers = request.headers
     if (site := headers.get("sec-fetch-site")) is not None:
         is_own = site == "same-origin"
@@ -78,8 +81,9 @@ async def check_not_forged(request: Request) -> None:
     async for chunk in request.stream():
         if len(body := body + chunk) > _MAX_FORM:
             raise HTTPException(413, "This form is too long to be the dashboard's.")
-    [sent, *_] = parse_qs(body.decode("latin-1")).get("token", [""])
-    if not secrets.compare_digest(sent.encode(), form_token(request).encode()):
+    form = dict(parse_qsl(body.decode("latin-1")))
+    if not secrets.compare_digest(form.get("token", "").encode(), form_token(request).encode()):
         raise HTTPException(
             403, "This form has expired, so nothing was changed. Go back, reload, and try again."
         )
+    return form

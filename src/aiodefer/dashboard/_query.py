@@ -1,8 +1,9 @@
-"""What a request's address asks for. Anyone can edit that, so all of it is checked."""
+"""Reads what a request's address asks for. Anyone can edit an address, so all is checked."""
 
 import re
 from collections.abc import Collection, Mapping
 
+from markupsafe import Markup
 from starlette.exceptions import HTTPException
 
 from ._views import Cursor, Selection
@@ -39,6 +40,11 @@ class Query:
     def selection(self) -> Selection:
         name, tag, key = map(self.text, ("name", "tag", "key"))
         return Selection(self.choice("state", STATES), name, tag, key, self.number("id"))
+
+
+def as_typed(text: str) -> Markup:
+    """Escape a filter's text for its box. Masking it would change the next search."""
+    return Markup("".join(each if each.isalnum() else f"&#{ord(each)};" for each in text))
 
 
 def cursor_text(cursor: Cursor | None) -> str | None:

@@ -41,10 +41,18 @@ function localize(part) {
   }
 }
 
-// A form's action is part of what it is: a focused button must never turn into another.
+// Where a button leads is part of what it is: a focused button must never turn into another.
 function identity(node) {
-  const own = node.getAttribute?.("id") ?? node.getAttribute?.("action") ?? "";
+  const target = node.matches?.("a.button") ? "href" : "action";
+  const own = node.getAttribute?.("id") ?? node.getAttribute?.(target) ?? "";
   return `${node.nodeName} ${own}`;
+}
+
+// An open attempt stays while it is on the screen, even if newer ones have pushed it off the list.
+function isBeingRead(node) {
+  if (!node.matches?.("details[open]")) return false;
+  const { top, bottom } = node.getBoundingClientRect();
+  return node.contains(document.activeElement) || (bottom > 0 && top < innerHeight);
 }
 
 function morph(old, fresh) {
@@ -55,6 +63,7 @@ function morph(old, fresh) {
   if (old.hasAttribute("data-keep")) return;
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
+    if (name === "tabindex" && old === document.activeElement) continue;
     if (name === "open" || value === old.getAttribute(name)) continue;
     if (value === null) old.removeAttribute(name);
     else old.setAttribute(name, value);
@@ -70,7 +79,9 @@ function morph(old, fresh) {
     if (twin) morph(twin, child);
     return twin ?? child;
   });
-  for (const child of [...spare.values()].flat()) child.remove();
+  for (const child of [...spare.values()].flat()) {
+    if (!isBeingRead(child)) child.remove();
+  }
   children.forEach((child, index) => {
     if (old.childNodes[index] !== child) old.insertBefore(child, old.childNodes[index] ?? null);
   });
@@ -84,8 +95,13 @@ function keepingPlace(main, change) {
   const seen = [...main.querySelectorAll("[id]")]
     .map((part) => [part, top(part)])
     .filter(([, before]) => before >= 0 && before < innerHeight);
+  const around = [];
+  for (let part = focused; part; part = part.parentElement) around.push(part);
   change();
-  if (focused !== document.activeElement) focused.focus({ preventScroll: true });
+  // If the focused part is gone, the focus goes to what held it, and not to another button.
+  const heir = around.find((part) => part.isConnected);
+  if (heir !== focused && heir.tabIndex < 0) heir.tabIndex = -1;
+  if (heir !== document.activeElement) heir.focus({ preventScroll: true });
   const shifts = seen.filter(([part]) => part.isConnected).map(([part, was]) => top(part) - was);
   shifts.sort((a, b) => a - b);
   if (scrollY > 0 && shifts.length) scrollBy(0, shifts[shifts.length >> 1]);
@@ -97,11 +113,25 @@ function keepRefreshing(main, toggle) {
   let title = document.title;
   let aimedAt = -Infinity;
   const isOn = () => toggle.getAttribute("aria-pressed") === "true";
-  const isReaderBusy = () => performance.now() - aimedAt < AIMING || !getSelection().isCollapsed;
+  let lastReport = [""];
+  const isFrozen = () => !isOn() || !getSelection().isCollapsed;
+  const isAiming = () => performance.now() - aimedAt < AIMING;
+
+  function showWhetherFrozen() {
+    const word = isFrozen() ? "Frozen" : "Live";
+    if (toggle.textContent !== word) toggle.textContent = word;
+    toggle.title = isOn() && isFrozen() ? "Frozen while text is selected" : "Refresh by itself";
+    toggle.classList.toggle("waiting", isFrozen() || isAiming());
+    // The page about an outage promises to come back by itself.
+    document.querySelector("#trouble > p")?.toggleAttribute("hidden", isFrozen());
+    report(...lastReport);
+  }
 
   // Only what differs is written, or a screen reader would announce it at each try.
   function report(trouble, error = "") {
-    const age = `This page keeps trying. What you see is from ${forms.full.format(shownAt)}.`;
+    lastReport = [trouble, error];
+    const doing = isFrozen() ? "is frozen" : "keeps trying";
+    const age = `This page ${doing}. What you see is from ${forms.full.format(shownAt)}.`;
     for (const [name, text] of Object.entries({ strong: trouble, span: age, pre: error })) {
       const part = outage.querySelector(name);
       if (part.textContent !== text) part.textContent = text;
@@ -113,7 +143,11 @@ function keepRefreshing(main, toggle) {
   }
 
   async function refresh() {
-    const response = await fetch(location.href, { signal: AbortSignal.timeout(PATIENCE) });
+    const signal = AbortSignal.timeout(PATIENCE);
+    const response = await fetch(location.href, { signal, redirect: "manual" });
+    if (response.type === "opaqueredirect") {
+      return report("The server leads elsewhere, perhaps to a login. Reload to follow it.");
+    }
     const page = new DOMParser().parseFromString(await response.text(), "text/html");
     const fresh = page.querySelector("main[data-refresh]");
     const trouble = page.getElementById("trouble-text");
@@ -123,8 +157,8 @@ function keepRefreshing(main, toggle) {
       report("The database cannot be used.", trouble.textContent);
     } else {
       report("");
-      toggle.classList.toggle("waiting", isReaderBusy());
-      if (!isOn() || isReaderBusy()) return;
+      showWhetherFrozen();
+      if (isFrozen() || isAiming()) return;
       localize(fresh);
       keepingPlace(main, () => morph(main, fresh));
       document.title = title = page.title;
@@ -144,8 +178,9 @@ function keepRefreshing(main, toggle) {
   });
   toggle.addEventListener("click", () => {
     toggle.setAttribute("aria-pressed", String(!isOn()));
-    toggle.textContent = isOn() ? "Live" : "Frozen";
+    showWhetherFrozen();
   });
+  document.addEventListener("selectionchange", showWhetherFrozen);
   toggle.hidden = false;
   setTimeout(turn, Number(main.dataset.refresh));
 }
@@ -161,6 +196,11 @@ function returnFromChange() {
 }
 
 if (stored("theme")) root.dataset.theme = stored("theme");
+
+// The second half of a double click could reach another process, or a button of the next page.
+document.addEventListener("click", (event) => {
+  if (event.detail > 1 && event.target.closest(".actions")) event.preventDefault();
+});
 
 document.addEventListener("DOMContentLoaded", () => {
   const main = document.getElementById("main");

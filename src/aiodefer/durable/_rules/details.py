@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 from aiodefer._policy import Limit, Recurring, Wait
 from aiodefer._policy.timescales import Micros
 
+from .notes import Notes
 from .row import Row, RowState
 from .status import Status
 
@@ -51,3 +52,11 @@ class JobDetails(NamedTuple):
     trigger: Recurring | None
     limit: Limit | None
     is_task_paused: bool
+
+    @property
+    def expires_at(self) -> Micros | None:
+        """When a waiting one-shot job becomes too late to start, if it has a `max_lateness`."""
+        row = self.row
+        if row.max_lateness is None or row.state != "pending" or row.series is not None:
+            return None
+        return None if Notes.of(row).was_interrupted else row.due_at + row.max_lateness
