@@ -12,7 +12,7 @@ import jinja2
 from markupsafe import Markup
 
 from aiodefer._checks import printable
-from aiodefer._policy.timescales import SECOND, Micros, to_datetime
+from aiodefer._policy.timescales import SECOND, Micros, to_datetime, to_micros
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -26,12 +26,12 @@ _UNITS = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1))
 
 
 async def in_thread(function: Callable[[*Ts], T], *args: *Ts) -> T:
-    """With a limiter of its own: the service's threads may all be taken, and that be the fault."""
+    """Call `function` in a thread, even if all the service's own threads are taken."""
     return await anyio.to_thread.run_sync(function, *args, limiter=anyio.CapacityLimiter(1))
 
 
 def link(page: str, query: Mapping[str, object] | None = None, /, **more: object) -> str:
-    """Every page is in one folder and every link is relative, so any prefix suits them."""
+    """The address of a page. It is relative, so that any prefix suits it."""
     given = {name: each for name, each in {**(query or {}), **more}.items() if each is not None}
     return (page or "./") + (f"?{urlencode(given, errors='backslashreplace')}" if given else "")
 
@@ -52,13 +52,19 @@ def _environment() -> jinja2.Environment:
         auto_reload=False,
     )
     environment.filters.update(
-        clip=clip, number=_number, length_of=_length_of, counted=_counted, instant=_instant
+        clip=clip,
+        clip_middle=_clip_middle,
+        number=_number,
+        length_of=_length_of,
+        counted=_counted,
+        instant=_instant,
+        micros=to_micros,
     )
     return environment
 
 
 def _to_visible(value: object) -> object:
-    """Control characters could hide or reorder the text around them, so they are spelled out."""
+    """Mask passwords, and spell out control characters, which could hide or reorder text."""
     if not isinstance(value, str) or isinstance(value, Markup):
         return value
     text = _mask(value)
@@ -77,6 +83,12 @@ def _mask(text: str) -> str:
 def clip(value: object, length: int) -> str:
     text = _mask(str(value)[: length + 1000])  # First, or the cut could spoil the pattern.
     return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def _clip_middle(text: str, length: int) -> str:
+    """Shorten a text and keep both its ends, since keys differ and tracebacks conclude there."""
+    text, half = _mask(text), length // 2
+    return text if len(text) <= length else f"{text[:half]}…{text[-half:]}"
 
 
 def _number(count: int) -> str:
