@@ -252,7 +252,7 @@ async def test_a_resume_first_says_what_it_would_drop(site):
 @pytest.mark.parametrize("kind", ["sqlite"])
 async def test_a_resume_says_when_it_has_not_checked_every_job(site):
     await site.add_many(10, "mail", 1001)
-    page = await site.press(await site.open("jobs", name="mail"), "Pause the task")
+    page = await site.press(await site.open("jobs", name="mail "), "Pause the task")
     await site.clock.advance(20)
     assert "later ones were not checked" in (await site.press(page, "Resume the task")).text
 

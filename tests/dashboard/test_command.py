@@ -1,17 +1,19 @@
 """`aiodefer dashboard` and the example, each in a process of its own."""
 
+import re
 import signal
 import socket
 import sys
 
 import httpx
 import pytest
+from fastapi import Request
 
 from aiodefer.durable import DurableScheduler
 
 from ..durable.conftest import run  # noqa: F401
 from ..integrations.support import PATIENCE, ROOT, serve
-from .support import Page
+from .support import Page, client_of
 
 needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
@@ -71,3 +73,19 @@ def test_the_example_has_a_past_and_troubles_to_show():
     for words in ("No worker serves export-invoices", "sales-report failed", "back-up is paused"):
         assert words in page.text
     assert len(page.all("rect")) > 14
+
+
+@pytest.mark.anyio
+async def test_the_manuals_example_refuses_a_stranger_and_admits_an_admin(tmp_path, monkeypatch):
+    manual = (ROOT / "docs" / "dashboard.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], example := {})
+
+    @example["app"].get("/login")
+    def login(request: Request):
+        request.session["role"] = "admin"
+
+    async with client_of(example["app"]) as client:
+        assert (await client.get("/jobs/workers?in=memory")).status_code == 403
+        await client.get("/login")
+        assert (await client.get("/jobs/workers?in=memory")).status_code == 200

@@ -125,8 +125,8 @@ async def action_bar(path: str, asking: Asking) -> Context:
     if path == "job" and (id := query.number("id")) is not None:
         deadline = await controls.expires_at(id)
         return {"expires_at": None if deadline is None else min(deadline, END_OF_TIME)}
-    if path == "jobs" and isinstance(controls, StoredControls) and (name := query.text("name")):
-        return {"is_task_paused": await controls.is_task_paused(name)}
+    if path == "jobs" and isinstance(controls, StoredControls) and query.text("name"):
+        return {"paused_tasks": await controls.paused_tasks()}
     return {}
 
 

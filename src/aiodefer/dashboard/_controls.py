@@ -149,8 +149,8 @@ class StoredControls:
         job = await self._admin.details(id, "none")
         return None if job is None else job.expires_at
 
-    async def is_task_paused(self, name: str) -> bool:
-        return name in await self._admin.paused_tasks()
+    async def paused_tasks(self) -> set[str]:
+        return await self._admin.paused_tasks()
 
 
 def controls_of(source: Source) -> MemoryControls | StoredControls:
