@@ -1,8 +1,10 @@
 """No page says what it does not know, in memory or on either store."""
 
+import threading
 from dataclasses import replace
 from datetime import timedelta
 
+import anyio
 import pytest
 
 from aiodefer import Calendar, Every, Limit, Retry, Scheduler, Snooze
@@ -74,6 +76,31 @@ async def test_a_key_holder_is_described_as_on_its_own_page(kind, sqlite, clock)
         behind = await site.add(0, "mail", key="k", on_conflict="queue")
         await clock.advance(1)
         assert "which has lost its worker" in (await site.open("job", id=behind.id)).text
+
+
+@in_memory
+async def test_a_key_holder_that_timed_out_in_its_thread_has_failed(kind):
+    release, timed_out = threading.Event(), anyio.Event()
+    site = Site(Scheduler(on_error=lambda job, error: timed_out.set()), None)
+    async with site.scheduler, site.client:
+        try:
+            await site.scheduler.schedule(0, release.wait, 10, key="k", timeout=0.1)
+            behind = await site.add(0, "mail", key="k", on_conflict="queue")
+            await timed_out.wait()
+            text = (await site.open("job", id=behind.id)).text
+        finally:
+            release.set()
+    assert "which has failed, but whose run has not returned" in text
+
+
+@one_store
+async def test_an_unreadable_job_does_not_wait_for_a_free_worker(site, sqlite):
+    job = await site.add(5, "mail")
+    sqlite.execute("UPDATE aiodefer_jobs SET args = '[1, 2, 3]'")
+    await site.clock.advance(5.1)
+    page = await site.open("job", id=job.id)
+    assert reasons(page) == ["unreadable"]
+    assert "A worker could not read it" in page.text
 
 
 async def test_a_failing_series_says_what_will_happen(site):

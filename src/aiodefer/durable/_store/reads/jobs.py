@@ -143,15 +143,13 @@ class _Listing:
 
     def line(self, columns: str, after: JobPosition | None, limit: int) -> list[Any]:
         is_past_line, after_id = after or (0, -MAX_INTEGER)
-        in_line, failed = (
-            f"SELECT * FROM (SELECT {columns} FROM {table} WHERE {where} AND id > :after_{name}"
-            " ORDER BY id LIMIT :limit) AS part"
-            for name, (table, where) in zip(
-                ("live", "failed"), self._of_key(self._where), strict=True
-            )
-        )
+        (live, is_live), (failed, is_failed) = self._of_key(self._where)
+        # The plus keeps the failed jobs, whose index has no order, from a walk of the primary key.
         return self._statements.query(
-            f"{in_line} UNION ALL {failed}",
+            f"SELECT * FROM (SELECT {columns} FROM {live} WHERE {is_live} AND id > :after_live"
+            " ORDER BY id LIMIT :limit) AS live UNION ALL"
+            f" SELECT * FROM (SELECT {columns} FROM {failed} WHERE {is_failed}"
+            " AND id + 0 > :after_failed ORDER BY id + 0 LIMIT :limit) AS failed",
             **self._values,
             after_live=MAX_INTEGER if is_past_line else after_id,
             after_failed=after_id if is_past_line else -MAX_INTEGER,
