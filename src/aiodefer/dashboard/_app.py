@@ -196,6 +196,8 @@ class DashboardApp:
             status, text = error.status_code, error.detail
         except AiodeferError as error:
             status, text = 409 if isinstance(error, KeyConflictError) else 503, str(error)
+            if status == 503:
+                self._source(request).note_outage()
         context: Context = {"status": status, "text": text, "back": _way_back(request)}
         return await self._respond(request, path, "trouble", context, status)
 

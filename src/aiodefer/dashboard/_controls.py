@@ -107,7 +107,7 @@ class StoredControls:
         self._admin = source.admin
 
     async def matches(self, action: Action, wanted: Selection) -> Sequence[int]:
-        listed = self._source.to_filter(wanted)
+        listed = await self._source.to_filter(wanted)
         if wanted.id is not None:
             job = await self._admin.details(wanted.id, "none")
             if job is None or not listed.accepts(job.row):
@@ -124,7 +124,7 @@ class StoredControls:
     async def change(self, action: Action, ids: Sequence[int], wanted: Selection) -> int:
         if action == "retry" and wanted.id is not None:
             return int(bool(ids) and await self._admin.change_one("retry", wanted.id))
-        listed = self._source.to_filter(wanted)
+        listed = await self._source.to_filter(wanted)
         return await self._admin.change_many(
             "remove" if action == "cancel" else action, ids, listed
         )
@@ -136,7 +136,7 @@ class StoredControls:
     async def count_too_late(self, wanted: Selection, *, is_paused: bool) -> tuple[int, bool]:
         now = await self._admin.now()
         if wanted.id is None:
-            listed = self._source.to_filter(wanted)
+            listed = await self._source.to_filter(wanted)
             listed = listed._replace(states=["pending"], paused=is_paused, paused_tasks=())
             jobs = await self._admin.page_in_detail(listed, None, MAX_CHECKED + 1)
         else:

@@ -1,6 +1,5 @@
 """The pages that only look. Each gathers the data of the template that has its name."""
 
-import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from copy import deepcopy
@@ -32,7 +31,6 @@ if TYPE_CHECKING:
     from ._stored import StoredSource
 
 Context: TypeAlias = dict[str, object]
-Page: TypeAlias = Callable[["Asking"], Awaitable[Context]]
 Search = TypeVar("Search", Selection, RunSelection)
 
 # The width of a bar in the charts, and how many there are.
@@ -64,7 +62,7 @@ async def _overview(asking: Asking) -> Context:
                 seen = await other.situation(visit)
                 problems += find_problems(other.id, seen, is_recovering=other.is_recovering)
             except AiodeferError as error:
-                other.failed_at = time.monotonic()
+                other.note_outage()
                 problems.append(Problem("down", other.id, detail=str(error)))
 
     forecast: Forecast = defaultdict(Counter)
@@ -193,23 +191,12 @@ def _trim(wanted: Search) -> Search:
     return wanted._replace(**trimmed)
 
 
-async def _noting_outages(page: Page, asking: Asking) -> Context:
-    try:
-        return await page(asking)
-    except AiodeferError:
-        asking.source.failed_at = time.monotonic()
-        raise
-
-
 # By path. The overview's is empty.
-PAGES: dict[str, Page] = {
-    path: partial(_noting_outages, page)
-    for path, page in {
-        "": _overview,
-        "jobs": _jobs,
-        "job": _job,
-        "runs": _runs,
-        "series": _series,
-        "workers": _workers,
-    }.items()
+PAGES: dict[str, Callable[[Asking], Awaitable[Context]]] = {
+    "": _overview,
+    "jobs": _jobs,
+    "job": _job,
+    "runs": _runs,
+    "series": _series,
+    "workers": _workers,
 }

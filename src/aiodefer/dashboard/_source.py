@@ -34,12 +34,15 @@ class Source(ABC):
 
     def __init__(self) -> None:
         self.scans = Scans()
-        self.failed_at = -inf  # When a page last could not read it, by `time.monotonic`.
+        self._failed_at = -inf  # When a page last could not read it, by `time.monotonic`.
+
+    def note_outage(self) -> None:
+        self._failed_at = time.monotonic()
 
     @property
     def is_recovering(self) -> bool:
         """Whether an outage is so recent that healthy workers may not have reported since."""
-        return time.monotonic() - self.failed_at < _RECOVERY
+        return time.monotonic() - self._failed_at < _RECOVERY
 
     @property
     @abstractmethod

@@ -147,9 +147,7 @@ class StoredSource(Source):
         self, visit: Visit, wanted: Selection, after: Cursor | None
     ) -> tuple[list[JobView], Cursor | None]:
         position = (after[0], after[1]) if after is not None and len(after) == 2 else None
-        listed = _to_filter(wanted, _ALL_STATES)
-        if listed.paused:
-            listed = listed._replace(paused_tasks=await self.admin.paused_tasks())
+        listed = await self.to_filter(wanted, _ALL_STATES)
         found = await self.admin.page_in_detail(listed, position, PAGE_SIZE + 1)
         last = found[PAGE_SIZE - 1].row if len(found) > PAGE_SIZE else None
         following = last and ((last.due_at, last.id) if wanted.key is None else place_in_line(last))
@@ -197,16 +195,16 @@ class StoredSource(Source):
         keys = [job.key or job.name for job in series]
         return await self.admin.last_outcomes(keys, OUTCOMES_OF_A_SERIES)
 
-    def to_filter(self, wanted: Selection) -> JobFilter:
-        """The filter for the wanted jobs that can be changed."""
-        return _to_filter(wanted, LISTED_STATES)
-
-
-def _to_filter(wanted: Selection, states: Sequence[RowState]) -> JobFilter:
-    if wanted.state is not None:
-        chosen = ("pending", "running") if wanted.state == "paused" else (wanted.state,)
-        states = [each for each in states if each in chosen]
-    return JobFilter(states, wanted.name, wanted.tag, wanted.key, paused=wanted.state == "paused")
+    async def to_filter(
+        self, wanted: Selection, states: Sequence[RowState] = LISTED_STATES
+    ) -> JobFilter:
+        """The store's filter for the wanted jobs, by default for those that can be changed."""
+        is_paused = wanted.state == "paused"
+        if wanted.state is not None:
+            chosen = ("pending", "running") if is_paused else (wanted.state,)
+            states = [each for each in states if each in chosen]
+        paused_tasks = await self.admin.paused_tasks() if is_paused else ()
+        return JobFilter(states, wanted.name, wanted.tag, wanted.key, is_paused, paused_tasks)
 
 
 def _to_view(job: JobDetails, *, is_whole: bool = False) -> JobView:
