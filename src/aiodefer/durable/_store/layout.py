@@ -34,6 +34,10 @@ class Column(NamedTuple):
     def path(self) -> str:
         return f"{self.table}.{self.name}"
 
+    @property
+    def addition(self) -> str:
+        return f"ALTER TABLE {self.table} ADD COLUMN {self.name} {self.type}"
+
 
 class Index(NamedTuple):
     name: str  # Begins with its table's, as in `aiodefer_jobs_key`.
@@ -78,7 +82,7 @@ class Layout(NamedTuple):
         return [each for each in self.indexes if each.table in present and each.name not in present]
 
     def table_statements(self, present: Collection[str]) -> list[str]:
-        """The statements that make a store usable, in one transaction. None reads the jobs."""
+        """The statements that make a store usable, in one transaction and reading no job."""
         statements = [] if "aiodefer_schema" in present else [*self.first_release]
         if self.columns[0].path not in present:
             # If the jobs were dropped and these were not, they would pass for the new store's.
@@ -89,11 +93,7 @@ class Layout(NamedTuple):
             for table in self.tables
             if table.name not in present
         ]
-        statements += [
-            f"ALTER TABLE {column.table} ADD COLUMN {column.name} {column.type}"
-            for column in self.columns
-            if column.path not in present
-        ]
+        statements += [each.addition for each in self.columns if each.path not in present]
         return [
             *statements,
             *(index.creation() for index in self.indexes if index.table not in present),
