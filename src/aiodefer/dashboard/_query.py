@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 
+from markupsafe import Markup
 from starlette.exceptions import HTTPException
 
 from aiodefer._policy.timescales import END_OF_TIME, Micros
@@ -46,6 +47,11 @@ class Query:
     def selection(self) -> Selection:
         name, tag, key = map(self.text, ("name", "tag", "key"))
         return Selection(self.choice("state", STATES), name, tag, key, self.number("id"))
+
+
+def as_typed(text: str) -> Markup:
+    """Escape a filter's text for its box. Masking it would change the next search."""
+    return Markup("".join(each if each.isalnum() else f"&#{ord(each)};" for each in text))
 
 
 def cursor_text(cursor: Cursor | None) -> str | None:
