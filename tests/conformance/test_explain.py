@@ -127,15 +127,6 @@ async def arrange(jobs, clock, subjects):
     await clock.advance(0.25)
 
 
-async def until_announced(jobs, job):
-    """A manual clock does not wait for a worker to announce itself, or a task that is new."""
-
-    async def is_announced():
-        return any(job.name in worker.tasks for worker in await jobs.scheduler.workers())
-
-    await eventually(is_announced)
-
-
 async def metrics_of(scheduler):
     """From a thread, since on the loop a scrape does not wait for a store."""
     families = await anyio.to_thread.run_sync(lambda: list(SchedulerCollector(scheduler).collect()))
@@ -228,7 +219,6 @@ async def test_all_readers_agree_on_each_condition_alone_and_in_pairs(build, clo
         await plain.schedule(jobs)
         await clock.advance(0.25)
         if jobs.is_stored:
-            await until_announced(jobs, plain.job)
         await check(jobs, subjects)
 
         await jobs.pause_all()
@@ -255,7 +245,6 @@ async def test_all_readers_agree_on_jobs_that_nothing_serves(build, clock, check
 async def explain(jobs, job):
     if not jobs.is_stored:
         return job.explain()
-    await until_announced(jobs, job)
     return await jobs.scheduler.explain(job.id)
 
 
