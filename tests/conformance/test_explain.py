@@ -218,7 +218,6 @@ async def test_all_readers_agree_on_each_condition_alone_and_in_pairs(build, clo
         subjects.append(plain := Subject(set()))
         await plain.schedule(jobs)
         await clock.advance(0.25)
-        if jobs.is_stored:
         await check(jobs, subjects)
 
         await jobs.pause_all()
