@@ -15,7 +15,7 @@ from aiodefer.integrations.prometheus import SchedulerCollector
 
 from ..dashboard.support import Page, client_of
 from ..durable.conftest import run  # noqa: F401
-from ..durable.support import ONE_LOOP, at, eventually
+from ..durable.support import ONE_LOOP, at
 
 pytestmark = pytest.mark.anyio
 

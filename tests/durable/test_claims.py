@@ -2,6 +2,7 @@
 
 import pytest
 
+from aiodefer.durable._store.statements import Statements
 from aiodefer.durable._store.turn.turn import take_turn
 
 from .support import ONE_LOOP, at, recorder
@@ -50,12 +51,14 @@ async def test_a_worker_reads_a_jobs_arguments_once(jobs, clock, errors, monkeyp
     read = []
 
     def spying_turn(store, turn):
-        def execute(sql, *parameters):
-            read.extend(rows := type(store)._execute(store, sql, *parameters))
-            return rows
+        def ask(statements, sql, **values):
+            read.extend(rows := original(statements, sql, **values)())
+            return lambda: rows
 
+        original = Statements.ask
         with monkeypatch.context() as patch:
-            patch.setattr(store, "_execute", execute)
+            patch.setattr(Statements, "ask", ask)
+            patch.setattr(store, "needs_rules", True)
             return take_turn(store, turn)
 
     @jobs.task("slow")

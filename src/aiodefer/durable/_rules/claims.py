@@ -81,12 +81,15 @@ class ClaimResult(NamedTuple):
         return cls(claim, outcome, None, None, error, describe(error), format_traceback(error))
 
     @property
+    def is_bare_success(self) -> bool:
+        """Whether a one-shot job has succeeded, with no result to keep."""
+        is_bare = self.value is None and self.ended_at is not None and self.claim.series is None
+        return self.outcome is Outcome.SUCCEEDED and is_bare
+
+    @property
     def is_plain(self) -> bool:
-        """Whether all that `record_result` would do is to delete the row, if it is still held."""
-        claim = self.claim
-        is_alone = claim.key is None and claim.series is None
-        is_bare = self.value is None and self.ended_at is not None
-        return self.outcome is Outcome.SUCCEEDED and is_bare and is_alone
+        """Whether all that `record_result` would do is to delete the row, if it is still leased."""
+        return self.is_bare_success and self.claim.key is None
 
     def is_retried(self, after: Row | None) -> bool:
         """Whether a failed attempt will be retried, given the row that `record_result` returned."""

@@ -27,6 +27,8 @@ FIRST_OF_KEY, LAST_OF_KEY = 3, 2
 
 # A wake time that has every worker look at the store now, and check its running jobs too.
 WAKE_ALL: Micros = 0
+# As a time to wake at, it is past by any clock.
+ALREADY: Micros = 1
 
 
 class Writes(NamedTuple):

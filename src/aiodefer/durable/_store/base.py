@@ -1,13 +1,15 @@
 """A store owns a connection: it makes one, has the schema migrated, and lends out transactions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from aiodefer._errors import AiodeferError
 from aiodefer._log import logger
 from aiodefer._policy.timescales import Micros
+from aiodefer.durable._rules.requests import Change
+from aiodefer.durable._rules.turn import Turn, TurnReply
 
 from .layout import MIGRATION, SCHEMA_VERSION, Layout
 from .sql import Execute, Send
@@ -67,6 +69,7 @@ class Store(ABC):
         # How often a write has found another store than the write before it. Ids and tokens
         # begin again there, so a claim that was made in an earlier generation means nothing.
         self.generation = 0
+        self.needs_rules = False  # Whether the next turn is likely to need the general rules.
         self.is_migrating = False  # Then a slow answer is no outage.
         # Set by the store's thread, around the work that it has settled the outbox for.
         self.outbox: Literal["unknown", "settled", "behind"] = "unknown"
@@ -83,7 +86,7 @@ class Store(ABC):
             try:
                 statements = self.dialect(self._begin(write=write), self.context)
                 yield statements
-                self._commit(statements.wake_at)
+                self._commit(statements.wake_at, statements.wake_for)
             except UnsettledError:
                 self._execute("ROLLBACK")
                 raise
@@ -97,6 +100,14 @@ class Store(ABC):
     def read(self, work: Callable[[Statements], T]) -> T:
         with self.transaction(write=False) as statements:
             return work(statements)
+
+    def commit_at_once(self, changes: Sequence[Change[Any]]) -> list[Any] | None:
+        """As `commit_changes`, if the database has a quicker way for these. Else None."""
+        return None
+
+    def take_turn_at_once(self, turn: Turn) -> TurnReply | None:
+        """As `take_turn`, if the database has a quicker way for this one. Else None."""
+        return None
 
     def settle_outbox(self) -> bool:
         """Carry out the oldest requests in the outbox. Returns whether none is left."""
@@ -145,10 +156,11 @@ class Store(ABC):
                 self.close()
 
     @abstractmethod
-    def watch(self, on_wake: Callable[[Micros], None]) -> Callable[[], None]:
+    def watch(self, on_wake: Callable[[Micros, str | None], None]) -> Callable[[], None]:
         """Pass other processes' wakes to `on_wake`, from any thread. Returns a function to stop.
 
-        A wake only saves time. Any may be lost, so workers also poll.
+        A wake is a time, and the id of the one worker that should look then, if one was picked.
+        It only saves time. Any may be lost, so workers also poll.
         """
 
     @abstractmethod
@@ -168,7 +180,7 @@ class Store(ABC):
         """Run one statement and return its rows."""
 
     @abstractmethod
-    def _commit(self, wake_at: Micros | None) -> None:
+    def _commit(self, wake_at: Micros | None, task: str | None) -> None:
         """Commit, and tell those who `watch` the store when to look at it."""
 
     @abstractmethod

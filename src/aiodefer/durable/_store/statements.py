@@ -39,12 +39,16 @@ class StoreContext:
     declared: Declared = field(default_factory=dict)
     lacks: Collection[str] = ()
 
+    def given_time(self) -> Micros | None:
+        return None if self.clock is None else to_micros(self.clock.now())
+
 
 class Statements(ABC):
     """One database's SQL, for one transaction.
 
     Attributes:
         wake_at: When workers should look at the store, once this transaction has committed.
+        wake_for: If that is for a single job, its task. One worker is then enough.
         warnings: To be logged then. Each text continues a sentence about its row.
     """
 
@@ -67,6 +71,7 @@ class Statements(ABC):
     def __init__(self, send: Send, context: StoreContext) -> None:
         self.context = context
         self.wake_at: Micros | None = None
+        self.wake_for: str | None = None
         self.warnings: list[tuple[Row, str]] = []
         self._send = send
 
@@ -78,9 +83,11 @@ class Statements(ABC):
     def query(self, sql: str, /, **values: object) -> list[Any]:
         return self.ask(sql, **values)()
 
-    def wake_workers(self, at: Micros | None) -> None:
-        if at is not None and (self.wake_at is None or at < self.wake_at):
-            self.wake_at = at
+    def wake_workers(self, at: Micros | None, task: str | None = None) -> None:
+        """`task` is given if this is for a single job of that task."""
+        if at is not None:
+            self.wake_for = task if self.wake_at is None else None
+            self.wake_at = at if self.wake_at is None else min(at, self.wake_at)
 
     # The time.
 
@@ -91,7 +98,7 @@ class Statements(ABC):
     @property
     def given_time(self) -> Micros | None:
         """The value for `:now` in `now_sql`."""
-        return None if (clock := self.context.clock) is None else to_micros(clock.now())
+        return self.context.given_time()
 
     @property
     def now_sql(self) -> str:

@@ -19,6 +19,8 @@ _REBASE_BATCH = 500
 
 def commit_changes(store: Store, changes: Sequence[Change[Any]]) -> list[Any]:
     """Apply these changes in one commit, and return the result or the refusal of each."""
+    if (results := store.commit_at_once(changes)) is not None:
+        return results
     with store.transaction() as statements:
         return apply_changes(statements, changes)
 
@@ -44,7 +46,9 @@ def apply_changes(
             results.append(change.apply(rows))
         except KeyConflictError as refusal:
             results.append(refusal.with_traceback(None))
-    statements.wake_workers(write_rows(statements, rows).wake_at)
+    writes = write_rows(statements, rows)
+    is_one_job = len(writes.opened) == 1 and not writes.must_wake_all
+    statements.wake_workers(writes.wake_at, writes.opened[0].name if is_one_job else None)
     return results
 
 

@@ -15,8 +15,10 @@ from aiodefer._callbacks import fatal_part, is_fatal
 from aiodefer._clock import Activity, Clock, VirtualClock
 from aiodefer._log import logger
 from aiodefer._loop.session import NO_DRAIN
+from aiodefer._policy.timescales import Micros
 from aiodefer._runtime import BaseSignal, Signal, new_host
-from aiodefer.durable._store.base import PATIENCE
+from aiodefer.durable._rules.rowset import ALREADY
+from aiodefer.durable._store.base import PATIENCE, Store
 from aiodefer.durable._store.thread import StoreThread
 
 from .peers import join_peers
@@ -24,6 +26,10 @@ from .worker import Worker
 
 # After a step that raised, so that an error which repeats does not spin the loop.
 _PAUSE_AFTER_ERROR = 0.5
+# In seconds: when to look for a job that another worker was picked for, unless a poll comes first.
+_BACKUP = 1.0
+# A full worker passes on all the jobs of this many seconds in one message.
+_PASS_ON_AFTER = 0.02
 
 
 class WorkerDriver:
@@ -36,6 +42,7 @@ class WorkerDriver:
         self._thread = thread
         self._clock = clock
         self._contexts = AsyncExitStack()
+        self._is_picked = False
         self._must_leave_loop = False
         self._has_left_loop = False
         self._watchers: set[BaseSignal] = set()
@@ -50,7 +57,7 @@ class WorkerDriver:
         self._contexts.push_async_callback(worker.runner.close)
         self._thread.hold(self)
         subscriptions = ExitStack()
-        subscriptions.callback(self._thread.store.watch(worker.expect_job))
+        subscriptions.callback(self._thread.store.watch(self._hear))
         if isinstance(self._clock, VirtualClock):
             subscriptions.callback(self._clock._follow(self))
             subscriptions.callback(join_peers(self._clock, worker.expect_job))
@@ -96,6 +103,21 @@ class WorkerDriver:
             finally:
                 self._watchers.discard(signal)
 
+    def _hear(self, at: Micros, picked: str | None) -> None:
+        """Another process has made a job claimable, and may have picked one worker for it."""
+        if picked in (None, self.worker.heartbeat.worker_id):
+            self._is_picked |= picked is not None
+            self.worker.expect_job(at)
+        else:
+            self.worker.look_within(_BACKUP)  # The other worker may have died.
+
+    def _pass_on_if_full(self) -> None:
+        """If this worker was picked for a job that it may have no room for, tell all the others."""
+        if self._is_picked and (has_room := self.worker.has_room_to_spare()) is not None:
+            self._is_picked = False
+            if not has_room:
+                self._thread.call_after(_PASS_ON_AFTER, _wake_all_workers)
+
     def _tell_watchers(self) -> None:
         for signal in self._watchers.copy():
             signal.set()
@@ -117,6 +139,7 @@ class WorkerDriver:
             signal = Signal()
             self.worker.wake = signal.set
             pause = self._step()
+            self._pass_on_if_full()
             self._tell_watchers()
             await signal.wait_for(pause)
 
@@ -167,3 +190,7 @@ class WorkerDriver:
         return ()  # The runner follows the clock too.
 
     blocked_runs = active_runs
+
+
+def _wake_all_workers(store: Store) -> None:
+    store.read(lambda statements: statements.wake_workers(ALREADY))

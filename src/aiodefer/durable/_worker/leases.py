@@ -101,6 +101,9 @@ class LeaseTable:
         self.look_now()
         return unrecorded
 
+    def has_room(self) -> bool:
+        return self._room() > 0 and not self._has_suspect_waiting
+
     def next_turn_at(self) -> float:
         if self.results or self._must_watch or (self._must_declare and self.is_claiming):
             return -inf

@@ -101,6 +101,18 @@ class Worker:
         self._wake_times.append(visible_at)
         self.wake()
 
+    def look_within(self, seconds: float) -> None:
+        """Bring the next poll forward, if it is further off than this. From any thread."""
+        if (at := time.monotonic() + seconds) < self._poll_at:
+            self._poll_at = at
+            self.wake()
+
+    def has_room_to_spare(self) -> bool | None:
+        """Whether the worker could take another job, or None while it has yet to look for one."""
+        if not self._table.has_room():
+            return False
+        return None if self._wake_times or self._in_flight else not self._failures
+
     def poke(self) -> None:
         self.expect_job(WAKE_ALL)
 

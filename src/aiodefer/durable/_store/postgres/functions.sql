@@ -19,7 +19,8 @@ BEGIN
     PERFORM set_config('search_path', path, true);
     drawn := coalesce(pg_sequence_last_value('aiodefer_job_ids'), 0);
     IF has_table_privilege('aiodefer_runs', 'SELECT') THEN  -- A caller's role may lack it.
-        highest := (SELECT max(job_id) FROM aiodefer_runs WHERE job_id > drawn AND job_id < damaged);
+        highest := (
+            SELECT max(job_id) FROM aiodefer_runs WHERE job_id > drawn AND job_id < damaged);
     END IF;
     IF is_for_outbox OR NOT is_serializable THEN
         highest := greatest(
@@ -110,7 +111,8 @@ END $$;
 
 -- The first unleased jobs of a task and a priority that can be claimed by a time. A suspect is a
 -- job on its last lease. The planner inlines this function, and no other.
-CREATE FUNCTION aiodefer_waiting_v1(task text, level smallint, horizon bigint, suspects boolean, n bigint)
+CREATE FUNCTION aiodefer_waiting_v1(
+    task text, level smallint, horizon bigint, suspects boolean, n bigint)
 RETURNS TABLE (id bigint, visible_at bigint) LANGUAGE sql STABLE AS $$
     SELECT id, visible_at FROM aiodefer_jobs
     WHERE left(name, 500) COLLATE "C" = left(task, 500) AND name = task AND priority = level
@@ -120,8 +122,9 @@ RETURNS TABLE (id bigint, visible_at bigint) LANGUAGE sql STABLE AS $$
 $$;
 
 -- Locks up to `room` of the first waiting jobs of these tasks, passing over those that are locked.
-CREATE FUNCTION aiodefer_lock_waiting_v1(names text[], horizon bigint, room bigint, suspects boolean)
-RETURNS bigint[] LANGUAGE plpgsql AS $$
+CREATE FUNCTION aiodefer_lock_waiting_v1(
+    names text[], horizon bigint, room bigint, suspects boolean)
+RETURNS bigint[] LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     locked bigint[] := '{}';
     level smallint;
@@ -155,7 +158,7 @@ END $$;
 
 -- Locks the first leases of these tasks that lapse by a time, and those of any task's removed jobs.
 CREATE FUNCTION aiodefer_lock_lapsed_v1(names text[], horizon bigint, room bigint, suspects boolean)
-RETURNS bigint[] LANGUAGE plpgsql AS $$
+RETURNS bigint[] LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     RETURN ARRAY(
         SELECT id FROM aiodefer_jobs
@@ -167,8 +170,8 @@ BEGIN
 END $$;
 
 -- When either of the last two functions would next find a job, unless that is after `horizon`.
-CREATE FUNCTION aiodefer_next_visible_v1(names text[], horizon bigint, suspects boolean) RETURNS bigint
-LANGUAGE plpgsql AS $$
+CREATE FUNCTION aiodefer_next_visible_v1(names text[], horizon bigint, suspects boolean)
+RETURNS bigint LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     levels smallint[] := aiodefer_priorities_v1();
 BEGIN
@@ -180,4 +183,170 @@ BEGIN
             AND (name = ANY(names) OR state = 'cancelled')
             AND (suspects OR lapses <> 2 - (state = 'running')::integer)
             ORDER BY CASE WHEN state IN ('running', 'cancelled') THEN visible_at END LIMIT 1));
+END $$;
+
+-- The rest serve plain.py. Each gives null, with nothing changed, where the general rules must act.
+
+-- Whether this is the store that the caller last wrote to, and has nothing in its outbox.
+CREATE FUNCTION aiodefer_is_usual_v1(identity text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce(
+        (SELECT version FROM aiodefer_schema ORDER BY 1 DESC LIMIT 1) = 1
+        AND identity = concat_ws(' ', (SELECT id FROM aiodefer_store),
+            to_regclass('aiodefer_jobs')::oid,
+            (SELECT oid FROM pg_catalog.pg_database WHERE datname = current_database()))
+        AND (SELECT id FROM aiodefer_outbox ORDER BY id LIMIT 1) IS NULL, false);
+END $$;
+
+-- Stores jobs that have no key, as `Enqueue` would. Gives the time, and their ids in order.
+CREATE FUNCTION aiodefer_add_v1(identity text, given_time bigint, jobs json) RETURNS json
+LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    now bigint := coalesce(given_time, (extract(epoch FROM clock_timestamp()) * 1e6)::bigint);
+    ids bigint[];
+BEGIN
+    IF NOT aiodefer_is_usual_v1(identity) THEN
+        RETURN NULL;
+    END IF;
+    ids := aiodefer_new_ids_v1(json_array_length(jobs), current_setting('search_path'), false);
+    INSERT INTO aiodefer_jobs (id, name, args, state, due_at, visible_at, token, attempts, lapses,
+        may_retry, runs, is_behind, max_lateness, priority, tag, trace, limit_group)
+    SELECT ids[ordinality], name, args, 'pending', coalesce(due_at, now + delay),
+        coalesce(due_at, now + delay), 0, 0, 0, true, 0, false, max_lateness, priority, tag, trace,
+        limit_group
+    FROM ROWS FROM (json_to_recordset(jobs) AS (name text, args text, delay bigint, due_at bigint,
+        max_lateness bigint, priority smallint, tag text, trace text, limit_group text))
+    WITH ORDINALITY;
+    RETURN json_build_array(now, ids);
+END $$;
+
+-- Deletes the jobs that have succeeded under these tokens, and records their runs, as
+-- `record_result` would. Gives their ids.
+CREATE FUNCTION aiodefer_end_v1(ids bigint[], tokens bigint[], ends bigint[], keeps_history boolean)
+RETURNS bigint[] LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    gone bigint[];
+BEGIN
+    -- With no join, the primary key gives the rows in order of id, which is the order of all locks.
+    WITH ended AS (
+        DELETE FROM aiodefer_jobs WHERE id = ANY(ids) AND state IN ('running', 'cancelled')
+        AND token = tokens[array_position(ids, id)]
+        RETURNING id, token, name, key, attempts, slot_at, due_at, started_at, worker, state,
+            is_awaited
+    ), recorded AS (
+        INSERT INTO aiodefer_runs (ended_at, job_id, token, name, key, attempt, outcome, slot_at,
+            started_at, worker, is_final, is_listed)
+        SELECT ends[array_position(ids, id)], id, token, name, CASE WHEN keeps_history THEN key END,
+            attempts, 'succeeded', coalesce(slot_at, due_at), started_at, worker, state = 'running',
+            keeps_history
+        FROM ended WHERE keeps_history OR (is_awaited AND state = 'running')
+    ) SELECT coalesce(array_agg(id), '{}') INTO gone FROM ended;
+    RETURN gone;
+END $$;
+
+-- Claims these locked jobs, and gives the members of a `NewJob` for each, in the order of their
+-- starts. Null if any is of a limited task, has large arguments, or fails `IS_NEW` in sql.py.
+CREATE FUNCTION aiodefer_claim_v1(
+    ids bigint[], limited text[], now bigint, lease bigint, claimer text)
+RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    claims json;
+BEGIN
+    SELECT CASE WHEN count(*) = cardinality(ids) THEN json_agg(json_build_array(
+        due_at, id, name, key, args, max_lateness, first_call_at, priority, tag, trace, limit_group
+    ) ORDER BY priority DESC, due_at, id) END INTO claims FROM aiodefer_jobs
+    WHERE id = ANY(ids) AND name <> ALL(limited) AND octet_length(args) BETWEEN 1 AND 4096
+    AND state || '' = 'pending' AND token = 0 AND attempts = 0 AND lapses = 0 AND runs = 0
+    AND may_retry AND NOT (is_behind OR is_paused OR must_interrupt)
+    AND num_nonnulls(last_error, series, slot_at, snoozed_until, run_now_at, budget) = 0
+    AND due_at = visible_at + 0 AND due_at >= -62135596800000000
+    AND coalesce(max_lateness, 0) BETWEEN 0 AND 253402300799999999
+    AND coalesce(first_call_at, 0) BETWEEN 0 AND 253402300799999999;
+    IF claims IS NOT NULL THEN
+        UPDATE aiodefer_jobs SET state = 'running', token = 1, attempts = 1,
+            visible_at = now + lease, started_at = now, worker = claimer
+        WHERE id = ANY(ids);
+    END IF;
+    RETURN claims;
+END $$;
+
+-- A worker's ordinary turn: it ends successes, renews leases, and claims new jobs.
+CREATE FUNCTION aiodefer_turn_v1(
+    identity text, given_time bigint, settings jsonb, tasks json, stripes integer[],
+    ended bigint[], ended_tokens bigint[], ends bigint[],
+    renewals bigint[], renewal_tokens bigint[], watched bigint[]
+) RETURNS json LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    room bigint := settings->>'room';
+    lease bigint := settings->>'lease';
+    suspects boolean := settings->>'suspects';
+    horizon bigint;
+    names text[];
+    now bigint;
+    gone bigint[] := '{}';
+    renewed bigint[] := '{}';
+    due bigint[];
+    claims json := '[]';
+    needs_rules boolean := false;
+    next_waitlist bigint;
+    next_visible bigint;
+BEGIN
+    IF NOT aiodefer_is_usual_v1(identity) THEN
+        RETURN NULL;
+    END IF;
+    IF cardinality(stripes) > 0 THEN
+        PERFORM pg_advisory_xact_lock(1634299748, stripe) FROM unnest(stripes) AS stripe;
+        -- If a key has another job, the rules must choose its next.
+        PERFORM FROM aiodefer_jobs AS job, LATERAL (
+            SELECT FROM aiodefer_jobs WHERE left(key, 500) = left(job.key, 500) AND key = job.key
+            AND state <> 'failed' AND id + 0 <> job.id LIMIT 1
+        ) AS other WHERE job.id = ANY(ended) LIMIT 1;
+        IF FOUND THEN
+            RETURN NULL;
+        END IF;
+    END IF;
+    IF cardinality(renewals) > 0 THEN  -- All the rows at once, to keep the order of locks.
+        PERFORM FROM aiodefer_jobs WHERE id = ANY(ended || renewals) ORDER BY id FOR UPDATE;
+    END IF;
+    IF cardinality(ended) > 0 THEN
+        gone := aiodefer_end_v1(ended, ended_tokens, ends, (settings->>'keeps_history')::boolean);
+    END IF;
+    now := coalesce(given_time, (extract(epoch FROM clock_timestamp()) * 1e6)::bigint);
+    IF cardinality(renewals) > 0 THEN
+        WITH kept AS (
+            UPDATE aiodefer_jobs SET visible_at = now + lease
+            WHERE id = ANY(renewals) AND state IN ('running', 'cancelled')
+            AND token = renewal_tokens[array_position(renewals, id)] RETURNING id
+        ) SELECT coalesce(array_agg(id), '{}') INTO renewed FROM kept;
+    END IF;
+    IF cardinality(watched) > 0 THEN
+        watched := ARRAY(SELECT id FROM aiodefer_jobs WHERE id = ANY(watched) AND must_interrupt);
+    END IF;
+
+    IF room > 0 THEN
+        names := aiodefer_unpaused_v1(tasks);
+        next_waitlist := (SELECT min(visible_at) FROM unnest(names) AS name, LATERAL (
+            SELECT visible_at FROM aiodefer_waitlists
+            WHERE task = encode(sha256(convert_to(name, 'UTF8')), 'hex') ORDER BY visible_at LIMIT 1
+        ) AS first);
+        needs_rules := coalesce(next_waitlist <= now, false)
+            OR cardinality(aiodefer_lock_lapsed_v1(names, now, 1, suspects)) > 0;
+        IF NOT needs_rules THEN
+            due := aiodefer_lock_waiting_v1(names, now, room, suspects);
+        END IF;
+        IF cardinality(due) > 0 THEN
+            claims := aiodefer_claim_v1(
+                due, ARRAY(SELECT jsonb_array_elements_text(settings->'limited')),
+                now, lease, settings->>'worker');
+            needs_rules := claims IS NULL;
+        END IF;
+        IF NOT needs_rules AND cardinality(due) < room THEN
+            horizon := now + (settings->>'look_ahead')::bigint;
+            next_visible := least(
+                CASE WHEN next_waitlist <= horizon THEN next_waitlist END,
+                aiodefer_next_visible_v1(names, horizon, suspects));
+        END IF;
+    END IF;
+    RETURN json_build_array(
+        now, gone, renewed, watched, coalesce(claims, '[]'), needs_rules, next_visible);
 END $$;

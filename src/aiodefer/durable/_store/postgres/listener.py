@@ -37,7 +37,7 @@ def _keeps_its_session(connection: Connection, server: Server) -> bool:
 class Listener:
     """A thread with a connection of its own, on which it does nothing but LISTEN."""
 
-    def __init__(self, server: Server, on_wake: Callable[[Micros], None]) -> None:
+    def __init__(self, server: Server, on_wake: Callable[[Micros, str | None], None]) -> None:
         self._server = server
         self._on_wake = on_wake
         self._closed = threading.Event()
@@ -71,10 +71,11 @@ class Listener:
             connection.execute(f"LISTEN {CHANNEL}")
             selector.register(connection.fileno(), selectors.EVENT_READ)
             selector.register(self._alarm, selectors.EVENT_READ)
-            self._on_wake(0)  # Anything may have been stored while nobody listened.
+            self._on_wake(0, None)  # Anything may have been stored while nobody listened.
             while not any(ready.fileobj is self._alarm for ready, _ in selector.select()):
                 for message in connection.notifies(timeout=0):
-                    self._on_wake(_to_time(message.payload))
+                    time, _, worker = message.payload.partition(" ")
+                    self._on_wake(_to_time(time), worker or None)
 
 
 def _to_time(payload: str) -> Micros:

@@ -15,8 +15,6 @@ from aiodefer.durable._store.sql import (
     IS_NEW,
     IS_SUSPECT,
     IS_UNLEASED,
-    PLAIN_RUN,
-    RUN_COLUMNS,
     Answer,
     known,
 )
@@ -55,16 +53,6 @@ _FIRST_PARKED = f"""FROM json_each_text(:counts::json) AS waitlist (digest, coun
         WHERE budget = waitlist.digest AND state || '' = 'pending' AND visible_at IS NULL
         AND (:suspects OR NOT {IS_SUSPECT}) ORDER BY {_PARKED_ORDER} LIMIT count::bigint
     ) AS parked"""
-# With no join, the primary key gives the rows in order of id, which is the order of all locks.
-_END_PLAIN = f"""WITH ended AS (
-        DELETE FROM aiodefer_jobs WHERE id = ANY(:ids::bigint[]) AND {IS_LEASED}
-        AND token = (:tokens::bigint[])[array_position(:ids::bigint[], id)]
-        RETURNING id, token, name, attempts, slot_at, due_at, started_at, worker, state, is_awaited,
-            (:ends::bigint[])[array_position(:ids::bigint[], id)] AS ended_at
-    ), recorded AS (
-        INSERT INTO aiodefer_runs ({RUN_COLUMNS}) SELECT {PLAIN_RUN} FROM ended
-        WHERE :is_listed OR (is_awaited AND state = 'running')
-    ) SELECT id FROM ended"""
 _SHARED = ", ".join(each for each in Row._fields if each not in ("id", "args", "limit_group"))
 # Each `@` stands for the store's schema and a dot, or for nothing.
 INSERT_COPIES = f"""INSERT INTO @aiodefer_jobs (id, args, limit_group, {_SHARED})
@@ -232,7 +220,7 @@ class PostgresStatements(Statements):
 
     def end_plain(self, results: Sequence[ClaimResult], *, listed: bool) -> Answer[set[int]]:
         found = self.ask(
-            _END_PLAIN,
+            "SELECT unnest(aiodefer_end_v1(:ids, :tokens, :ends, :is_listed))",
             ids=to_array([result.claim.id for result in results]),
             tokens=to_array([result.claim.token for result in results]),
             ends=to_array([result.ended_at for result in results]),

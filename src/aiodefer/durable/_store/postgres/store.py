@@ -7,14 +7,18 @@ a transaction on the server's session, which a pooler hands from client to clien
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import psycopg
+from psycopg import errors
 
 from aiodefer._log import logger
 from aiodefer._policy.timescales import Micros
+from aiodefer.durable._rules.requests import Change
+from aiodefer.durable._rules.turn import Turn, TurnReply
 from aiodefer.durable._store.base import (
     PATIENCE,
     STORE_ID,
@@ -24,30 +28,20 @@ from aiodefer.durable._store.base import (
     Store,
     StoreError,
 )
-from aiodefer.durable._store.sql import Send, at_once
+from aiodefer.durable._store.sql import Send
 
 from .grants import missing_grants
 from .listener import Listener
 from .migrator import Migrator
+from .notify import Wake
 from .outbox import settle_outbox
+from .plain import add_plain, as_plain_requests, is_plain_turn, take_plain_turn
 from .schema import POSTGRES
 from .server import Connection, Server
-from .statements import CHANNEL, PostgresStatements
+from .settings import BEGIN, Settings
+from .statements import PostgresStatements
+from .wire import Batch, Statement, Wire
 
-# A thread cannot be cancelled, so the server must end whatever takes too long. That includes a
-# frozen worker's transaction, whose locks would otherwise stay.
-_BEGIN = f"""BEGIN ISOLATION LEVEL READ COMMITTED;
-    SET LOCAL lock_timeout = '{PATIENCE:g}s';
-    SET LOCAL statement_timeout = '{4 * PATIENCE:g}s';
-    SET LOCAL idle_in_transaction_session_timeout = '{2 * PATIENCE:g}s';
-    SET LOCAL jit = off"""
-# Every other value already waits for the disk, and some for more than `on` does.
-_FLUSH = """CASE current_setting('synchronous_commit')
-    WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"""
-# A queue goes from empty to huge faster than its statistics do, so leave the planner no choice.
-_BY_INDEX = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off"
-# The planner has no statistics on our indexes' expressions, and would sort a whole task for a page.
-_IN_ORDER = "SET LOCAL enable_sort = off"
 # A store that was restored from a dump has its old id, but not these.
 _OIDS = """'aiodefer_jobs'::regclass::oid,
     (SELECT oid FROM pg_catalog.pg_database WHERE datname = current_database())"""
@@ -73,12 +67,13 @@ class PostgresStore(Store):
         super().__init__(label, may_migrate)
         self._server = server
         self._schema = schema
-        self._begin_any = _BEGIN
-        if schema is not None:
-            self._begin_any += f'; SET LOCAL search_path = "{schema}"'
+        self._settings = Settings(schema)
+        self._wire: Wire | None = None  # Once the connection is ready for use.
+        self._batch: Batch | None = None  # Of the transaction that is under way.
         self._connection: Connection | None = None
         self._cursor: psycopg.RawCursor[Any] | None = None  # One only: each is slow to make.
         self._pid = os.getpid()
+        self._is_utf8 = False
         # The id and oids at the last write. A promoted standby has the same.
         self._identity: tuple[object, ...] | None = None
         self._lacks_indexes = False  # When it last connected.
@@ -106,7 +101,7 @@ class PostgresStore(Store):
                 self.label,
             )
 
-    def watch(self, on_wake: Callable[[Micros], None]) -> Callable[[], None]:
+    def watch(self, on_wake: Callable[[Micros, str | None], None]) -> Callable[[], None]:
         return Listener(self._server, on_wake).close
 
     def settle_outbox(self) -> bool:
@@ -114,6 +109,7 @@ class PostgresStore(Store):
 
     def close(self) -> None:
         connection, self._connection, self._cursor = self._connection, None, None
+        self._wire = self._batch = None
         if connection is not None:
             if self._pid == os.getpid():
                 connection.close()
@@ -130,31 +126,111 @@ class PostgresStore(Store):
             )
             raise (RejectedError if rejected else StoreError)(self._server.explain(error)) from None
 
+    def commit_at_once(self, changes: Sequence[Change[Any]]) -> list[Any] | None:
+        if (requests := as_plain_requests(changes)) is None or not self._can_call_at_once():
+            return None
+        if (rows := add_plain(self._call, requests)) is not None:
+            self.on_wake(min(row.due_at for row in rows))
+        return rows
+
+    def take_turn_at_once(self, turn: Turn) -> TurnReply | None:
+        if turn.generation == self.generation and is_plain_turn(turn) and self._can_call_at_once():
+            return take_plain_turn(self, self._call, turn)
+        return None
+
+    def _can_call_at_once(self) -> bool:
+        """A call that meets a dead connection may have committed, and so cannot be sent again."""
+        return (
+            self._identity is not None
+            and not self.context.lacks
+            and self._is_connected()
+            and self._is_utf8  # Or its text may be damaged, which JSON cannot carry.
+        )
+
+    def _is_connected(self) -> bool:
+        wire = self._wire
+        return wire is not None and self._pid == os.getpid() and not wire.has_been_ended()
+
+    def _call(self, function: str, *arguments: object, wake: Wake | None = None) -> Any:
+        """A whole transaction in one round trip. See `CallFunction`."""
+        assert self._identity is not None
+        values = " ".join(map(str, self._identity)), self.context.given_time(), *arguments
+        marks = ", ".join(f"${number}" for number in range(1, len(values) + 1))
+        call = Statement(f"SELECT {function}({marks})", *values)
+        with self._session():
+            try:
+                self._exchange_and_commit(
+                    [Statement(BEGIN), Statement(self._settings.for_writing), call], wake
+                )
+            except (errors.UndefinedTable, errors.UndefinedFunction):
+                self.close()  # The store has gone, and nothing was done.
+                return None
+            except BaseException:
+                self.close()
+                raise
+        assert call.rows is not None
+        return call.rows[0][0]
+
     def _begin(self, *, write: bool) -> Send:
-        version, id, has_requests, *oids = self._begin_on_any_connection(write=write)
-        is_replaced = write and self._identity not in (None, (id, *oids))
-        if write:
+        if is_new := not self._is_connected():
+            self._open()
+        self._batch = Batch(
+            partial(self._exchange_first, write=write, is_new=is_new), self._exchange
+        )
+        return self._batch
+
+    def _exchange_first(self, statements: list[Statement], *, write: bool, is_new: bool) -> None:
+        """Begin the transaction, and check its opening before any other answer is believed."""
+        added = "NULL, false" if self.is_from_first_release else f"({STORE_ID}), {_HAS_REQUESTS}"
+        opening = Statement(f"{VERSION}, {added}, {_OIDS}")
+        settings = Statement(self._settings.for_writing if write else self._settings.for_reading)
+        try:
+            self._exchange([Statement(BEGIN), settings, opening, *statements])
+        except psycopg.Error:
+            if not is_new and self._connection is not None and self._connection.closed:
+                # It died while idle. Nothing has been committed, so a new one is as good.
+                batch = self._batch
+                self._open()
+                self._batch = batch
+                return self._exchange_first(statements, write=write, is_new=True)
+            if opening.rows:  # What it has found may be the cause.
+                self._check_opening(self._to_opening(opening, write)._replace(has_requests=False))
+            raise
+        return self._check_opening(self._to_opening(opening, write))
+
+    def _to_opening(self, statement: Statement, is_write: bool) -> Opening:
+        assert statement.rows is not None
+        [(version, id, has_requests, *oids)] = statement.rows
+        is_replaced = is_write and self._identity not in (None, (id, *oids))
+        if is_write:
             self._identity = (id, *oids)
-        self._check_opening(Opening(version, id, is_replaced, has_requests))
-        return at_once(self._execute)
+        return Opening(version, id, is_replaced, has_requests)
 
-    def _commit(self, wake_at: Micros | None) -> None:
-        self._execute("COMMIT")
-        if wake_at is not None:
-            # Apart, since a commit that notifies keeps all others that do waiting for its flush.
-            try:
-                self._execute(f"SELECT pg_notify('{CHANNEL}', $1)", str(wake_at))
-            except psycopg.Error as error:  # The commit stands, and polls will find its work.
-                logger.warning("Could not notify the workers: %s", self._server.explain(error))
+    def _commit(self, wake_at: Micros | None, task: str | None) -> None:
+        assert self._batch is not None
+        if not self._batch.has_begun:
+            self._batch.flush()  # No commit may travel with an opening that is still unchecked.
+        wake = None if wake_at is None else Wake(wake_at, task=task)
+        self._exchange_and_commit(self._batch.take_held(), wake)
 
-    def _begin_on_any_connection(self, *, write: bool) -> Any:
-        if self._connection is not None and self._pid == os.getpid():
-            try:
-                return self._send_begin(write=write)
-            except psycopg.Error:
-                # If it died while idle, nothing has been written, so a new one is as good.
-                if not self._connection.closed:
-                    raise
+    def _exchange(self, statements: list[Statement]) -> None:
+        assert self._wire is not None
+        self._wire.exchange(statements)
+
+    def _exchange_and_commit(self, statements: list[Statement], wake: Wake | None) -> None:
+        """The NOTIFY comes after the commit, or all others that notify would wait for its flush."""
+        commit = Statement("COMMIT")
+        notify = [] if wake is None else [wake.to_statement(self.context, self._schema)]
+        try:
+            self._exchange([*statements, commit, *notify])
+        except psycopg.Error as error:
+            if commit.rows is None:
+                raise
+            # The commit stands, and polls will find its work.
+            logger.warning("Could not notify the workers: %s", self._server.explain(error))
+            self.close()
+
+    def _open(self) -> None:
         migrator = self._connect()
         with migrator.inspect() as catalog:
             needs_migrating = self._needs_migrating(self._execute, catalog.present)
@@ -162,7 +238,8 @@ class PostgresStore(Store):
         self._lacks_indexes = False
         if needs_migrating:
             self._add_tables(migrator)
-        return self._send_begin(write=write)
+        assert self._connection is not None
+        self._wire = Wire(self._connection)
 
     def _add_tables(self, migrator: Migrator) -> None:
         with self._migrating():
@@ -191,22 +268,17 @@ class PostgresStore(Store):
         finally:
             self.close()
 
-    def _send_begin(self, *, write: bool) -> Any:
-        """In one round trip."""
-        begin = f"{self._begin_any}; {_BY_INDEX}" + ("" if write else f"; {_IN_ORDER}")
-        added = "NULL, false" if self.is_from_first_release else f"({STORE_ID}), {_HAS_REQUESTS}"
-        flush = _FLUSH if write else "NULL"
-        return self._execute(f"{begin}; {VERSION}, {added}, {_OIDS}, {flush}")[0][:-1]
-
     def _connect(self) -> Migrator:
         self.close()
         self._connection, self._pid = self._server.connect(), os.getpid()
         self._cursor = psycopg.RawCursor(self._connection)
-        self._check_encoding(self._connection.info.parameter_status("server_encoding"))
+        encoding = self._connection.info.parameter_status("server_encoding")
+        self._check_encoding(encoding)
+        self._is_utf8 = encoding == "UTF8"
         return Migrator(
             self._execute,
             lambda present: self._is_current(self._execute, present),
-            begin=f"{self._begin_any}; SELECT {_FLUSH}",
+            begin=f"{BEGIN}; {self._settings.for_migrating}",
             schema=self._schema,
             label=self.label,
             backend_pid=self._connection.info.backend_pid,
@@ -226,6 +298,8 @@ class PostgresStore(Store):
             )
 
     def _obstacle_to_writing(self) -> str | None:
+        assert self._batch is not None
+        self._batch.flush()
         [(is_standby, is_read_only)] = self._execute(
             "SELECT pg_is_in_recovery(), current_setting('transaction_read_only')::boolean"
         )

@@ -102,7 +102,7 @@ class SqliteStore(Store):
         with _forking:
             _stores.add(self)
 
-    def watch(self, on_wake: Callable[[Micros], None]) -> Callable[[], None]:
+    def watch(self, on_wake: Callable[[Micros, str | None], None]) -> Callable[[], None]:
         return lambda: None
 
     def close(self) -> None:
@@ -190,7 +190,7 @@ class SqliteStore(Store):
         earlier, self._identity = self._identity, Identity(id, self._opened.file, last_job_id)
         return Opening(version, id, earlier is not None and not self._identity.continues(earlier))
 
-    def _commit(self, wake_at: Micros | None) -> None:
+    def _commit(self, wake_at: Micros | None, task: str | None) -> None:
         self._execute("COMMIT")  # SQLite has no way to tell another process.
         if self._has_moved():
             raise StoreError(

@@ -25,6 +25,9 @@ def take_turn(store: Store, turn: Turn) -> TurnReply:
         commit_changes(store, turn.declarations)
     # A request that is still in the outbox may cancel or replace what a claim would find.
     is_behind = store.outbox == "behind" and turn.room > 0
+    if not store.needs_rules and (reply := store.take_turn_at_once(turn)) is not None:
+        store.needs_rules = reply.should_claim_again
+        return reply
     reply = _take_by_the_rules(store, turn._replace(room=0) if is_behind else turn)
     return reply._replace(next_visible=reply.now) if is_behind else reply
 
@@ -61,6 +64,11 @@ def _take_by_the_rules(store: Store, turn: Turn) -> TurnReply:
             statements.wake_workers(WAKE_ALL)
 
         starts, now = claim.take(rows, writes)
+        # What this turn has met, the next is likely to meet too.
+        has_limits = starts.parked or any(claim.budget for claim in starts.new)
+        store.needs_rules = bool(
+            has_limits or writes.opened or len(starts.new) < len(starts.claims)
+        )
         if now != rows.now:
             after_now = monotonic()
         next_visible: Answer[Micros | None] = known(None)

@@ -1,0 +1,139 @@
+"""The ordinary `schedule` and the ordinary turn, each as one call of a function in `functions.sql`.
+
+Those functions repeat the rules for jobs that need few of them, and tests hold them to the general
+rules. Where they do not apply they change nothing, and the general rules take over.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import datetime
+from functools import partial
+from typing import Any, TypeAlias
+
+from aiodefer._clock import to_clock
+from aiodefer._policy.timescales import seconds_to_micros, to_micros
+from aiodefer.durable._rules.claims import NewJob, plain_claim
+from aiodefer.durable._rules.requests import Change, Enqueue
+from aiodefer.durable._rules.row import Row
+from aiodefer.durable._rules.rowset import ALREADY, RowSet
+from aiodefer.durable._rules.turn import Turn, TurnReply
+from aiodefer.durable._store.base import Store, StoreError, UnsettledError
+from aiodefer.durable._store.sql import to_json
+from aiodefer.durable._store.turn.turn import find_repeats
+
+from .notify import Wake
+from .statements import stripes_of, to_array
+
+# Calls a function in a transaction of its own, and gives its JSON, or None if it did nothing. The
+# function gets the store's identity and the given time, and then these arguments. The
+# keyword `wake` has the workers notified.
+CallFunction: TypeAlias = Callable[..., Any]
+
+
+def as_plain_requests(changes: Sequence[Change[Any]]) -> list[Enqueue] | None:
+    """The changes, if each only stores a job that has no key, for a delay or a time."""
+    requests = [
+        each
+        for each in changes
+        if type(each) is Enqueue and (each.key, each.id, each.called_at) == (None, None, None)
+    ]
+    return requests if 0 < len(requests) == len(changes) else None
+
+
+def add_plain(call: CallFunction, requests: Sequence[Enqueue]) -> list[Row] | None:
+    """Store the jobs and give their rows, or else do nothing and give None."""
+    times = [to_micros(each.when) if isinstance(each.when, datetime) else None for each in requests]
+    delays = [
+        seconds_to_micros(each.when) if isinstance(each.when, float) else None for each in requests
+    ]
+    jobs = [
+        {
+            "name": each.name,
+            "args": each.args,
+            "delay": delay,
+            "due_at": time,
+            "max_lateness": each.max_lateness,
+            "priority": each.priority,
+            "tag": each.tag,
+            "trace": each.trace,
+            "limit_group": each.limit_group,
+        }
+        for each, time, delay in zip(requests, times, delays, strict=True)
+    ]
+    wake = Wake(
+        at=ALREADY if 0 in delays else _least(times),
+        delay=_least(delays),
+        task=requests[0].name if len(requests) == 1 else None,
+    )
+    if (answer := call("aiodefer_add_v1", to_json(jobs), wake=wake)) is None:
+        return None
+    now, ids = answer
+    rows = RowSet((), (), now, tick=0, spare_ids=ids)
+    return [each.new_row(rows) for each in requests]
+
+
+def _least(values: Sequence[int | None]) -> int | None:
+    return min((value for value in values if value is not None), default=None)
+
+
+def is_plain_turn(turn: Turn) -> bool:
+    """Whether all that the turn has to record is successes that free no place in a limit."""
+    ended = [result.claim for result in turn.results]
+    return (
+        all(result.is_bare_success for result in turn.results)
+        and all(claim.budget is None for claim in ended)
+        # A worker that has lost a job can claim it again, and then has two claims on it.
+        and len({row.id for row in (*ended, *turn.renewals)}) == len(ended) + len(turn.renewals)
+    )
+
+
+def take_plain_turn(store: Store, call: CallFunction, turn: Turn) -> TurnReply | None:
+    """If the next jobs need the general rules, it claims none, and sets `should_claim_again`."""
+    ended = [result.claim for result in turn.results]
+    monotonic = to_clock(store.context.clock).monotonic
+    before_now = monotonic()
+    answer = call(
+        "aiodefer_turn_v1",
+        json.dumps(
+            {
+                "worker": turn.worker,
+                "lease": turn.lease,
+                "keeps_history": turn.keeps_history,
+                "room": turn.room,
+                "suspects": turn.suspects,
+                "look_ahead": turn.look_ahead,
+                "limited": list(turn.limits),
+            }
+        ),
+        to_json(turn.names),
+        stripes_of([row.key for row in ended if row.key is not None]),
+        to_array([row.id for row in ended]),
+        to_array([row.token for row in ended]),
+        to_array([result.ended_at for result in turn.results]),
+        to_array([row.id for row in turn.renewals]),
+        to_array([row.token for row in turn.renewals]),
+        to_array(turn.watched),
+    )
+    after_now = monotonic()
+    if answer is None:
+        return None
+    now, gone, renewed, to_interrupt, jobs, needs_rules, next_visible = answer
+    recorded: list[Row | None] = list(ended)
+    if len(gone) < len(ended):
+        recorded = [row if row.id in gone else None for row in ended]
+        # The turn has committed, so its claims must reach the worker even if this read fails.
+        with suppress(StoreError, UnsettledError):
+            recorded = store.read(partial(find_repeats, turn=turn, recorded=recorded, now=now))
+    renewed_ids = set(renewed)
+    return TurnReply(
+        recorded=recorded,
+        renewed=[row.id in renewed_ids for row in turn.renewals],
+        claims=[plain_claim(NewJob._make(job), now, turn.lease, turn.worker) for job in jobs],
+        to_interrupt=to_interrupt,
+        next_visible=next_visible,
+        now=now,
+        before_now=before_now,
+        after_now=after_now,
+        should_claim_again=needs_rules,
+    )
