@@ -12,6 +12,8 @@ from urllib.parse import parse_qs, urlsplit
 _ROUND_TRIPS, _STATEMENTS = range(2)
 _QUERY_AND_EXECUTE = b"QE"
 _ENCRYPTION_REQUESTS = (80877103, 80877104)
+# A sleep overshoots by about this much, so the relay wakes early and polls for what is left.
+_OVERSLEEP = 0.0001
 
 
 class Relay:
@@ -124,8 +126,10 @@ class _Traffic:
             self._ends.add(end)
             self._watch(end)
 
-    def until_next_delivery(self):
-        return self._on_the_way[0][0] - time.monotonic() if self._on_the_way else None
+    def time_to_sleep(self):
+        if not self._on_the_way:
+            return None
+        return self._on_the_way[0][0] - time.monotonic() - _OVERSLEEP
 
     def receive(self, end):
         try:
@@ -186,12 +190,13 @@ class _Traffic:
 
 def _serve(listener, alarm, path, delay, counts):
     # Only select() takes a timeout that is finer than a millisecond.
-    with selectors.SelectSelector() if delay else selectors.DefaultSelector() as selector:
+    selector = selectors.SelectSelector() if delay else selectors.DefaultSelector()
+    with listener, alarm, selector:
         selector.register(listener, selectors.EVENT_READ)
         selector.register(alarm, selectors.EVENT_READ)
         traffic = _Traffic(selector, delay, counts)
         while True:
-            for key, events in selector.select(traffic.until_next_delivery()):
+            for key, events in selector.select(traffic.time_to_sleep()):
                 if key.fileobj is alarm:
                     traffic.close()
                     return
