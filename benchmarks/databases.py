@@ -49,6 +49,13 @@ def new_postgres_database() -> Iterator[str]:
             connection.execute(f"DROP DATABASE {name} WITH (FORCE)")
 
 
+def across_network(url: str):
+    """A relay to this PostgreSQL database that takes 1 ms each way. Connect to its `url`."""
+    from tests.durable.relay import Relay
+
+    return Relay(url, delay=0.001)
+
+
 def copy_only_job(url: str, copies: int, *, step: int = 1000) -> None:
     """Copy the one row of an aiodefer store, each copy due `step` microseconds after the last.
 

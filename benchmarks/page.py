@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from .harness.cases import Case, Figure, Readings, Row
 from .harness.tables import to_cell, to_markdown
-from .suites import core, durable, limits, scale, stored_limits, triggers
+from .suites import core, durable, limits, network, scale, stored_limits, triggers
 from .suites.rows import CPU, CPU_PER_CALL, LATENESS, LOOPS, MEDIAN_LATENESS, MEMORY
 
 
@@ -83,6 +83,16 @@ def _against(variant: str, baseline: str = "") -> tuple[str, ...]:
     return tuple(subject and f"{subject} : {other}" for subject, other in pairs)
 
 
+def _with_pgqueuer(label: str, case: Case, figure: Figure, variant: str = "") -> Line:
+    """PostgreSQL with its ratio to PgQueuer, and SQLite if the case has it."""
+    cells = {}
+    for row in case.rows:
+        if row.figure == figure and row.subject.variant == variant:
+            cells[row.subject.name], cells["PgQueuer"] = str(row.subject), str(row.baseline)
+    cells[durable.POSTGRES] += " : PgQueuer"
+    return Line(label, case, figure, tuple(cells.get(name, "") for name in _QUEUES))
+
+
 _COSTS = (
     Line("Batches of 100", core.batches, CPU, (*_on_loops(), _TRIO)),
     Line("Batches, callback suspends", core.suspending, CPU, _NOT_ON_TRIO),
@@ -130,7 +140,22 @@ _TIMERS = (
     Line("Stall while 90% are cancelled", scale.mass_cancel, scale.CANCEL_STALL, _STRUCTURES),
 )
 _STORED = (
+    _with_pgqueuer(
+        "From `schedule` to the task, at 1 ms", network.latency, network.LATENCY, durable.REMOTE
+    ),
+    _with_pgqueuer("From `schedule` to the task, local", network.latency, network.LATENCY),
+    _with_pgqueuer("One `schedule`, at 1 ms", network.one_schedule, network.CALL, durable.REMOTE),
+    _with_pgqueuer("One `schedule`, local", network.one_schedule, network.CALL),
+    _with_pgqueuer("Drain, at 1 ms", network.drains, durable.DRAIN_RATE, durable.REMOTE),
     Line("Drain", durable.drain, durable.DRAIN_RATE, _QUEUES),
+    _with_pgqueuer("Drain, keyed jobs", network.drains, durable.DRAIN_RATE, durable.KEYED),
+    _with_pgqueuer("Drain, 20 tasks", network.drains, durable.DRAIN_RATE, durable.MANY_TASKS),
+    Line(
+        "Drain, beside priorities, a limit and a pause",
+        network.drain_with_neighbours,
+        durable.DRAIN_RATE,
+        _against(network.NEIGHBOURS),
+    ),
     Line(
         "Drain, `history=None`", durable.drain, durable.DRAIN_RATE, _on_postgres(durable.NO_HISTORY)
     ),

@@ -2,6 +2,9 @@
 
 `open` connects, and with `install` creates the schema. Leaving `working` stops the worker
 gracefully, so the outcome of every job that ran has been committed by then.
+
+aiodefer and PgQueuer can have several `tasks`, among which `fill` shares its jobs out, a task at a
+time. With `is_keyed`, `fill` gives each job a key of its own.
 """
 
 import asyncio
@@ -16,12 +19,17 @@ OnRun = Callable[[int], None]
 _POOL_SIZE = 10
 
 
+def _task_names(count: int) -> list[str]:
+    return ["report", *(f"report{number}" for number in range(1, count))]
+
+
 class Aiodefer:
     """A `DurableScheduler` with its defaults, but for `options`."""
 
-    def __init__(self, url: str, **options) -> None:
+    def __init__(self, url: str, *, tasks: int = 1, is_keyed: bool = False, **options) -> None:
         self._url, self._options = url, options
-        self._jobs, self._task = self._build(None, worker=False)
+        self._names, self._key = _task_names(tasks), str if is_keyed else None
+        self._jobs, self._tasks = self._build(None, worker=False)
 
     @classmethod
     @asynccontextmanager
@@ -31,11 +39,13 @@ class Aiodefer:
             yield queue
 
     async def enqueue(self, number: int, delay: float = 0) -> None:
-        await self._jobs.schedule(delay, self._task, number)
+        await self._jobs.schedule(delay, self._tasks[0], number)
 
     async def fill(self, numbers: Sequence[int]) -> None:
         if hasattr(self._jobs, "schedule_many"):
-            await self._jobs.schedule_many(0, self._task, zip(numbers))
+            for index, task in enumerate(self._tasks):
+                share = numbers[index :: len(self._tasks)]
+                await self._jobs.schedule_many(0, task, zip(share), key=self._key)
         else:  # `--before` may name 0.1.
             await asyncio.gather(*map(self.enqueue, numbers))
 
@@ -51,28 +61,32 @@ class Aiodefer:
 
         jobs = DurableScheduler(self._url, worker=worker, **self._options)
 
-        @jobs.task("report")
-        async def report(number: int) -> None:
-            on_run(number)
+        def add_task(name: str):
+            @jobs.task(name)
+            async def report(number: int) -> None:
+                on_run(number)
 
-        return jobs, report
+            return report
+
+        return jobs, [add_task(name) for name in self._names]
 
 
 class PgQueuer:
     """On an asyncpg pool, with its default durable tables, dequeuing in batches of 100."""
 
-    def __init__(self, pgqueuer, pool) -> None:
+    def __init__(self, pgqueuer, pool, *, tasks: int = 1, is_keyed: bool = False) -> None:
+        self._names, self._is_keyed = _task_names(tasks), is_keyed
         self._queries = pgqueuer.Queries(pgqueuer.AsyncpgPoolDriver(pool))
         self._manager = pgqueuer.QueueManager(self._queries)
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, url: str, *, install: bool) -> AsyncIterator["PgQueuer"]:
+    async def open(cls, url: str, *, install: bool, **options) -> AsyncIterator["PgQueuer"]:
         import asyncpg
         import pgqueuer
 
         async with asyncpg.create_pool(url, min_size=_POOL_SIZE, max_size=_POOL_SIZE) as pool:
-            queue = cls(pgqueuer, pool)
+            queue = cls(pgqueuer, pool, **options)
             if install:
                 await queue._queries.install()
             yield queue
@@ -81,18 +95,23 @@ class PgQueuer:
         await self._queries.enqueue("report", b"%d" % number, 0, timedelta(seconds=delay))
 
     async def fill(self, numbers: Sequence[int]) -> None:
-        payloads = [b"%d" % number for number in numbers]
-        await self._queries.enqueue(["report"] * len(numbers), payloads, [0] * len(numbers))
+        for index, name in enumerate(self._names):
+            share = numbers[index :: len(self._names)]
+            payloads = [b"%d" % number for number in share]
+            keys = list(map(str, share)) if self._is_keyed else None
+            names, priorities = [name] * len(share), [0] * len(share)
+            await self._queries.enqueue(names, payloads, priorities, dedupe_key=keys)
 
     async def count(self) -> int:
         return sum(each.count for each in await self._queries.queue_size())
 
     @asynccontextmanager
     async def working(self, on_run: OnRun) -> AsyncIterator[None]:
-        @self._manager.entrypoint("report")
         async def report(job) -> None:
             on_run(int(job.payload))
 
+        for name in self._names:
+            self._manager.entrypoint(name)(report)
         async with asyncio.TaskGroup() as group:
             group.create_task(self._manager.run(batch_size=100))
             yield

@@ -7,6 +7,7 @@ from . import (
     durable,
     finding,
     limits,
+    network,
     scale,
     stored_limits,
     structures,
@@ -20,6 +21,7 @@ SUITES = {
     "triggers": triggers.CASES + calendars.CASES,
     "scale": scale.CASES + structures.CASES,
     "durable": [*durable.CASES, *stored_limits.CASES, *waiters.CASES],
+    "network": network.CASES,
     "dashboard": [*dashboard.CASES, *finding.CASES],
 }
 CASES = {case.name: case for cases in SUITES.values() for case in cases}

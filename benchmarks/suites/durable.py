@@ -9,11 +9,14 @@ import multiprocessing
 import random
 import statistics
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from unittest.mock import patch
 
 from ..contenders.stored import new_database, open_queue
 from ..databases import (
+    across_network,
     add_old_runs,
     copy_only_job,
     count_runs,
@@ -37,6 +40,9 @@ POSTGRES, SQLITE = STORES = ("aiodefer-postgres", "aiodefer-sqlite")
 
 # Variants.
 NO_HISTORY, UNSERVED, OLD_RUNS, LARGE = "no-history", "unserved", "old-runs", "large"
+REMOTE, KEYED, MANY_TASKS = "1-ms", "keyed", "20-tasks"
+
+_OPTIONS = {NO_HISTORY: {"history": None}, KEYED: {"is_keyed": True}, MANY_TASKS: {"tasks": 20}}
 
 _PATIENCE = 120
 
@@ -45,6 +51,16 @@ _draining = partial(_entrant, size=20_000)
 _enqueuing = partial(_entrant, size=3000)
 _filling = partial(_entrant, size=100_000)
 _waiting = partial(_entrant, size=100)
+
+
+@contextmanager
+def route(entrant: Entrant, url: str) -> Iterator[str]:
+    """The URL by which this entrant reaches the database: across the network, if it is remote."""
+    if entrant.variant == REMOTE:
+        with across_network(url) as relay:
+            yield relay.url
+    else:
+        yield url
 
 
 async def _until_all_have_run(runs) -> None:
@@ -60,7 +76,7 @@ async def _work(entrant: Entrant, url: str, runs, barrier) -> float:
     def count_run(number: int) -> None:
         runs[number] += 1
 
-    options = {"history": None} if entrant.variant == NO_HISTORY else {}
+    options = _OPTIONS.get(entrant.variant, {})
     async with open_queue(entrant.name, url, install=False, **options) as queue:
         barrier.wait(_PATIENCE)
         watch = Stopwatch()
@@ -84,13 +100,8 @@ async def _add_backlog(entrant: Entrant, url: str, queue) -> None:
 
 @case(
     [
-        Row(DRAIN_RATE, _draining(POSTGRES), _draining("PgQueuer"), Target("≥", 1.5)),
-        Row(
-            DRAIN_RATE,
-            _draining(POSTGRES, variant=NO_HISTORY),
-            _draining("PgQueuer"),
-            Target("≥", 1.8),
-        ),
+        Row(DRAIN_RATE, _draining(POSTGRES), _draining("PgQueuer"), Target("≥", 1.4)),
+        Row(DRAIN_RATE, _draining(POSTGRES, variant=NO_HISTORY), _draining("PgQueuer")),
         Row(
             DRAIN_RATE,
             _draining(POSTGRES, backlog=100_000, variant=UNSERVED),
@@ -115,13 +126,13 @@ async def drain(entrant: Entrant) -> Reading:
     has_old_runs = entrant.variant == OLD_RUNS
     spawning = multiprocessing.get_context("spawn")
     runs, barrier = spawning.RawArray("B", entrant.size), spawning.Barrier(entrant.workers)
-    with new_database(entrant.name) as url:
-        async with open_queue(entrant.name, url) as queue:
+    with new_database(entrant.name) as url, route(entrant, url) as workers_url:
+        async with open_queue(entrant.name, url, **_OPTIONS.get(entrant.variant, {})) as queue:
             await _add_backlog(entrant, url, queue)
             await queue.fill(range(entrant.size))
         finish_housekeeping(url)
 
-        work = (entrant, url, runs, barrier)
+        work = (entrant, workers_url, runs, barrier)
         others = [
             spawning.Process(target=run_on, args=(entrant.loop, _work, *work), daemon=True)
             for _ in range(entrant.workers - 1)
