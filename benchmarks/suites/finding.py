@@ -4,7 +4,8 @@ import statistics
 import time
 from collections.abc import Awaitable, Callable
 
-from aiodefer import Limit, Scheduler
+import aiodefer
+from aiodefer import Scheduler
 
 from ..contenders.stored import new_database
 from ..databases import add_old_runs, copy_only_job, finish_housekeeping, shared_cluster
@@ -21,7 +22,10 @@ _FIGURES = {
     "aiodefer-postgres": [EXPLAIN, FIND, FIND_ENDED],
 }
 _CALLS = 501
-_LIMIT = Limit("post", concurrency=1)
+
+
+def _limit():
+    return aiodefer.Limit("post", concurrency=1)  # Not at import: `--before` may name 0.1.
 
 
 async def _nothing() -> None:
@@ -46,8 +50,9 @@ async def _in_memory(size: int) -> Reading:
     async with Scheduler(max_pending=None) as scheduler:
         for number in range(size):
             await scheduler.schedule(HOUR + number / 1000, _nothing)
+        limit = _limit()
         for _ in range(2):
-            job = await scheduler.schedule(HOUR, _nothing, key=1, on_conflict="queue", limit=_LIMIT)
+            job = await scheduler.schedule(HOUR, _nothing, key=1, on_conflict="queue", limit=limit)
 
         async def explain():
             return job.explain()
@@ -68,7 +73,7 @@ async def _in_store(entrant: Entrant) -> Reading:
         copy_only_job(url, entrant.size - 1)
         # The worker keeps the old runs, so that no pruning goes on beside the measuring.
         worker = DurableScheduler(url, history=365 * 24 * HOUR)
-        mail = worker.task("mail", limit=_LIMIT)(_nothing)
+        mail = worker.task("mail", limit=_limit())(_nothing)
         add_old_runs(url, "mail", entrant.size)
         finish_housekeeping(url)
         async with worker as jobs:
