@@ -79,7 +79,8 @@ class Outcomes:
             logger.warning(
                 "%s has passed its timeout of %g s, but a thread cannot be stopped, so it keeps "
                 "its lease and its key until it returns; have it check cancel_requested",
-                *(subject, attempt.options.timeout),
+                subject,
+                attempt.options.timeout,
                 extra=subject.extra,
             )
 
@@ -102,7 +103,9 @@ class Outcomes:
         subject = job._subject(1 if previous is None else previous.next_number)
         logger.warning(
             "%s was dropped: it was %.3f s late, and max_lateness is %g s",
-            *(subject, lateness, work._options.max_lateness),
+            subject,
+            lateness,
+            work._options.max_lateness,
             exc_info=failure.error if previous is not None and type(failure) is Failure else None,
             extra=subject.extra,
         )

@@ -172,7 +172,9 @@ class Stop:
                 "still running (%s%s). To lose less, drain with a longer stop_timeout, set "
                 "on_stop='flush', or store the jobs of the StopReport; set on_stop='drop' on jobs "
                 "that may be lost",
-                *(self._losses, len(interrupted), len(abandoned)),
+                self._losses,
+                len(interrupted),
+                len(abandoned),
                 printable(", ".join(names[:_NAMES_IN_WARNING])),
                 " and more" if len(names) > _NAMES_IN_WARNING else "",
             )

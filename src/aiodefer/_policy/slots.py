@@ -171,7 +171,8 @@ def warn_of_displaced(subject: Subject, before: int, after: int) -> None:
         logger.warning(
             "one run of %s has displaced %d slots of its series so far; "
             "if it hangs, give it a timeout, and if it is slow, a longer period",
-            *(subject, after),
+            subject,
+            after,
             extra=subject.extra,
         )
 
@@ -180,6 +181,7 @@ def warn_of_rebase(subject: Subject, seconds: float) -> None:
     logger.warning(
         "the next slot of %s lay %s beyond where its trigger puts it, so the clock must have "
         "been ahead; the series goes on from now",
-        *(subject, timedelta(seconds=round(seconds))),
+        subject,
+        timedelta(seconds=round(seconds)),
         extra=subject.extra,
     )

@@ -130,7 +130,9 @@ class Events:
             subject = event.job._subject()
             logger.error(
                 "listener %s failed on the %r event of %s",
-                *(name_of(listener), event.kind, subject),
+                name_of(listener),
+                event.kind,
+                subject,
                 exc_info=error,
                 extra=subject.extra,
             )
