@@ -132,11 +132,31 @@ async def test_running_many_at_once_asks_first(site):
     assert site.ran == ["", ""]
 
 
-async def test_cancelling_the_paused_spares_one_that_is_resumed_meanwhile(site, monkeypatch):
+@stores
+async def test_cancelling_the_paused_spares_the_jobs_of_a_paused_task(site):
+    waiting = await site.add(100, "mail")
+    await site.add(100, "mail", key="k")
+    await site.scheduler.pause("k")
+    await site.scheduler.pause_task("mail")
+    question = await site.press(await site.open("jobs", state="paused"), "Cancel: all")
+    assert "Cancel 1 job?" in question.text
+    assert (await site.press(question, "destroy")).ids == [waiting.id]
+
+
+@pytest.mark.parametrize(
+    ("label", "warning", "news"),
+    [
+        ("Cancel", "interrupted. A series ends", "Cancelled"),
+        ("Run now", "runs too", "Asked to run"),
+    ],
+)
+async def test_a_change_to_the_paused_spares_one_that_is_resumed_meanwhile(
+    site, monkeypatch, label, warning, news
+):
     resumed, _ = [await site.add(100, "mail", key=key) for key in "ab"]
     await site.confirm(await site.open("jobs", name="mail"), "Pause: all")
-    question = await site.press(await site.open("jobs", state="paused"), "Cancel: all")
-    assert "interrupted. A series ends" in question.text
+    question = await site.press(await site.open("jobs", state="paused"), f"{label}: all")
+    assert warning in question.text
     confirmed = _changes._confirmed
 
     async def resume_one(*args):
@@ -147,7 +167,8 @@ async def test_cancelling_the_paused_spares_one_that_is_resumed_meanwhile(site, 
         return await confirmed(*args)
 
     monkeypatch.setattr(_changes, "_confirmed", resume_one)
-    assert "Cancelled 1 job. 1 other was left" in (await site.press(question, "destroy")).text
+    assert f"{news} 1 job. 1 other was left" in (await site.press(question, "destroy")).text
+    await site.clock.advance(0)
     assert (await site.open("jobs")).ids == [resumed.id]
 
 

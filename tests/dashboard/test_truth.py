@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from aiodefer import Calendar, Every, Limit, Retry, Scheduler, Snooze
-from aiodefer.dashboard import _recorder, _source
+from aiodefer.dashboard import _recorder, _scans, _source
 from aiodefer.durable import DurableScheduler, StoreError
 from aiodefer.durable._admin import Admin
 from aiodefer.durable._rules.figures import OldSnapshot
@@ -101,6 +101,7 @@ async def test_an_unreadable_job_does_not_wait_for_a_free_worker(site, sqlite):
     page = await site.open("job", id=job.id)
     assert reasons(page) == ["unreadable"]
     assert "A worker could not read it" in page.text
+    assert "A worker could not read 1 job of mail" in (await site.open()).text
 
 
 async def test_a_failing_series_says_what_will_happen(site):
@@ -165,7 +166,9 @@ async def test_an_orphan_may_only_have_lost_its_worker(request, kind, clock):
     assert "may be down: it was last seen 5 min ago. A run has been due for 4 min" in text
 
 
-async def test_paused_jobs_are_not_among_the_late(request, kind, clock):
+@pytest.fixture
+async def narrow(request, kind, clock):
+    """A site whose worker runs one job at a time."""
     options = {"clock": clock, "max_concurrency": 1}
     if kind == "memory":
         site = Site(Scheduler(**options), clock)
@@ -173,14 +176,79 @@ async def test_paused_jobs_are_not_among_the_late(request, kind, clock):
         url = request.getfixturevalue(kind).url
         site = Site(DurableScheduler(url, lease=3600, poll_interval=600, **options), clock)
     async with site.scheduler, site.client:
-        await site.add(0, "slow")
-        await site.add_many(10, "mail", 2)
-        paused = await site.add(5, "mail", key="k")
-        await site.scheduler.pause("k") if site.is_stored else paused.pause()
-        await clock.advance(130)
-        assert "mail is 2 min behind 2 jobs are due" in (await site.open()).text
-        assert reasons(await site.open("jobs")) == ["pause", "capacity", "capacity"]
+        yield site
         await site.scheduler.stop("cancel")
+
+
+async def test_paused_jobs_are_not_among_the_late(narrow):
+    await narrow.add(0, "slow")
+    await narrow.add_many(10, "mail", 2)
+    paused = await narrow.add(5, "mail", key="k")
+    await narrow.scheduler.pause("k") if narrow.is_stored else paused.pause()
+    await narrow.clock.advance(130)
+    assert "mail is 2 min behind 2 jobs are due" in (await narrow.open()).text
+    assert reasons(await narrow.open("jobs")) == ["pause", "capacity", "capacity"]
+
+
+async def test_a_shut_limit_is_named_although_the_worker_is_full(narrow):
+    await narrow.add(0, "crawl", "host")
+    job = await narrow.add(10, "crawl", "host")
+    await narrow.clock.advance(1000)
+    page = await narrow.open("job", id=job.id)
+    assert reasons(page) == ["limit"]
+    assert "Its limit polite (1 at once) is used up for" in page.text
+    overview = (await narrow.open()).text
+    assert "crawl has waited 16 min for a key or a limit" in overview
+    assert "jobs are due" not in overview
+    assert "job is due" not in overview
+
+
+async def test_a_job_whose_limit_has_reopened_is_late_only_since_then(narrow):
+    async def polite(): ...
+
+    declare(narrow, polite, limit=Limit("api", rate=1, per=300))
+    await narrow.add(0, "polite")
+    job = await narrow.add(1, "polite")
+    await narrow.add(2, "slow")
+    await narrow.clock.advance(10)
+    assert "is used up. There is room in 4 min 50 s" in (await narrow.open("job", id=job.id)).text
+    await narrow.clock.advance(420)
+    page = await narrow.open("job", id=job.id)
+    assert reasons(page) == ["capacity"]
+    assert "used up" not in page.text
+    overview = (await narrow.open()).text
+    assert "polite is 2 min 10 s behind 1 job is due" in overview
+    assert "for a key or a limit" not in overview
+
+
+@stores
+async def test_a_failing_series_without_a_worker_is_promised_no_run(request, kind, clock):
+    database = request.getfixturevalue(kind)
+    old = Site(DurableScheduler(database.url, clock=clock, on_error=lambda job, error: None), clock)
+    async with old.scheduler, old.client:
+        await old.add(Every(3600, first=0), "broken", key="s")
+        await clock.advance(20)
+    site = Site(DurableScheduler(database.url, clock=clock, worker=False), clock)
+    async with site.scheduler, site.client:
+        text = (await site.open()).text
+        assert "failed its last run It does not run again until a worker serves it" in text
+        database.execute("UPDATE aiodefer_jobs SET state = 'running', attempts = 1, visible_at = 1")
+        assert "failed its last run Its latest run has lost its worker" in (await site.open()).text
+
+
+async def test_a_count_from_before_a_change_is_not_shown_after_it():
+    scans, visit = _scans.Scans(), _scans.Visit()
+
+    async def count_across_a_change(result):
+        scans.forget()
+        yield _scans.WORK_PER_REQUEST + 1
+
+    async def count(result):
+        yield 1
+
+    await scans.read(visit, "census", "old", count_across_a_change)
+    assert await scans.read(visit, "census", "new", count) == "new"
+    await visit.close()
 
 
 async def test_a_day_is_a_whole_day(site):

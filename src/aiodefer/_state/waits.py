@@ -1,6 +1,7 @@
 """Gathering the facts of why a job in memory has not started. Nothing here changes a job."""
 
 from collections.abc import Iterable
+from math import inf
 from typing import Any
 
 from aiodefer._policy.wait import Wait, WaitReason, limit_waits, list_waits
@@ -37,6 +38,16 @@ def explain_job(table: JobTable, job: Job[Any]) -> tuple[Wait, ...]:
             is_served=table.inbox.is_open and table.phase is not CLOSED,
             has_room=pool is None or pool.has_room(),
         )
+
+
+def limit_opened_at(table: JobTable, job: Job[Any]) -> float:
+    """The monotonic time until which a rate or a hold has kept the group of `job` shut."""
+    options = job._options
+    with table.lock:
+        if (limit := options.limit) is None:
+            return -inf
+        group = table.groups.by_key.get((limit.name, options.group))
+        return -inf if group is None else group.budget.opens_at(limit)
 
 
 def key_holder(job: Job[Any]) -> Job[Any] | None:

@@ -20,7 +20,7 @@ from aiodefer._checks import show
 from aiodefer._errors import AiodeferError, KeyConflictError
 from aiodefer._scheduler import Scheduler
 
-from ._changes import ACTIONS, Changes, UnconfirmedError, action_bar
+from ._changes import ACTIONS, Changes, UnconfirmedError
 from ._guards import HEADERS, Authorize, form_token, keep_form_token, read_form, refusal_of
 from ._memory import MemorySource
 from ._pages import PAGES, Asking, Context
@@ -129,7 +129,7 @@ class DashboardApp:
 
     async def _show(self, path: str, request: Request) -> Response:
         async def show_page(asking: Asking) -> Response:
-            context = await PAGES[path](asking) | await action_bar(path, asking)
+            context = await PAGES[path](asking)
             is_missing = path == "job" and not (context["job"] or context["runs"])
             # A cancel returns to the page of a job that it has just removed.
             is_error = is_missing and not asking.visit.is_partial and not asking.query.text("done")

@@ -12,9 +12,8 @@ import anyio
 from starlette.exceptions import HTTPException
 
 from aiodefer._log import logger
-from aiodefer._policy.timescales import END_OF_TIME
 
-from ._controls import MAX_CHECKED, Action, StoredControls, controls_of, without
+from ._controls import MAX_CHECKED, Action, controls_of, without
 from ._pages import Asking, Context
 from ._query import STATES, Query
 from ._scans import in_steps
@@ -117,17 +116,6 @@ class Changes:
             "The dashboard did %s for %r in %s: %d changed", done, given, source.label, changed
         )
         return done, changed, chosen - changed
-
-
-async def action_bar(path: str, asking: Asking) -> Context:
-    """Gather what a page's action bar shows beyond the page's own data."""
-    controls, query = controls_of(asking.source), asking.query
-    if path == "job" and (id := query.number("id")) is not None:
-        deadline = await controls.expires_at(id)
-        return {"expires_at": None if deadline is None else min(deadline, END_OF_TIME)}
-    if path == "jobs" and isinstance(controls, StoredControls) and query.text("name"):
-        return {"paused_tasks": await controls.paused_tasks()}
-    return {}
 
 
 async def _count_too_late(asking: Asking, action: str) -> tuple[int, bool]:

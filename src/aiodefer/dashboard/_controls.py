@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
 import anyio.lowlevel
 
-from aiodefer._policy.timescales import Micros, seconds_to_micros, to_micros
-from aiodefer._state import inspection
 from aiodefer._state.admission import lateness_past_limit
 from aiodefer._state.job import Job
 
-from ._memory import MemorySource, accepts
+from ._memory import MemorySource, accepts, expires_at
 from ._scans import in_steps
 from ._source import Source
 from ._views import Selection
@@ -76,15 +74,9 @@ class MemoryControls:
         count, now = 0, self._table.monotonic()
         async with aclosing(self._select(wanted)) as jobs:
             async for job in jobs:
-                if _may_expire(job) and job.paused == is_paused:
+                if expires_at(job) is not None and job.paused == is_paused:
                     count += lateness_past_limit(job, now) is not None
         return count, False
-
-    async def expires_at(self, id: int) -> Micros | None:
-        """When a waiting one-shot job becomes too late to start, if it has a `max_lateness`."""
-        if (job := self._source.recorder.recall(id)) is None or not _may_expire(job):
-            return None
-        return to_micros(job.due_at) + seconds_to_micros(job._options.max_lateness or 0)
 
     async def _select(self, wanted: Selection) -> AsyncGenerator[Job[Any], None]:
         if wanted.id is not None and (known := self._source.recorder.recall(wanted.id)) is not None:
@@ -107,7 +99,7 @@ class StoredControls:
         self._admin = source.admin
 
     async def matches(self, action: Action, wanted: Selection) -> Sequence[int]:
-        listed = await self._source.to_filter(wanted)
+        listed = self._source.to_filter(wanted)
         if wanted.id is not None:
             job = await self._admin.details(wanted.id, "none")
             if job is None or not listed.accepts(job.row):
@@ -117,14 +109,14 @@ class StoredControls:
             )
         states = _states_for(action, is_paused=action == "resume")
         listed = listed._replace(states=[each for each in listed.states if each in states])
-        paused = listed._replace(paused=True, paused_tasks=())
+        paused = listed._replace(paused=True)
         ids = await self._admin.ids_of(paused if action == "resume" else listed)
         return await without(ids, await self._admin.ids_of(paused)) if action == "pause" else ids
 
     async def change(self, action: Action, ids: Sequence[int], wanted: Selection) -> int:
         if action == "retry" and wanted.id is not None:
             return int(bool(ids) and await self._admin.change_one("retry", wanted.id))
-        listed = await self._source.to_filter(wanted)
+        listed = self._source.to_filter(wanted)
         return await self._admin.change_many(
             "remove" if action == "cancel" else action, ids, listed
         )
@@ -136,21 +128,14 @@ class StoredControls:
     async def count_too_late(self, wanted: Selection, *, is_paused: bool) -> tuple[int, bool]:
         now = await self._admin.now()
         if wanted.id is None:
-            listed = await self._source.to_filter(wanted)
-            listed = listed._replace(states=["pending"], paused=is_paused, paused_tasks=())
+            listed = self._source.to_filter(wanted)
+            listed = listed._replace(states=["pending"], paused=is_paused)
             jobs = await self._admin.page_in_detail(listed, None, MAX_CHECKED + 1)
         else:
             jobs = [job] if (job := await self._admin.details(wanted.id, "none")) else []
         deadlines = (job.expires_at for job in jobs if job.row.is_paused == is_paused)
         count = sum(each is not None and each < now for each in deadlines)
         return count, len(jobs) > MAX_CHECKED and jobs[-1].row.due_at < now
-
-    async def expires_at(self, id: int) -> Micros | None:
-        job = await self._admin.details(id, "none")
-        return None if job is None else job.expires_at
-
-    async def paused_tasks(self) -> set[str]:
-        return await self._admin.paused_tasks()
 
 
 def controls_of(source: Source) -> MemoryControls | StoredControls:
@@ -169,8 +154,3 @@ async def without(ids: Sequence[int], others: Sequence[int]) -> Sequence[int]:
 
 async def _to_set(ids: Sequence[int]) -> set[int]:
     return {id async for some in in_steps(ids) for id in some}
-
-
-def _may_expire(job: Job[Any]) -> bool:
-    has_deadline = job._options.max_lateness is not None
-    return has_deadline and job.state == "pending" and not inspection.is_series(job)

@@ -20,12 +20,13 @@ from aiodefer._scheduler import Scheduler
 from aiodefer._state import inspection
 from aiodefer._state.job import Job
 from aiodefer._state.states import FAILED, PENDING, RUNNING
+from aiodefer._state.table import JobTable
+from aiodefer._state.waits import limit_opened_at
 
 from ._arguments import show_arguments
 from ._recorder import Record, Recorder, summarize, to_text
 from ._scans import Steps, Visit
 from ._source import Source
-from ._text import in_thread
 from ._views import (
     DAY,
     MAX_SERIES,
@@ -36,7 +37,6 @@ from ._views import (
     JobView,
     RunCounts,
     RunSelection,
-    RunView,
     Selection,
     SeriesView,
     Situation,
@@ -120,7 +120,7 @@ class MemorySource(Source):
                         continue
                     counts.pending += 1
                     if (due := inspection.due_time(table, job)) <= now:
-                        _count_due(counts, job, seconds_to_micros(now - due))
+                        _count_due(counts, table, job, due, now)
                     elif due <= horizon and not is_series and not is_paused:
                         counts.timeline[(wall + seconds_to_micros(due - now)) // TIMELINE_CELL] += 1
                 yield len(some)
@@ -176,9 +176,9 @@ class MemorySource(Source):
             and wanted.name in (None, record.name)
             and wanted.tag in (None, record.tag)
             and wanted.key in (None, record.key)
-            and (after is None or (1, record.serial) <= after)
+            and (after is None or (1, *record.position) <= after)
         ]
-        following = (1, found[limit].serial) if len(found) > limit else None
+        following = (1, *found[limit].position) if len(found) > limit else None
         return [_ended_job(record, "failed") for record in found[:limit]], following
 
     async def job(self, visit: Visit, id: int) -> JobView | None:
@@ -191,21 +191,16 @@ class MemorySource(Source):
             return last and _ended_job(last, job.state.value)
         return None if job is None else self._view(job, is_whole=True)
 
-    async def runs(self, wanted: RunSelection, after: Cursor | None, limit: int) -> list[RunView]:
-        found = [
+    async def runs(self, wanted: RunSelection, after: Cursor | None, limit: int) -> list[Record]:
+        return [
             record
             for record in self.recorder.records()
             if wanted.outcome in (None, record.outcome)
             and wanted.name in (None, record.name)
             and wanted.key in (None, record.key)
             and wanted.id in (None, record.job_id)
-            and (after is None or (record.serial,) < after)
-        ]
-        is_whole = wanted.id is not None
-        # A traceback reads its lines from their files.
-        return await in_thread(
-            lambda: [record.to_view(with_traceback=is_whole) for record in found[:limit]]
-        )
+            and (after is None or record.position < after)
+        ][:limit]
 
     async def series(self) -> list[SeriesView]:
         views = []
@@ -255,6 +250,7 @@ class MemorySource(Source):
             is_task_paused=self.scheduler.paused,
             limit=seen.limit,
             group=to_text(seen.group),
+            expires_at=expires_at(job),
         )
 
     def _to_wall(self, time: float | None) -> Micros | None:
@@ -278,16 +274,24 @@ def accepts(wanted: Selection, job: Job[Any]) -> bool:
     )
 
 
-def _count_due(counts: TaskCounts, job: Job[Any], due_for: Micros) -> None:
+def expires_at(job: Job[Any]) -> Micros | None:
+    """When a waiting one-shot job becomes too late to start, if it has a `max_lateness`."""
+    lateness = job._options.max_lateness
+    if lateness is None or job.state is not PENDING or inspection.is_series(job):
+        return None
+    return min(to_micros(job.due_at) + seconds_to_micros(lateness), END_OF_TIME)
+
+
+def _count_due(counts: TaskCounts, table: JobTable, job: Job[Any], due: float, now: float) -> None:
     """Count a due job by why it waits, as a store does."""
     reasons = {wait.reason for wait in job.explain()}
     counts.due += 1
     if reasons <= {"capacity", "unserved"}:
         counts.ready += 1
-        counts.lateness = max(counts.lateness, due_for)
+        since = min(max(due, limit_opened_at(table, job)), now)
+        counts.lateness = max(counts.lateness, seconds_to_micros(now - since))
     elif "pause" not in reasons:
-        counts.held += 1
-        counts.held_for = max(counts.held_for, due_for)
+        counts.held_for = max(counts.held_for, seconds_to_micros(now - due))
 
 
 def _is_failing(job: Job[Any]) -> bool:
@@ -301,8 +305,7 @@ def _ended_job(last: Record, state: str) -> JobView:
         key=last.key,
         tag=last.tag,
         state=state,
-        args=None,
-        due_at=last.ended_at - seconds_to_micros(last.duration),
+        due_at=last.started_at,
         attempts=last.attempt,
         error=last.error,
         is_kept=False,

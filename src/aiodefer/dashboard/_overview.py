@@ -34,6 +34,7 @@ _KINDS = {
     "expired": "bad",
     "recovering": "warn",
     "slowed": "warn",
+    "unreadable": "warn",
     "stuck": "warn",
     "lingering": "warn",
     "held": "warn",
@@ -110,11 +111,13 @@ def _troubles(task: TaskView, *, is_held: bool) -> Iterator[tuple[str, int, Micr
     elif not is_held and counts.lateness >= LATE_AFTER and (counts.ready or counts.is_ready_cut):
         yield "late", max(counts.ready, 1), counts.lateness
     if not is_held and counts.held_for >= STUCK_AFTER:
-        yield "held", counts.held, counts.held_for
+        yield "held", 0, counts.held_for
     if counts.lapsed:
         yield "lapsed", counts.lapsed, 0
     elif counts.running_for >= STUCK_AFTER:
-        yield "stuck", counts.running, counts.running_for
+        yield "stuck", 0, counts.running_for
+    if counts.unreadable:
+        yield "unreadable", counts.unreadable, 0
     if counts.failing_series:
         yield "series", counts.failing_series, 0
     if counts.failed and not task.is_failure_old:

@@ -98,6 +98,7 @@ async def _jobs(asking: Asking) -> Context:
         "now": await source.now(),
         "wanted": wanted._asdict(),
         "states": STATES,
+        "paused_tasks": await source.paused_tasks() if wanted.name else None,
         "jobs": jobs,
         "is_first": after is None,
         "following": cursor_text(following),
@@ -144,7 +145,7 @@ async def _runs(asking: Asking) -> Context:
         "outcomes": OUTCOMES if source.id == "store" else (*OUTCOMES[:3], "expired"),
         "runs": runs[:PAGE_SIZE],
         "is_first": after is None,
-        "following": cursor_text(runs[PAGE_SIZE - 1].cursor) if len(runs) > PAGE_SIZE else None,
+        "following": cursor_text(runs[PAGE_SIZE - 1].position) if len(runs) > PAGE_SIZE else None,
     }
 
 

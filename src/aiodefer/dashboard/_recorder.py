@@ -14,7 +14,7 @@ from aiodefer._state.inspection import is_series
 from aiodefer._state.job import Job
 from aiodefer._state.table import JobTable
 
-from ._views import DAY, MAX_SERIES, MAX_TASKS, OUTCOMES_OF_A_SERIES, RunCounts, RunView
+from ._views import DAY, MAX_SERIES, MAX_TASKS, OUTCOMES_OF_A_SERIES, RunCounts
 
 MAX_RUNS = 1000
 # Apart, so that a flood of successes cannot push out the one failure.
@@ -47,9 +47,9 @@ def summarize(error: BaseException) -> str:
 
 
 class Record(NamedTuple):
-    """An ended attempt. It holds no argument, result or frame."""
+    """An ended attempt, which pages read as a store's `RunRow`. It holds no argument or frame."""
 
-    serial: int
+    position: tuple[int]  # A serial number.
     job_id: int
     name: str
     key: str | None
@@ -57,25 +57,17 @@ class Record(NamedTuple):
     attempt: int
     outcome: str
     is_final: bool  # It has ended its job.
+    started_at: Micros
     ended_at: Micros
-    duration: float
     error: str | None
-    traceback: TracebackException | None
+    trace: TracebackException | None
+    worker: None = None
+    result: None = None
 
-    def to_view(self, *, with_traceback: bool) -> RunView:
-        traceback = self.traceback if with_traceback else None
-        return RunView(
-            job_id=self.job_id,
-            name=self.name,
-            key=self.key,
-            attempt=self.attempt,
-            outcome=self.outcome,
-            ended_at=self.ended_at,
-            duration=seconds_to_micros(self.duration),
-            cursor=(self.serial,),
-            error=self.error,
-            traceback=None if traceback is None else "".join(traceback.format()),
-        )
+    @property
+    def traceback(self) -> str | None:
+        """The traceback as text. This reads source files, so keep it off the loop."""
+        return None if self.trace is None else "".join(self.trace.format())
 
 
 class Recorder:
@@ -114,7 +106,7 @@ class Recorder:
             None if error is None else TracebackException.from_exception(error, lookup_lines=False)
         )
         record = Record(
-            serial=next(self._serials),
+            position=(next(self._serials),),
             job_id=job.id,
             name=to_text(job.name) or "",
             key=to_text(job.key),
@@ -122,10 +114,10 @@ class Recorder:
             attempt=1 if event.run is None else event.run.attempt,
             outcome=outcome,
             is_final=event.kind != "retrying" and job._has_ended(),
+            started_at=now - seconds_to_micros(event.duration or 0),
             ended_at=now,
-            duration=event.duration or 0.0,
             error=None if error is None else summarize(error),
-            traceback=trace,
+            trace=trace,
         )
         # How a retried job ended must not be forgotten before its failures are.
         is_of_failure = error is not None or (record.is_final and record.attempt > 1)

@@ -95,7 +95,8 @@ class Scans:
     ) -> T:
         """Answer a question by a scan. The result may still grow, so use it before any `await`."""
         now = time.monotonic()
-        whole, latest = self._kept.get(question, (None, None))
+        kept = self._kept  # If a change comes meanwhile, this scan is forgotten with the rest.
+        whole, latest = kept.get(question, (None, None))
         if latest is not None and latest.rests_until is not None:
             whole = latest
         if latest is not None and (latest is whole or not latest.is_open):
@@ -108,12 +109,12 @@ class Scans:
             latest = Scan(empty, fill(empty))
             visit.scans.append(latest)
             await latest.advance(WORK_PER_REQUEST)
-            self._kept.pop(question, None)
+            kept.pop(question, None)
             if latest.rests_until is not None:
                 return empty
-            self._kept[question] = whole, latest
-            for old in list(self._kept)[:-_MAX_KEPT]:
-                self._kept.pop(old, None)
+            kept[question] = whole, latest
+            for old in list(kept)[:-_MAX_KEPT]:
+                kept.pop(old, None)
 
         shown: Scan[T] | None = whole or latest
         assert shown is not None

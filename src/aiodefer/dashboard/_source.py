@@ -4,21 +4,24 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from math import inf
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from aiodefer._policy.timescales import Micros
 
+from ._recorder import Record
 from ._scans import Scans, Visit
 from ._views import (
     Cursor,
     JobView,
     RunCounts,
     RunSelection,
-    RunView,
     Selection,
     SeriesView,
     Situation,
 )
+
+if TYPE_CHECKING:
+    from aiodefer.durable._admin import RunRow
 
 _RECOVERY = 15  # In seconds.
 
@@ -44,6 +47,10 @@ class Source(ABC):
         """Whether an outage is so recent that healthy workers may not have reported since."""
         return time.monotonic() - self._failed_at < _RECOVERY
 
+    async def paused_tasks(self) -> set[str] | None:
+        """The names of the paused tasks, or None if this source cannot pause one task."""
+        return None
+
     @property
     @abstractmethod
     def label(self) -> str:
@@ -68,7 +75,9 @@ class Source(ABC):
     async def job(self, visit: Visit, id: int) -> JobView | None: ...
 
     @abstractmethod
-    async def runs(self, wanted: RunSelection, after: Cursor | None, limit: int) -> list[RunView]:
+    async def runs(
+        self, wanted: RunSelection, after: Cursor | None, limit: int
+    ) -> "Sequence[Record | RunRow]":
         """The runs that match, newest first."""
 
     @abstractmethod

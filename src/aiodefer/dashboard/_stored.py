@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from aiodefer._checks import show
-from aiodefer._policy.timescales import Micros, seconds_to_micros, to_micros
+from aiodefer._policy.timescales import END_OF_TIME, Micros, seconds_to_micros, to_micros
 from aiodefer.durable import DurableScheduler
 from aiodefer.durable._admin import (
     DUE,
@@ -37,7 +37,6 @@ from ._views import (
     JobView,
     RunCounts,
     RunSelection,
-    RunView,
     Selection,
     SeriesView,
     Situation,
@@ -68,6 +67,9 @@ class StoredSource(Source):
     async def now(self) -> Micros:
         return await self.admin.now()
 
+    async def paused_tasks(self) -> set[str]:
+        return await self.admin.paused_tasks()
+
     async def situation(self, visit: Visit) -> Situation:
         figures = await self.admin.figures(_COUNT_LIMIT)
         now = to_micros(figures.now)
@@ -95,7 +97,7 @@ class StoredSource(Source):
                 expired=expired.get(task.name, 0),
                 ended_series=ended.get(task.name, 0),
                 lapsed=task.lapsed,
-                held=task.due_held,
+                unreadable=task.due_unreadable,
                 lateness=seconds_to_micros(task.lateness),
                 held_for=seconds_to_micros(task.held_for),
                 running_for=seconds_to_micros(task.running_for),
@@ -147,7 +149,9 @@ class StoredSource(Source):
         self, visit: Visit, wanted: Selection, after: Cursor | None
     ) -> tuple[list[JobView], Cursor | None]:
         position = (after[0], after[1]) if after is not None and len(after) == 2 else None
-        listed = await self.to_filter(wanted, _ALL_STATES)
+        listed = self.to_filter(wanted, _ALL_STATES)
+        if listed.paused:  # The list has the jobs of a paused task too, but its buttons spare them.
+            listed = listed._replace(paused_tasks=await self.paused_tasks())
         found = await self.admin.page_in_detail(listed, position, PAGE_SIZE + 1)
         last = found[PAGE_SIZE - 1].row if len(found) > PAGE_SIZE else None
         following = last and ((last.due_at, last.id) if wanted.key is None else place_in_line(last))
@@ -165,17 +169,16 @@ class StoredSource(Source):
             key=ended.key,
             tag=ended.tag,
             state=ended.state.value,
-            args=None,
             due_at=to_micros(ended.due_at),
             attempts=ended.attempts,
             error=ended.last_error,
             is_kept=False,
         )
 
-    async def runs(self, wanted: RunSelection, after: Cursor | None, limit: int) -> list[RunView]:
+    async def runs(self, wanted: RunSelection, after: Cursor | None, limit: int) -> list[RunRow]:
         position = after if after is not None and len(after) == 3 else None
         run_filter = RunFilter(wanted.name, wanted.key, wanted.id, wanted.outcome, position)
-        return list(map(_to_run_view, await self.admin.runs(run_filter, limit)))
+        return await self.admin.runs(run_filter, limit)
 
     async def series(self) -> list[SeriesView]:
         found, orphans, failing = await self.admin.series(MAX_SERIES)
@@ -195,16 +198,14 @@ class StoredSource(Source):
         keys = [job.key or job.name for job in series]
         return await self.admin.last_outcomes(keys, OUTCOMES_OF_A_SERIES)
 
-    async def to_filter(
-        self, wanted: Selection, states: Sequence[RowState] = LISTED_STATES
-    ) -> JobFilter:
+    @staticmethod
+    def to_filter(wanted: Selection, states: Sequence[RowState] = LISTED_STATES) -> JobFilter:
         """The store's filter for the wanted jobs, by default for those that can be changed."""
         is_paused = wanted.state == "paused"
         if wanted.state is not None:
             chosen = ("pending", "running") if is_paused else (wanted.state,)
             states = [each for each in states if each in chosen]
-        paused_tasks = await self.admin.paused_tasks() if is_paused else ()
-        return JobFilter(states, wanted.name, wanted.tag, wanted.key, is_paused, paused_tasks)
+        return JobFilter(states, wanted.name, wanted.tag, wanted.key, is_paused)
 
 
 def _to_view(job: JobDetails, *, is_whole: bool = False) -> JobView:
@@ -229,6 +230,7 @@ def _to_view(job: JobDetails, *, is_whole: bool = False) -> JobView:
         is_task_paused=job.is_task_paused,
         limit=job.limit,
         group=row.limit_group,
+        expires_at=job.expires_at and min(job.expires_at, END_OF_TIME),
     )
 
 
@@ -242,23 +244,6 @@ def _show_args(args: str, *, is_whole: bool) -> str:
         )
     except (ValueError, TypeError, KeyError, RecursionError):
         return args.removeprefix("[")
-
-
-def _to_run_view(run: RunRow) -> RunView:
-    return RunView(
-        job_id=run.job_id,
-        name=run.name,
-        key=run.key,
-        attempt=run.attempt,
-        outcome=run.outcome,
-        ended_at=run.ended_at,
-        duration=None if run.started_at is None else run.ended_at - run.started_at,
-        cursor=run.position,
-        worker=run.worker,
-        error=run.error,
-        traceback=run.traceback,
-        result=run.result,
-    )
 
 
 def _beyond_limit(counted: int, scanned: int) -> int:

@@ -54,7 +54,7 @@ def _environment() -> jinja2.Environment:
     environment.filters.update(
         clip=clip,
         clip_middle=_clip_middle,
-        number=_number,
+        number="{:,}".format,
         length_of=_length_of,
         counted=_counted,
         instant=_instant,
@@ -89,10 +89,6 @@ def _clip_middle(text: str, length: int) -> str:
     """Shorten a text and keep both its ends, since keys differ and tracebacks conclude there."""
     text, half = _mask(text), length // 2
     return text if len(text) <= length else f"{text[:half]}…{text[-half:]}"
-
-
-def _number(count: int) -> str:
-    return f"{count:,}"
 
 
 def _counted(count: int, noun: str, plural: str | None = None) -> str:

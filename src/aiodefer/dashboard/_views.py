@@ -49,7 +49,7 @@ class JobView:
     key: str | None
     tag: str | None
     state: str
-    args: str | None  # None once the job has ended and let go of them.
+    args: str | None = None  # None once the job has ended and let go of them.
     due_at: Micros | None
     attempts: int
     error: str | None
@@ -63,23 +63,8 @@ class JobView:
     is_task_paused: bool = False  # In memory: the whole scheduler.
     limit: Limit | None = None
     group: str | None = None
+    expires_at: Micros | None = None  # When it becomes too late to start.
     is_kept: bool = True  # False for a job that is only remembered.
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunView:
-    job_id: int
-    name: str
-    key: str | None
-    attempt: int
-    outcome: str
-    ended_at: Micros
-    duration: Micros | None
-    cursor: Cursor
-    worker: str | None = None
-    error: str | None = None
-    traceback: str | None = None
-    result: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,13 +86,13 @@ class TaskCounts:
     paused: int = 0
     failing_series: int = 0
     lapsed: int = 0
+    unreadable: int = 0
     ready: int = 0  # Those of the due that lack only a worker.
     is_ready_cut: bool = False  # More may be ready than were counted.
     # Losses of the last day that leave no job behind.
     expired: int = 0
     ended_series: int = 0  # Series that failed their last slot ever.
-    held: int = 0  # Those of the due that wait for their key or limit.
-    # The longest that a job has lacked only a worker, has been held, and has run.
+    # The longest that a job has lacked only a worker, has waited for a key or limit, and has run.
     lateness: Micros = 0
     held_for: Micros = 0
     running_for: Micros = 0

@@ -20,7 +20,7 @@ from ._rules.details import JobDetails, JobFilter, JobPosition
 from ._rules.figures import MAX_COUNT, SeriesNote, StoreFigures, TaskFigures, WorkerInfo
 from ._rules.requests import Change, Delete, Revive
 from ._rules.row import LISTED_STATES, Row, RowState, StoredJob, StoreStatistics
-from ._rules.runs import RUN_OUTCOMES, RunFilter, RunOutcome, RunRow
+from ._rules.runs import RunFilter, RunOutcome, RunRow
 from ._rules.status import DUE, PENDING, RUNNING, Status
 from ._rules.steering import Pause, Resume, RunNow
 from ._store.base import PATIENCE, Store, StoreError
@@ -40,12 +40,10 @@ __all__ = [
     "PATIENCE",
     "PENDING",
     "RUNNING",
-    "RUN_OUTCOMES",
     "Action",
     "Admin",
     "JobDetails",
     "JobFilter",
-    "JobPosition",
     "RowState",
     "RunFilter",
     "RunOutcome",
@@ -250,9 +248,9 @@ class Admin:
         check_text(name, "a task's name")
         await self._lifetime().writer.call(partial(set_task_paused, name=name, is_paused=is_paused))
 
-    async def change_one(self, action: Action, id: int, wanted: JobFilter | None = None) -> bool:
-        """Act on one job, if it still matches `wanted`. Raises if a retry finds its key taken."""
-        [answer] = await self._change(action, [id], wanted, lambda _: 0) or [False]
+    async def change_one(self, action: Action, id: int) -> bool:
+        """Act on one job. Raises if a retry finds its key taken."""
+        [answer] = await self._change(action, [id], None, lambda _: 0) or [False]
         if isinstance(answer, KeyConflictError):
             raise answer
         return answer
@@ -302,9 +300,8 @@ class Admin:
         def commit(store: Store) -> list[bool | KeyConflictError]:
             # A change locks its job's key first, and so must know it.
             possible = [id for id in ids if abs(id) <= MAX_INTEGER]
-            rows = {
-                row.id: row for row in store.read(lambda each: each.with_ids(possible, "none")())
-            }
+            found = store.read(lambda each: each.with_ids(possible, "none")())
+            rows = {row.id: row for row in found if wanted is None or wanted.accepts(row)}
             return commit_changes(store, [to_change(rows[id]) for id in ids if id in rows])
 
         return await self._lifetime().writer.call(commit)
