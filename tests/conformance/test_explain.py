@@ -256,6 +256,7 @@ async def test_a_series_waits_for_its_slot_its_retry_and_its_snooze(jobs, clock)
             raise ending
 
     job = await jobs.schedule(Every(100), tick, retry=Retry(2, backoff=[5]))
+    await clock.advance(0)  # The worker announces the new task.
     assert await explain(jobs, job) == (Wait("time", at(100)),)
     await clock.advance(100.5)
     assert await explain(jobs, job) == ()
