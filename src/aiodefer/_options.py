@@ -38,7 +38,8 @@ _NAMES = frozenset(JobOptions.__annotations__)
 class KeptDetails(NamedTuple):
     """What only the keeper of a job knows about it."""
 
-    slot_at: datetime | None = None
+    due_at: datetime
+    slot_at: datetime
     trigger: Recurring | None = None
     tag: str | None = None
     trace: str | None = None  # Where it was scheduled, as its tracing middleware noted that.

@@ -4,20 +4,19 @@ It gets the scheduler's tasks, threads, timeouts, `on_error` and stop, and nothi
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import datetime
 from enum import Enum
 from math import inf
 from threading import get_ident
 from typing import Any, NamedTuple
 
-from aiodefer._callbacks import THREAD
+from aiodefer._callbacks import THREAD, place_of
 from aiodefer._clock import Clock
 from aiodefer._log import Subject
 from aiodefer._options import KeptDetails
 from aiodefer._policy.snooze import snooze_in
-from aiodefer._state.attempt import new_attempt
-from aiodefer._state.deadlines import WallDeadline
+from aiodefer._state.attempt import Attempt, new_attempt
 from aiodefer._state.job import Job, OwnedOptions, new_job
 from aiodefer._state.registration import Registration
 from aiodefer._state.requests import Requests
@@ -52,13 +51,28 @@ _CANCELLED = AttemptResult(Ending.CANCELLED)
 _RETURNED_NONE = AttemptResult(Ending.SUCCEEDED)
 
 
+class _KeptOptions(OwnedOptions):
+    """The options of a kept attempt. Its keeper has checked them, and applies most rules itself."""
+
+    __slots__ = ()
+
+    key = retry = max_lateness = limit = group = tag = line = None
+    is_plain = is_key_alone = False
+    priority = 0
+    on_conflict = "error"
+    on_stop = "drop"  # The job goes back to its keeper, so it is no loss.
+
+    __init__ = object.__init__
+
+
 class KeptAttempt(ABC):
     """One attempt, as its keeper sees it."""
 
-    __slots__ = ("_has_begun", "_job", "_result", "run")
+    __slots__ = ("_has_begun", "_job", "_result", "number", "run")
 
-    def __init__(self) -> None:
-        self.run: Run | None = None  # From its start until `result`, if `start` was asked for it.
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.run: Run | None = None  # Until `result`, if `admit` was asked for it.
         self._has_begun = False
         self._job: Job[Any] | None = None
         self._result = _CANCELLED
@@ -115,8 +129,9 @@ class KeptAttempt(ABC):
 class _Reported(KeptAttempt):
     """Stands for an attempt that is over, during its `on_error`."""
 
-    def __init__(self, subject: Subject) -> None:
-        super().__init__()
+    def __init__(self, subject: Subject, due_at: datetime) -> None:
+        super().__init__(subject.attempt or 1)
+        self._due_at = due_at
         self._subject = subject
 
     @property
@@ -124,7 +139,7 @@ class _Reported(KeptAttempt):
         return self._subject
 
     def describe(self) -> KeptDetails:
-        return KeptDetails()
+        return KeptDetails(self._due_at, self._due_at)
 
     def is_allowed(self) -> bool:
         return False
@@ -163,32 +178,47 @@ class AttemptRunner:
         """On trio, in the task that called `open`."""
         await self._lifecycle.leave_block(NO_DRAIN)
 
-    def start(
+    def prepare(
         self,
         keeper: KeptAttempt,
         name: str,
-        number: int,
         callback: Callable[..., Any],
         args: tuple[Any, ...],
         timeout: float | None,
-        due_at: datetime,
-        wants_run: bool = False,
-    ) -> bool:
-        """On the loop. False, with nothing done, if it is stopping."""
+    ) -> Job[Any]:
+        """Build the job for one attempt. Nothing comes of the job until it is admitted."""
+        options = _KeptOptions()
+        options.owner, options.keeper = self._requests, keeper
+        options.name, options.timeout, options.place = name, timeout, place_of(callback, None)
+        job = keeper._job = new_job(callback, args, None, options, None, self._table.monotonic())
+        return job
+
+    def admit(self, jobs: Sequence[Job[Any]], *, wants_runs: bool) -> list[Attempt]:
+        """Accept prepared jobs, on the loop: all of them, or none if the runner is stopping.
+
+        From here on, each keeper will hear of its attempt's end. `start` must follow at once.
+        """
         if (session := self._lifecycle.session) is None:
-            return False
-        job = keeper._job = self._build(keeper, name, callback, args, due_at)
-        options = job._options
-        options.timeout = timeout
-        if (attempt := session.admission.start_kept(job, session.runner)) is None:
-            return False
-        if wants_run:
-            keeper.run = run_of(attempt)
-        attempt.number = number
-        session.runner.start(attempt)
-        if timeout is not None or options.place is THREAD:
-            self._table.inbox.ring_from_loop()
-        return True
+            return []
+        attempts = session.admission.start_kept(jobs, session.runner)
+        for attempt in attempts:
+            keeper: Any = attempt.options.keeper
+            attempt.number = keeper.number
+            if wants_runs:
+                keeper.run = run_of(attempt)
+        return attempts
+
+    def start(self, attempts: Sequence[Attempt]) -> None:
+        """Start admitted attempts, in this order."""
+        assert self._lifecycle.session is not None
+        runner = self._lifecycle.session.runner
+        for attempt in attempts:
+            try:
+                runner.start(attempt)
+            except Exception as error:  # From a task factory, for example.
+                runner.finish(attempt, None, error)
+            if attempt.options.timeout is not None or attempt.options.place is THREAD:
+                self._table.inbox.ring_from_loop()
 
     def report(
         self, on_error: OnError, subject: Subject, due_at: datetime, job: object, error: Exception
@@ -197,27 +227,14 @@ class AttemptRunner:
         session = self._lifecycle.session
         if session is None or session.report is not None or session.host.thread != get_ident():
             return False
-        failed = self._build(_Reported(subject), subject.name, on_error, (), due_at)
+        keeper = _Reported(subject, due_at)
+        failed = self.prepare(keeper, subject.name, on_error, (), None)
+        keeper._job = None  # Nothing interrupts it, and a cycle would outlast the report.
         failed._state = FAILED
         attempt = new_attempt(failed, failed, failed._deadline, session.runner)
-        attempt.number = subject.attempt or 1
+        attempt.number = keeper.number
         session.handlers.report(on_error, attempt, job, error, _ignore)
         return True
-
-    def _build(
-        self,
-        keeper: KeptAttempt,
-        name: str,
-        callback: Callable[..., Any],
-        args: tuple[Any, ...],
-        due_at: datetime,
-    ) -> Job[Any]:
-        options = OwnedOptions(callback, {})
-        options.owner, options.keeper, options.name = self._requests, keeper, name
-        options.is_plain, options.line = False, None
-        options.on_stop = "drop"  # It goes back to its keeper, so it is no loss.
-        deadline = WallDeadline(due_at, self._table.monotonic())
-        return new_job(callback, args, None, options, None, deadline)
 
 
 def _ignore() -> None:

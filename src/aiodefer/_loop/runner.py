@@ -107,7 +107,7 @@ class Runner:
         """Cut short an attempt whose job has been cancelled. From any thread."""
         attempt.is_interrupted = True
         if self._host.is_dead():
-            self._finish(attempt, None, None)
+            self.finish(attempt, None, None)
         elif get_ident() != self._host.thread:
             self._host.call_soon(partial(self.interrupt, attempt))
         else:
@@ -120,7 +120,7 @@ class Runner:
     def _cut_short(self, attempt: Attempt) -> None:
         if not attempt.is_in_task:
             # It has no task, or one that would end without running any code of ours.
-            self._finish(attempt, None, None)
+            self.finish(attempt, None, None)
         elif attempt.task is not None and attempt not in self._cancelled:
             self._cancelled.add(attempt)  # Once only, so that the callback's cleanup can finish.
             self._host.cancel(attempt.task)
@@ -149,11 +149,11 @@ class Runner:
                 # The loop cancelled us and the dispatcher alike. Let the dispatcher go first, so
                 # that this counts as an interrupt, and not as a stray cancellation.
                 await self._host.checkpoint()
-            self._finish(attempt, None, error)
+            self.finish(attempt, None, error)
         else:
-            self._finish(attempt, value, None)
+            self.finish(attempt, value, None)
         finally:
-            attempt.is_in_task = False  # If an exit has cut `_finish` short, the stop repeats it.
+            attempt.is_in_task = False  # If an exit has cut `finish` short, the stop repeats it.
 
     def _take_return(self, attempt: Attempt, value: object, error: BaseException | None) -> None:
         """A sync callback has returned or raised."""
@@ -163,7 +163,7 @@ class Runner:
         elif value is not None and isawaitable(value):
             self._continue_with(attempt, value)
         else:
-            self._finish(attempt, value, error)
+            self.finish(attempt, value, error)
 
     def _continue_with(self, attempt: Attempt, awaitable: Awaitable[Any]) -> None:
         self._leave_pool(attempt)
@@ -183,7 +183,8 @@ class Runner:
             if pool.backlog.size:
                 self._table.inbox.ring_from_loop()
 
-    def _finish(self, attempt: Attempt, value: object, error: BaseException | None) -> None:
+    def finish(self, attempt: Attempt, value: object, error: BaseException | None) -> None:
+        """End `attempt` with its callback's value or error, unless it is over already."""
         if attempt.is_over:
             return
         self._leave_pool(attempt)

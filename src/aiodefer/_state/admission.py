@@ -127,16 +127,19 @@ class Admission:
                 table.events.undelivered += events
         return attempts
 
-    def start_kept(self, job: Job[Any], executor: Executor) -> Attempt | None:
-        """Accept and admit in one step a job that has a keeper. None once a stop has begun."""
-        table = self._table
+    def start_kept(self, jobs: Iterable[Job[Any]], executor: Executor) -> list[Attempt]:
+        """Accept and admit in one step jobs that have keepers, unless a stop has begun."""
+        table, attempts = self._table, []
         with table.lock:
             if table.phase is not OPEN:
-                return None
-            attempt = new_attempt(job, job, table.monotonic(), executor)
-            table.enter(job)
-            job._attempt = attempt
-            return attempt if table.move(job, PENDING, RUNNING, None) else None
+                return []
+            now = table.monotonic()
+            for job in jobs:
+                attempts.append(attempt := new_attempt(job, job, now, executor))
+                table.one_shots.add(job)
+                job._attempt, job._state = attempt, RUNNING
+                table.counts[RUNNING] += 1
+        return attempts
 
     def pin(self, work: Work, awaited: float, monotonic: float) -> bool:
         """Give a wall deadline its monotonic time. False if `work` no longer has that deadline."""

@@ -186,6 +186,8 @@ class Job(Work, Generic[T_co]):
     @property
     def due_at(self) -> datetime:
         """When its next run is due, or else when its last one was, in UTC."""
+        if (keeper := self._options.keeper) is not None:
+            return keeper.describe().due_at
         return to_wall(self._next_deadline(), self._options.owner.anchor)
 
     @property
@@ -341,7 +343,7 @@ def new_job(
     job._options = options
     job._timing = timing
     job._deadline = deadline
-    job._entry = job._attempt = job._outcome = job._next = None
+    job._entry = job._attempt = job._outcome = job._next = job._previous = None
     return job
 
 

@@ -94,12 +94,18 @@ class Progress:
             return
         with table.lock:
             _failure, job._outcome = job._outcome, value
+            if (keeper := job._options.keeper) is not None:
+                keeper.note_success(value)
+            is_unindexed = job._options.is_plain or keeper is not None
+            if is_unindexed and (_released := table.end_quietly(job, RUNNING, SUCCEEDED)):
+                attempt.is_over = True
+                if keeper is not None:
+                    keeper.note_vacated()
+                return
             has_won = table.move(job, RUNNING, SUCCEEDED, None)
             if job._options.is_plain:
                 attempt.is_over = True  # It holds nothing.
             else:
-                if (keeper := job._options.keeper) is not None:
-                    keeper.note_success(value)
                 table.close_attempt(attempt)
             if not has_won:
                 return

@@ -29,6 +29,8 @@ class Run:
     @property
     def due_at(self) -> datetime:
         """When this attempt was due, in UTC."""
+        if (keeper := self._attempt.options.keeper) is not None:
+            return keeper.describe().due_at
         return to_wall(self._attempt.deadline, self.job._options.owner.anchor)
 
     @property

@@ -21,9 +21,10 @@ call, leaves its ring, and wakes its waiters. Callers change jobs through `regis
 
 from collections.abc import Generator, Hashable, Mapping, Sequence
 from itertools import islice
+from types import FunctionType
 from typing import Any, Protocol
 
-from aiodefer._callbacks import Place
+from aiodefer._callbacks import Place, name_of
 from aiodefer._clock import Clock, WallAnchor
 from aiodefer._lock import new_lock
 
@@ -121,6 +122,31 @@ class JobTable:
         if (self.paused or not job._options.is_plain) and job._has_ended():
             self.leave_indexes(job)
         return True
+
+    def end_quietly(self, job: Job[Any], old: JobState, new: JobState) -> object | None:
+        """`move` and `release` at once, for a one-shot job that has no key, tag or limit.
+
+        Returns the user's objects that the job held. None, with nothing changed, if the move is
+        lost, or if anybody may have to hear of it.
+        """
+        callback, waiters = job._callback, self.waiters
+        name = callback.__qualname__ if type(callback) is FunctionType else name_of(callback)
+        released = callback, job._args, job._context
+        # As in `move`, there is no call from these tests on.
+        if self.events.listeners or job in self.paused or self.phase is not OPEN:
+            return None
+        if job in waiters.signals or job in waiters.futures or self in waiters.signals:
+            return None
+        following, previous = job._next, job._previous
+        if job._state is not old or following is None or previous is None:
+            return None
+        job._state = new
+        self.counts[old] -= 1
+        self.counts[new] += 1
+        job._callback, job._args = name, ()
+        following._previous, previous._next = previous, following
+        job._context = job._attempt = job._next = job._previous = None
+        return released
 
     def leave_indexes(self, job: Job[Any]) -> None:
         options = job._options

@@ -39,9 +39,6 @@ class Lease:
         self.is_lost = False  # Another worker has the job.
         self.is_void = False  # Its store has been replaced, so its result must reach no row.
         self.was_neglected = False  # The worker stalled, and never asked to renew it.
-        # Its run is timed only for a listener.
-        self.began_at: float | None = None
-        self.duration = 0.0
 
 
 class LeaseTable:

@@ -26,6 +26,24 @@ def admit(
     claim: Row, tasks: TaskRegistry, now: Micros
 ) -> tuple[RegisteredTask, tuple[Any, ...]] | ClaimResult:
     """What to call for `claim`, or else why nothing is called."""
+    has_past = claim.last_error is not None or claim.lapses or claim.is_withdrawn
+    if has_past and (refusal := _refuse(claim, tasks)) is not None:
+        return refusal
+    task = tasks.by_name[claim.name]
+    try:
+        if claim.series is not None:
+            trigger_of(claim, tasks.triggers)
+        args = task.codec.decode(claim.args)  # It runs the user's validators.
+    except BaseException as raised:
+        if is_fatal(raised):
+            raise
+        outcome = Outcome.UNREADABLE if _is_well_formed(claim) else Outcome.DAMAGED
+        return ClaimResult.of_error(claim, outcome, contain(raised, claim.name))
+    return ClaimResult(claim, Outcome.EXPIRED) if is_too_late(claim, now) else (task, args)
+
+
+def _refuse(claim: Row, tasks: TaskRegistry) -> ClaimResult | None:
+    """The result of a claim whose past forbids a run: a withdrawal, an error or its lapses."""
     if claim.state == "cancelled" or (claim.is_withdrawn and not claim.is_damaged):
         return ClaimResult(claim, Outcome.RELEASED)  # Its worker died before it could end the row.
     if (failure := search_failure(claim, tasks.triggers)) is not None:
@@ -40,23 +58,14 @@ def admit(
             "look for crashes, memory limits and code that blocks the loop, then retry it"
         )
         return ClaimResult.of_error(claim, Outcome.FAILED, lapsed)
-    task = tasks.by_name[claim.name]
-    try:
-        if claim.series is not None:
-            trigger_of(claim, tasks.triggers)
-        args = task.codec.decode(claim.args)  # It runs the user's validators.
-    except BaseException as raised:
-        if is_fatal(raised):
-            raise
-        outcome = Outcome.UNREADABLE if _is_well_formed(claim) else Outcome.DAMAGED
-        return ClaimResult.of_error(claim, outcome, contain(raised, claim.name))
-    return ClaimResult(claim, Outcome.EXPIRED) if is_too_late(claim, now) else (task, args)
+    return None
 
 
 def details_of(claim: Row, declared: Declared) -> KeptDetails:
     """What `current_run()` tells of a claim that was admitted."""
     trigger = None if claim.series is None else trigger_of(claim, declared)
-    return KeptDetails(to_datetime(claim.slot_of_run), trigger, claim.tag, claim.trace)
+    due_at, slot_at = to_datetime(claim.due_at), to_datetime(claim.slot_of_run)
+    return KeptDetails(due_at, slot_at, trigger, claim.tag, claim.trace)
 
 
 def judge(

@@ -41,12 +41,13 @@ class ResultReporter:
         *,
         may_be_recorded: bool,
     ) -> None:
-        """Count and log a result. `row` is the row afterwards, or None if it came too late."""
+        """Count and log a result other than a recorded success, which the worker counts.
+
+        `row` is the row afterwards, or None if the result came too late.
+        """
         claim, outcome, error = result.claim, result.outcome, result.error
         if row is None:
             report_ignored(result, may_be_recorded=may_be_recorded)
-        elif outcome is Outcome.SUCCEEDED:
-            self.succeeded += 1
         elif outcome is Outcome.EXPIRED:
             self.expired += 1
             late = (now - claim.due_at) / SECOND

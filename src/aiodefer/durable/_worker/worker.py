@@ -10,13 +10,15 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from logging import DEBUG, ERROR, WARNING
 from math import inf
+from typing import Any
 
 from aiodefer._checks import MAX_SECONDS
 from aiodefer._clock import VirtualClock, to_clock
 from aiodefer._log import Subject, logger
 from aiodefer._loop.attempts import AttemptRunner, KeptAttempt
 from aiodefer._options import KeptDetails
-from aiodefer._policy.timescales import Micros, to_datetime
+from aiodefer._policy.timescales import Micros
+from aiodefer._state.job import Job
 from aiodefer.durable._rules.claims import ClaimResult, Outcome
 from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.rowset import WAKE_ALL
@@ -40,6 +42,7 @@ _MAX_BACKOFF = 2.0
 # After a stop, how many turns may fail before what is unrecorded is left to lapse.
 _LAST_TRIES = 3
 _STANDSTILL_WARNING_PERIOD = 600.0
+_SUCCEEDED = Outcome.SUCCEEDED  # A member of an enum is slow to look up.
 
 
 class Worker:
@@ -83,13 +86,14 @@ class Worker:
             keeps_history=settings.history is not None,
         )
         self._pruner = Pruner(thread, settings.history, lambda: self.wake(), not self._is_virtual)
-        self._calls: dict[Lease, KeptAttempt] = {}
+        self._calls: dict[Lease, _LeasedAttempt] = {}
         self._ended: deque[Lease] = deque()
         self._displaced = DisplacedSlots(self._tasks.triggers)
         self._events = EventReporter(reporter.events, tasks)
         self._wake_times: deque[Micros] = deque()
         self._in_flight: tuple[Turn, Call[TurnReply]] | None = None
         self._is_stepping = False
+        self._is_woken = False  # By the end of a run, since the last step began.
         self._has_warned_of_slow_claims = False
         self._failures = 0
         self._tries_left = _LAST_TRIES
@@ -138,7 +142,7 @@ class Worker:
 
         If it raises, the worker is still sound, and can be stepped again.
         """
-        self._is_stepping = True
+        self._is_stepping, self._is_woken = True, False
         try:
             if self._in_flight is not None and self._in_flight[1].is_done:
                 (turn, call), self._in_flight = self._in_flight, None
@@ -236,6 +240,9 @@ class Worker:
         for result, row in zip(turn.results, reply.recorded, strict=True):
             if result.claim.series is not None:
                 self._displaced.note_ended(result, row, reply.now)
+            if row is not None and result.outcome is _SUCCEEDED:
+                self._reporter.succeeded += 1
+                continue
             try:
                 self._reporter.report(
                     result, row, reply.now, self.runner, may_be_recorded=may_be_recorded
@@ -296,49 +303,41 @@ class Worker:
                 "unrun; if that goes on, raise lease",
                 self._settings.lease,
             )
+        calls, jobs = {}, []
         for lease in gained:
             try:
-                result = self._begin_run(lease, now)
+                if lease.is_given_up or not self._table.is_claiming:
+                    self._table.end(lease, ClaimResult(lease.claim, Outcome.RELEASED))
+                elif isinstance(admitted := admit(lease.claim, self._tasks, now), ClaimResult):
+                    self._table.end(lease, admitted)
+                else:
+                    (task, args), call = admitted, _LeasedAttempt(self, lease)
+                    job = self.runner.prepare(call, task.name, task.function, args, task.timeout)
+                    jobs.append(job)
+                    calls[lease] = call
             except Exception as error:
-                result = ClaimResult.of_error(lease.claim, Outcome.FAILED, error)
-            if result is not None:
-                self._table.end(lease, result)
+                self._table.end(lease, ClaimResult.of_error(lease.claim, Outcome.FAILED, error))
+        if calls:
+            self._start_together(calls, jobs)
 
-    def _begin_run(self, lease: Lease, now: Micros) -> ClaimResult | None:
-        """Start the claim's run. If the claim ends without a run, return its result."""
-        claim = lease.claim
-        if lease.is_given_up or not self._table.is_claiming:
-            return ClaimResult(claim, Outcome.RELEASED)
-        admitted = admit(claim, self._tasks, now)
-        if isinstance(admitted, ClaimResult):
-            return admitted
-        task, args = admitted
-        call = _LeasedAttempt(self, lease)
-        due_at, has_listeners = to_datetime(claim.due_at), bool(self._reporter.events.listeners)
-        if has_listeners:
-            lease.began_at = self._monotonic()
-        if not self.runner.start(
-            call,
-            task.name,
-            claim.attempts,
-            task.function,
-            args,
-            task.timeout,
-            due_at,
-            has_listeners,
-        ):
+    def _start_together(self, calls: dict[Lease, "_LeasedAttempt"], jobs: list[Job[Any]]) -> None:
+        attempts = self.runner.admit(jobs, wants_runs=bool(self._reporter.events.listeners))
+        if not attempts:
             self.stop_claiming()
-            return ClaimResult(claim, Outcome.RELEASED)
-        self._calls[lease] = call
-        if call.run is not None:
-            self._events.note_start(claim, call.run)
-        return None
+            for lease in calls:
+                self._table.end(lease, ClaimResult(lease.claim, Outcome.RELEASED))
+            return
+        self._calls.update(calls)
+        self.runner.start(attempts)
+        for lease, call in calls.items():
+            if call.run is not None:
+                self._events.note_start(lease.claim, call.run)
 
     def _end_run(self, lease: Lease, ended_at: Micros | None) -> None:
         if (call := self._calls.pop(lease, None)) is None:
             return  # An exit fell between its start and its entry here, and it has lapsed.
         if call.run is not None and not lease.is_void:
-            self._events.note_end(lease.claim, call.run, lease.duration)
+            self._events.note_end(lease.claim, call.run, call.duration)
         result = judge(lease, self._tasks.by_name[lease.claim.name], call.result(), ended_at)
         if not self._table.end(lease, result):
             report_ignored(result)
@@ -374,10 +373,12 @@ class Worker:
 class _LeasedAttempt(KeptAttempt):
     """The part of a worker that a run calls, from its task or thread."""
 
-    __slots__ = ("_lease", "_worker")
+    __slots__ = ("_began_at", "_lease", "_worker", "duration")
 
     def __init__(self, worker: Worker, lease: Lease) -> None:
-        super().__init__()
+        super().__init__(lease.claim.attempts)
+        self.duration = 0.0  # Measured only for a listener.
+        self._began_at = inf
         self._worker = worker
         self._lease = lease
 
@@ -390,11 +391,14 @@ class _LeasedAttempt(KeptAttempt):
 
     def is_allowed(self) -> bool:
         # An earlier run may have blocked the loop since its start.
-        return self._worker._table.is_safe(self._lease, self._worker._monotonic())
+        self._began_at = now = self._worker._monotonic()
+        return self._worker._table.is_safe(self._lease, now)
 
     def note_vacated(self) -> None:
-        worker, lease = self._worker, self._lease
-        if lease.began_at is not None:
-            lease.duration = worker._monotonic() - lease.began_at
-        worker._ended.append(lease)
-        worker.wake()
+        worker = self._worker
+        if self.run is not None:
+            self.duration = max(0.0, worker._monotonic() - self._began_at)
+        worker._ended.append(self._lease)
+        if not worker._is_woken:
+            worker._is_woken = True
+            worker.wake()
