@@ -59,7 +59,6 @@ class _KeptOptions(OwnedOptions):
     key = retry = max_lateness = limit = group = tag = line = None
     is_plain = is_key_alone = False
     priority = 0
-    on_conflict = "error"
     on_stop = "drop"  # The job goes back to its keeper, so it is no loss.
 
     __init__ = object.__init__
@@ -194,10 +193,7 @@ class AttemptRunner:
         return job
 
     def admit(self, jobs: Sequence[Job[Any]], *, wants_runs: bool) -> list[Attempt]:
-        """Accept prepared jobs, on the loop: all of them, or none if the runner is stopping.
-
-        From here on, each keeper will hear of its attempt's end. `start` must follow at once.
-        """
+        """Accept prepared jobs on the loop, or none if it is stopping. `start` must follow."""
         if (session := self._lifecycle.session) is None:
             return []
         attempts = session.admission.start_kept(jobs, session.runner)

@@ -134,7 +134,7 @@ class Runner:
         try:
             if self.continuations and attempt in self.continuations:
                 value = await self.continuations.pop(attempt).awaitable
-            elif attempt.may_begin():
+            elif (attempt.options.is_plain and not attempt.is_interrupted) or attempt.may_begin():
                 CURRENT_ATTEMPT.set(attempt)
                 if self._middleware:
                     value = await await_within(self._middleware, attempt)
@@ -187,7 +187,11 @@ class Runner:
         """End `attempt` with its callback's value or error, unless it is over already."""
         if attempt.is_over:
             return
-        self._leave_pool(attempt)
+        if (pool := attempt.pool) is not None and not pool.backlog.size:
+            attempt.pool = None  # The usual case, without the cost of a call.
+            pool.free += 1
+        else:
+            self._leave_pool(attempt)
         if attempt._entry is not None:
             disarm(attempt)
         try:

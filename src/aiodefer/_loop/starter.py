@@ -1,6 +1,7 @@
 """Starting due work in order: by priority and deadline, as pools and limits allow."""
 
 from math import inf
+from operator import attrgetter
 
 from aiodefer._policy.limit import rank_of
 from aiodefer._state.admission import Admission, Obstacle
@@ -15,6 +16,8 @@ from .filing import Filing
 from .outcomes import Outcomes
 from .pool import Continuation, Pool
 from .runner import Runner
+
+_is_plain = attrgetter("_options.is_plain")
 
 
 class Starter:
@@ -82,8 +85,9 @@ class Starter:
         pop_due, pool, table = timeline.pop_due, self._runner.task_pool, self._table
         while budget > 0:
             # Plain jobs start together, for as long as they have room and overtake nobody.
-            plain: list[Entry[Work]] = []
             room = 0 if pool.backlog.size else min(budget, pool.free)
+            plain = timeline.pop_batch(now, room, _is_plain)
+            room -= len(plain)
             while (entry := pop_due(now)) is not None and room > 0 and entry[2]._options.is_plain:
                 plain.append(entry)
                 room -= 1

@@ -47,7 +47,8 @@ class Inbox:
             heappush(self.arrivals, (needed_by, work._id, work))
 
     def post_cancellation(self, job: Job[Any], is_urgent: bool) -> None:
-        if (is_urgent or len(self.cancellations) > _MAX_UNREAD) and self.is_open:
+        is_piling_up = len(self.cancellations) > _MAX_UNREAD and not self.was_rung
+        if (is_urgent or is_piling_up) and self.is_open:
             self.ring()
         self.cancellations.append(job)
 

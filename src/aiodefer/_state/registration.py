@@ -71,7 +71,11 @@ class Registration:
                         return standing_in
                 elif table.counts[PENDING] >= self._max_pending and not always_fits:
                     raise self._full(job)
-                table.enter(job)
+                if job._options.is_plain and not table.events.listeners:
+                    table.one_shots.add(job)  # All that `enter` would do.
+                    table.counts[PENDING] += 1
+                else:
+                    table.enter(job)
                 if file is None:
                     table.post(job)
                     return job

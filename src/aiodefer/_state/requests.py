@@ -180,22 +180,16 @@ class Requests:
     def withdraw(self, job: Job[Any], interrupt: bool) -> object | None:
         """Needs the lock. None if the job was not cancelled, or else what it released."""
         table = self._table
-        waiters = table.waiters
+        may_be_quiet = type(job._timing) is not Series and job._options.limit is None
         try:
-            if not table.move(job, PENDING, CANCELLED, "cancelled"):
-                if not self._withdraw_running(job, interrupt):
-                    return None
-            elif not (
-                table.events.listeners
-                or type(job._timing) is Series
-                or job._options.limit is not None
-                or table.phase is not OPEN
-                or (waiters.signals and (job in waiters.signals or table in waiters.signals))
-                or job in waiters.futures
-            ):
-                # Nobody has to be told, so the loop need not even wake.
-                table.inbox.post_cancellation(job, False)
-                return table.release(job)
+            if may_be_quiet and (released := table.end_quietly(job, PENDING, CANCELLED)):
+                if not job._options.is_plain:
+                    table.leave_indexes(job)
+                table.inbox.post_cancellation(job, False)  # The loop need not even wake.
+                return released
+            was_pending = table.move(job, PENDING, CANCELLED, "cancelled")
+            if not (was_pending or self._withdraw_running(job, interrupt)):
+                return None
             table.inbox.post_cancellation(job, True)
         except BaseException:
             self.mend(job)

@@ -124,7 +124,7 @@ class JobTable:
         return True
 
     def end_quietly(self, job: Job[Any], old: JobState, new: JobState) -> object | None:
-        """`move` and `release` at once, for a one-shot job that has no key, tag or limit.
+        """`move` and `release` at once, for a one-shot job, which stays in the indexes.
 
         Returns the user's objects that the job held. None, with nothing changed, if the move is
         lost, or if anybody may have to hear of it.
@@ -135,11 +135,13 @@ class JobTable:
         # As in `move`, there is no call from these tests on.
         if self.events.listeners or job in self.paused or self.phase is not OPEN:
             return None
-        if job in waiters.signals or job in waiters.futures or self in waiters.signals:
-            return None
         following, previous = job._next, job._previous
         if job._state is not old or following is None or previous is None:
             return None
+        if job in waiters.signals or job in waiters.futures:
+            return None
+        if self in waiters.signals and not (following._id or previous._id):
+            return None  # It may be the last job that `join` waits for.
         job._state = new
         self.counts[old] -= 1
         self.counts[new] += 1

@@ -41,10 +41,7 @@ class ResultReporter:
         *,
         may_be_recorded: bool,
     ) -> None:
-        """Count and log a result other than a recorded success, which the worker counts.
-
-        `row` is the row afterwards, or None if the result came too late.
-        """
+        """Count and log any result but a recorded success. `row` is None if it came too late."""
         claim, outcome, error = result.claim, result.outcome, result.error
         if row is None:
             report_ignored(result, may_be_recorded=may_be_recorded)
