@@ -41,12 +41,10 @@ class ResultReporter:
         *,
         may_be_recorded: bool,
     ) -> None:
-        """Count and log a result. `row` is the row afterwards, or None if it came too late."""
+        """Count and log any result but a recorded success. `row` is None if it came too late."""
         claim, outcome, error = result.claim, result.outcome, result.error
         if row is None:
             report_ignored(result, may_be_recorded=may_be_recorded)
-        elif outcome is Outcome.SUCCEEDED:
-            self.succeeded += 1
         elif outcome is Outcome.EXPIRED:
             self.expired += 1
             late = (now - claim.due_at) / SECOND
