@@ -11,6 +11,7 @@ from aiodefer.durable._rules.claims import ClaimResult, record_again, record_res
 from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.rowset import WAKE_ALL, RowSet
 from aiodefer.durable._rules.runs import RunRow
+from aiodefer.durable._rules.starts import Starts
 from aiodefer.durable._rules.turn import StoreReplacedError, Turn, TurnReply
 from aiodefer.durable._store.base import Store
 from aiodefer.durable._store.sql import RUN_COLUMNS, Answer, known
@@ -64,11 +65,7 @@ def _take_by_the_rules(store: Store, turn: Turn) -> TurnReply:
             statements.wake_workers(WAKE_ALL)
 
         starts, now = claim.take(rows, writes)
-        # What this turn has met, the next is likely to meet too.
-        has_limits = starts.parked or any(claim.budget for claim in starts.new)
-        store.needs_rules = bool(
-            has_limits or writes.opened or len(starts.new) < len(starts.claims)
-        )
+        store.needs_rules = _were_most_unusual(starts)
         if now != rows.now:
             after_now = monotonic()
         next_visible: Answer[Micros | None] = known(None)
@@ -87,6 +84,12 @@ def _take_by_the_rules(store: Store, turn: Turn) -> TurnReply:
         has_met_suspect=starts.has_met_suspect,
         should_claim_again=starts.should_claim_again,
     )
+
+
+def _were_most_unusual(starts: Starts) -> bool:
+    """Whether most of the jobs that a turn met needed the general rules, as the next's may too."""
+    usual = sum(job.budget is None for job in starts.new)
+    return 2 * usual < len(starts.claims) + len(starts.parked)
 
 
 def find_repeats(
