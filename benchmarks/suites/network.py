@@ -289,31 +289,33 @@ async def drain_with_neighbours(entrant: Entrant) -> Reading:
 
 
 @_network_case(
-    [Row(STATEMENTS, _entrant(POSTGRES, 7, workers=8), _entrant(POSTGRES, 7), Target("≤", 2))],
+    [Row(STATEMENTS, _entrant(POSTGRES, 40, workers=8), _entrant(POSTGRES, 40), Target("≤", 2))],
     rounds=1,
 )
 async def lone_job(entrant: Entrant) -> Reading:
     """The statements that one job costs beside eight idle workers, against one.
 
-    Each worker is a process, at 1 ms. The count runs from `schedule`, which it includes, until all
-    have been quiet for 0.15 s. The workers do not poll, and the median leaves out their heartbeats.
+    Each worker is a process, at 1 ms, with the default options. Jobs come one at a time, and the
+    count includes their `schedule`. What the workers send in as long a time with no jobs, which is
+    their polls and heartbeats, is taken off.
     """
-    costs = []
     with new_database(entrant.name) as url, across_network(url) as relay:
         async with (
             open_queue(entrant.name, relay.url) as queue,
-            _workers(entrant, relay.url, entrant.size, poll_interval=HOUR) as starts,
+            _workers(entrant, relay.url, entrant.size) as starts,
         ):
-            await _until_quiet(relay, 0.3)
+            await _until_quiet(relay, 0.05)
+            before, watch = relay.statements, Stopwatch()
             for number in range(entrant.size):
-                before = relay.statements
                 await queue.enqueue(number)
                 await until(partial(starts.__getitem__, number))
-                await _until_quiet(relay, 0.15)
-                costs.append(relay.statements - before)
+                await asyncio.sleep(0.08)
+            busy, before = relay.statements - before, relay.statements
+            await asyncio.sleep(watch.wall())
+            idle = relay.statements - before
             left = await queue.count()
     require(left == 0, f"{left} jobs are left")
-    return {STATEMENTS: median_high(costs)}
+    return {STATEMENTS: (busy - idle) / entrant.size}
 
 
 CASES = [latency, one_schedule, round_trips, drains, drain_with_neighbours, lone_job]

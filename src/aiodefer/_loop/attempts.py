@@ -209,6 +209,8 @@ class AttemptRunner:
         assert self._lifecycle.session is not None
         runner = self._lifecycle.session.runner
         for attempt in attempts:
+            if attempt.options.timeout is not None:  # An earlier run may have blocked the loop.
+                attempt.started_at = self._table.monotonic()
             try:
                 runner.start(attempt)
             except Exception as error:  # From a task factory, for example.

@@ -42,13 +42,15 @@ _MAX_BACKOFF = 2.0
 # After a stop, how many turns may fail before what is unrecorded is left to lapse.
 _LAST_TRIES = 3
 _STANDSTILL_WARNING_PERIOD = 600.0
+# Runs that begin are a crowd if they outnumber those that have just ended by this factor.
+_CROWD = 4
 _SUCCEEDED = Outcome.SUCCEEDED  # A member of an enum is slow to look up.
 
 
 class Worker:
     """Claims and runs jobs, from one start to its stop.
 
-    Only `wake`, `expect_job`, `poke` and `running` are for other threads.
+    Only `wake`, `expect_job`, `look_within`, `poke` and `running` are for other threads.
 
     Args:
         generation: The store's generation, from before the series were declared.
@@ -99,6 +101,7 @@ class Worker:
         self._tries_left = _LAST_TRIES
         # On the real clock whatever `clock` is: other processes and outages do not follow it.
         self._poll_at = self._watch_at = self._may_warn_at = -inf
+        self._look_by = inf  # Kept apart until no turn is in flight, whose end would put it off.
 
     def expect_job(self, visible_at: Micros) -> None:
         """Note that a job becomes claimable at this time, and wake the worker."""
@@ -107,9 +110,8 @@ class Worker:
 
     def look_within(self, seconds: float) -> None:
         """Bring the next poll forward, if it is further off than this. From any thread."""
-        if (at := time.monotonic() + seconds) < self._poll_at:
-            self._poll_at = at
-            self.wake()
+        self._look_by = min(self._look_by, time.monotonic() + seconds)
+        self.wake()
 
     def has_room_to_spare(self) -> bool | None:
         """Whether the worker could take another job, or None while it has yet to look for one."""
@@ -158,7 +160,11 @@ class Worker:
         try:
             if self._in_flight is not None and self._in_flight[1].is_done:
                 (turn, call), self._in_flight = self._in_flight, None
+                running = len(self._calls)
                 self._end_turn(turn, call)
+                unrecorded = len(self._ended) + len(self._table.results)
+                if 0 < _CROWD * unrecorded <= len(self._calls) - running:
+                    return 0  # The crowd may end at once, and one turn can then serve them all.
             now = self._monotonic()
             self._give_up_on_old_leases(now)
             ended_at = self._table.to_stored(now)
@@ -194,6 +200,8 @@ class Worker:
 
     def _consider_a_turn(self, now: float) -> None:
         table = self._table
+        look_by, self._look_by = self._look_by, inf
+        self._poll_at = min(self._poll_at, look_by)
         is_poll_due = self._poll_at <= time.monotonic()
         if is_poll_due:
             table.look_now()

@@ -185,6 +185,29 @@ BEGIN
             ORDER BY CASE WHEN state IN ('running', 'cancelled') THEN visible_at END LIMIT 1));
 END $$;
 
+-- Tells the workers to look at the store at a time or after a delay, whichever is first. If a time
+-- that has come is for a lone job of `task`, which is a JSON string, the message also picks one of
+-- that task's workers. None is picked beside a worker of 0.2, which has no `max_concurrency` here.
+-- It is a transaction of its own, so a `path` that is given lasts no longer than the call.
+CREATE FUNCTION aiodefer_notify_v1(path text, given_time bigint, at bigint, delay bigint, task text)
+RETURNS void LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET lock_timeout = '50ms' AS $$
+DECLARE
+    now bigint := coalesce(given_time, (extract(epoch FROM clock_timestamp()) * 1e6)::bigint);
+    picked text;
+BEGIN
+    IF at <= now AND task IS NOT NULL THEN
+        PERFORM set_config('search_path', path, true) WHERE path IS NOT NULL;
+        BEGIN
+            SELECT (array_agg(id ORDER BY random()))[1] INTO picked FROM aiodefer_workers
+            WHERE expires_at > now AND strpos(tasks, task) > 0
+            HAVING count(*) > 1 AND count(*) = count(max_concurrency);
+        EXCEPTION WHEN lock_not_available THEN
+            picked := NULL;  -- The caller's job is committed, and its answer must not wait.
+        END;
+    END IF;
+    PERFORM pg_notify('aiodefer', concat_ws(' ', least(at, now + delay), picked));
+END $$;
+
 -- The rest serve plain.py. Each gives null, with nothing changed, where the general rules must act.
 
 -- Whether this is the store that the caller last wrote to, and has nothing in its outbox.
@@ -279,7 +302,6 @@ CREATE FUNCTION aiodefer_turn_v1(
 DECLARE
     room bigint := settings->>'room';
     lease bigint := settings->>'lease';
-    suspects boolean := settings->>'suspects';
     horizon bigint;
     names text[];
     now bigint;
@@ -330,9 +352,9 @@ BEGIN
             WHERE task = encode(sha256(convert_to(name, 'UTF8')), 'hex') ORDER BY visible_at LIMIT 1
         ) AS first);
         needs_rules := coalesce(next_waitlist <= now, false)
-            OR cardinality(aiodefer_lock_lapsed_v1(names, now, 1, suspects)) > 0;
+            OR cardinality(aiodefer_lock_lapsed_v1(names, now, 1, suspects => true)) > 0;
         IF NOT needs_rules THEN
-            due := aiodefer_lock_waiting_v1(names, now, room, suspects);
+            due := aiodefer_lock_waiting_v1(names, now, room, suspects => true);
         END IF;
         IF cardinality(due) > 0 THEN
             claims := aiodefer_claim_v1(
@@ -344,7 +366,7 @@ BEGIN
             horizon := now + (settings->>'look_ahead')::bigint;
             next_visible := least(
                 CASE WHEN next_waitlist <= horizon THEN next_waitlist END,
-                aiodefer_next_visible_v1(names, horizon, suspects));
+                aiodefer_next_visible_v1(names, horizon, suspects => true));
         END IF;
     END IF;
     RETURN json_build_array(

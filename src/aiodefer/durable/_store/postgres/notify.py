@@ -3,21 +3,15 @@
 from typing import NamedTuple
 
 from aiodefer._policy.timescales import Micros
+from aiodefer.durable._store.base import PATIENCE
 from aiodefer.durable._store.sql import to_json
 from aiodefer.durable._store.statements import StoreContext
 
-from .statements import CHANNEL, PostgresStatements
+from .statements import CHANNEL
 from .wire import Statement
 
-# The message is a time, and then perhaps the id of one worker. A worker of 0.2, which announces no
-# `max_concurrency`, would take any such message for itself, so none is picked while there is one.
-_NOTIFY = f"""SELECT pg_notify('{CHANNEL}', concat_ws(' ', least($1::bigint, now + $2::bigint), (
-        SELECT (array_agg(id ORDER BY random()))[1] FROM {{prefix}}aiodefer_workers
-        WHERE $1::bigint <= now AND expires_at > now AND strpos(tasks, $3::text) > 0
-        HAVING count(*) > 1 AND count(*) = count(max_concurrency)
-    ))) FROM (
-        SELECT coalesce($4::bigint, {PostgresStatements.clock_sql}) AS now OFFSET 0
-    ) AS clock"""
+# A NOTIFY waits for a lock that all who notify share.
+_BE_PATIENT = f"set_config('lock_timeout', '{PATIENCE:g}s', true)"
 
 
 class Wake(NamedTuple):
@@ -31,6 +25,7 @@ class Wake(NamedTuple):
         """The NOTIFY. It runs after the commit, where the store's schema is not on the path."""
         if context.lacks:
             return Statement(f"SELECT pg_notify('{CHANNEL}', $1::text)", self.at)
-        sql = _NOTIFY.format(prefix="" if schema is None else f'"{schema}".')
+        prefix, path = ("", None) if schema is None else (f'"{schema}".', f'"{schema}"')
+        sql = f"SELECT {_BE_PATIENT}, {prefix}aiodefer_notify_v1($1, $2, $3, $4, $5)"
         task = None if self.task is None else to_json(self.task)
-        return Statement(sql, self.at, self.delay, task, context.given_time())
+        return Statement(sql, path, context.given_time(), self.at, self.delay, task)

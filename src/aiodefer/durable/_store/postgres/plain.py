@@ -18,7 +18,7 @@ from aiodefer.durable._rules.requests import Change, Enqueue
 from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.rowset import ALREADY, RowSet
 from aiodefer.durable._rules.turn import Turn, TurnReply
-from aiodefer.durable._store.base import Store, StoreError, UnsettledError
+from aiodefer.durable._store.base import Store, StoreError
 from aiodefer.durable._store.sql import to_json
 from aiodefer.durable._store.turn.turn import find_repeats
 
@@ -81,7 +81,8 @@ def is_plain_turn(turn: Turn) -> bool:
     """Whether all that the turn has to record is successes that free no place in a limit."""
     ended = [result.claim for result in turn.results]
     return (
-        all(result.is_bare_success for result in turn.results)
+        turn.suspects  # Or else it is the others' turn, and must not pass with no claim.
+        and all(result.is_bare_success for result in turn.results)
         and all(claim.budget is None for claim in ended)
         # A worker that has lost a job can claim it again, and then has two claims on it.
         and len({row.id for row in (*ended, *turn.renewals)}) == len(ended) + len(turn.renewals)
@@ -101,7 +102,6 @@ def take_plain_turn(store: Store, call: CallFunction, turn: Turn) -> TurnReply |
                 "lease": turn.lease,
                 "keeps_history": turn.keeps_history,
                 "room": turn.room,
-                "suspects": turn.suspects,
                 "look_ahead": turn.look_ahead,
                 "limited": list(turn.limits),
             }
@@ -123,7 +123,8 @@ def take_plain_turn(store: Store, call: CallFunction, turn: Turn) -> TurnReply |
     if len(gone) < len(ended):
         recorded = [row if row.id in gone else None for row in ended]
         # The turn has committed, so its claims must reach the worker even if this read fails.
-        with suppress(StoreError, UnsettledError):
+        store.outbox = "settled"  # Nothing in it bears on runs that have ended.
+        with suppress(StoreError):
             recorded = store.read(partial(find_repeats, turn=turn, recorded=recorded, now=now))
     renewed_ids = set(renewed)
     return TurnReply(

@@ -45,12 +45,11 @@ class Wire:
     def exchange(self, statements: Sequence[Statement]) -> None:
         """Carry out these statements in order, as far as the first error, and raise that."""
         pgconn, transformer = self._pgconn, self._transformer
+        # All is made ready first: no timeout of the server's runs while it waits for the rest.
+        messages = [self._to_message(each) for each in statements]
         pgconn.enter_pipeline_mode()
-        for each in statements:
-            values = transformer.dump_sequence(
-                each.parameters, [PyFormat.TEXT] * len(each.parameters)
-            )
-            pgconn.send_query_params(each.sql.encode(), values, transformer.types)
+        for sql, values, types in messages:
+            pgconn.send_query_params(sql, values, types)
         pgconn.pipeline_sync()
         self._send_all()
         for each in statements:
@@ -62,6 +61,12 @@ class Wire:
                 each.rows = []
         self._next_result()  # The end of the pipeline, or the failure of an implicit commit.
         pgconn.exit_pipeline_mode()
+
+    def _to_message(self, statement: Statement) -> tuple[bytes, Sequence[Any], Any]:
+        """The statement's text, its parameters' values and their types."""
+        formats = [PyFormat.TEXT] * len(statement.parameters)
+        values = self._transformer.dump_sequence(statement.parameters, formats)
+        return statement.sql.encode(), values, self._transformer.types
 
     def _send_all(self) -> None:
         pgconn = self._pgconn

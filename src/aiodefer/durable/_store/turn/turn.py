@@ -65,7 +65,8 @@ def _take_by_the_rules(store: Store, turn: Turn) -> TurnReply:
             statements.wake_workers(WAKE_ALL)
 
         starts, now = claim.take(rows, writes)
-        store.needs_rules = _were_most_unusual(starts)
+        if turn.room:
+            store.needs_rules = _were_most_unusual(starts)
         if now != rows.now:
             after_now = monotonic()
         next_visible: Answer[Micros | None] = known(None)
