@@ -4,7 +4,7 @@ import pytest
 
 from aiodefer.testing import ManualClock
 
-from ..durable.conftest import postgres, sqlite  # noqa: F401
+from ..durable.conftest import functions, postgres, sqlite  # noqa: F401
 from ..durable.support import START
 from ..scheduler.support import TIMERS, Log
 from .backends import Memory, Stored

@@ -1,6 +1,7 @@
-"""The stores' statements for plain jobs leave exactly what the general rules would."""
+"""The statements and functions for plain jobs leave exactly what the general rules would."""
 
 import itertools
+from contextlib import closing
 
 import pytest
 
@@ -12,7 +13,7 @@ from aiodefer.durable._store import statements
 from aiodefer.durable._store.turn.turn import Turn, take_turn
 from aiodefer.durable._store.url import to_store_factory
 
-from ..durable.support import START
+from ..durable.support import START, elapsed
 
 NOW = to_micros(START)
 
@@ -47,8 +48,9 @@ TRAITS = [
     {"must_interrupt": True},
     {"snoozed_until": NOW},
     {"args": f'["{"x" * 5000}"]'},
-    {"state": "running", "token": 1},
-    {"state": "cancelled", "token": 1},
+    # These go first, since no function claims anything while a lease has lapsed.
+    {"state": "running", "token": 1, "priority": 3},
+    {"state": "cancelled", "token": 1, "priority": 3},
 ]
 # What can happen to a row during its run.
 MISHAPS = [
@@ -65,9 +67,16 @@ def new_turn(keeps_history, **changes):
     return idle._replace(limits={"b": Limit("b", concurrency=50, by=str)}, **changes)
 
 
-def play(db, clock, keeps_history, with_suspect):
+def claim_next(store, turn):
+    store.needs_rules = False  # So the functions are offered every row.
+    while not (reply := take_turn(store, turn)).claims and reply.should_claim_again:
+        pass
+    return reply.claims
+
+
+def play(db, clock, keeps_history, with_suspect, room=9):
     """Claim a few rows at a time, and end each. Returns all that the worker and the store saw."""
-    traits = [*TRAITS, *[{}] * 2 * len(MISHAPS), *TRAITS, *[{"lapses": 2}] * with_suspect]
+    traits = [*TRAITS, *[{}, {"key": "k"}] * len(MISHAPS), *TRAITS, *[{"lapses": 2}] * with_suspect]
     rows = [
         Row(id, "a", None, f"[{id}]", "pending", NOW - id % 7, NOW - id % 7)._replace(**trait)
         for id, trait in enumerate(traits, 1)
@@ -77,34 +86,40 @@ def play(db, clock, keeps_history, with_suspect):
     store.context.clock = clock
     mishaps = itertools.cycle([*MISHAPS, *["id = id"] * 4])
     spreads = itertools.cycle([0, 1])  # Runs that end together take a shorter statement.
-    try:
+    with closing(store), closing(db.connect()) as connection:
         with store.transaction() as transaction:
             transaction.write(rows, ())
-        while claims := take_turn(store, new_turn(keeps_history, room=9)).claims:
+        while claims := claim_next(store, new_turn(keeps_history, room=room)):
             seen += [claim._replace(is_awaited=False) for claim in claims]
-            seen += db.execute("SELECT * FROM aiodefer_jobs ORDER BY id")
+            seen += connection.execute("SELECT * FROM aiodefer_jobs ORDER BY id")
             spread = next(spreads)
             results = [ClaimResult(c, Outcome.SUCCEEDED, NOW + 1 + c.id * spread) for c in claims]
             for claim in claims:
-                db.execute(f"UPDATE aiodefer_jobs SET {next(mishaps)} WHERE id = {claim.id}")
+                mishap = next(mishaps)
+                connection.execute(f"UPDATE aiodefer_jobs SET {mishap} WHERE id = {claim.id}")
             for group in (
                 [r for r in results if r.claim.key or r.claim.series],
                 [r for r in results if not (r.claim.key or r.claim.series)],
             ):
+                store.needs_rules = False
                 reply = take_turn(store, new_turn(keeps_history, results=group))
                 seen += [row and row.id for row in reply.recorded]
         seen += db.execute("SELECT * FROM aiodefer_jobs ORDER BY id")
         seen += db.execute("SELECT * FROM aiodefer_runs ORDER BY job_id, token")
-    finally:
-        store.close()
     db.run_script("DELETE FROM aiodefer_jobs; DELETE FROM aiodefer_runs")
     return seen
+
+
+def leave_all_to_the_rules(monkeypatch, functions):
+    functions.is_on = False
+    monkeypatch.setattr(statements, "_is_sound", lambda text: False)
+    monkeypatch.setattr(ClaimResult, "is_plain", False)
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgres"])
 @pytest.mark.parametrize(("keeps_history", "with_suspect"), [(True, False), (False, True)])
 def test_plain_statements_agree_with_the_rules(
-    request, monkeypatch, clock, kind, keeps_history, with_suspect
+    request, monkeypatch, functions, clock, kind, keeps_history, with_suspect
 ):
     db = request.getfixturevalue(kind)
     dialect, used = to_store_factory(db.url)().dialect, []
@@ -118,13 +133,65 @@ def test_plain_statements_agree_with_the_rules(
 
         monkeypatch.setattr(owner, name, spying)
 
+    functions.is_on = False
     spy(dialect, "end_plain")
     spy(dialect, "claim_plain")
     fast = play(db, clock, keeps_history, with_suspect)
     assert set(used) == {"end_plain", "claim_plain"}
 
     used.clear()
-    monkeypatch.setattr(statements, "_is_sound", lambda text: False)
-    monkeypatch.setattr(ClaimResult, "is_plain", False)
+    leave_all_to_the_rules(monkeypatch, functions)
     assert play(db, clock, keeps_history, with_suspect) == fast
     assert used == []
+
+
+@pytest.mark.parametrize(("keeps_history", "with_suspect"), [(True, False), (False, True)])
+def test_the_functions_agree_with_the_rules(
+    postgres, monkeypatch, functions, clock, keeps_history, with_suspect
+):
+    # One row a turn, since a row that the functions refuse takes its neighbours along.
+    fast = play(postgres, clock, keeps_history, with_suspect, room=1)
+    for rows in (functions.claimed, functions.ended):
+        assert any(row.key for row in rows)
+        assert {row.priority for row in rows} >= {-1, 0, 2}
+        rows.clear()
+
+    leave_all_to_the_rules(monkeypatch, functions)
+    assert play(postgres, clock, keeps_history, with_suspect, room=1) == fast
+    assert functions.claimed == functions.ended == []
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("build", ["postgres"], indirect=True)
+@pytest.mark.parametrize("neighbours", ["none", "paused", "priority", "parked", "all"])
+async def test_ordinary_jobs_reach_the_functions_whatever_their_neighbours(
+    jobs, functions, clock, neighbours
+):
+    runs = []
+
+    async def ordinary(number: int):
+        runs.append((elapsed(clock), number))
+
+    async def slow():
+        await clock.sleep(1000)
+
+    if neighbours in ("paused", "all"):
+        await jobs.scheduler.pause_task("paused")
+        await jobs.schedule(0, slow, name="paused")
+    if neighbours in ("priority", "all"):
+        for delay, priority in [(0, 3), (500, 3), (500, -2)]:
+            await jobs.schedule(delay, slow, name="priority", priority=priority)
+    if neighbours in ("parked", "all"):
+        limit = Limit("one", concurrency=1)
+        for _ in range(4):
+            await jobs.schedule(0, slow, name="parked", limit=limit)
+    await clock.advance(1)
+    parked = "SELECT id FROM aiodefer_jobs WHERE state = 'pending' AND budget IS NOT NULL"
+    assert len(jobs.db.execute(parked)) == (3 if neighbours in ("parked", "all") else 0)
+
+    ids = [(await jobs.schedule(1 + n // 2, ordinary, n, name="ordinary")).id for n in range(4)]
+    await clock.advance(3)
+
+    assert runs == [(2, 0), (2, 1), (3, 2), (3, 3)]
+    for rows in (functions.added, functions.claimed, functions.ended):
+        assert sorted(row.id for row in rows if row.name == "ordinary") == ids

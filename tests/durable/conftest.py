@@ -12,6 +12,8 @@ from aiodefer.testing import ManualClock
 from . import released
 from .bouncer import Bouncer, find_pgbouncer
 from .databases import Postgres, Sqlite
+from .functions import FunctionSpy
+from .relay import Relay
 from .support import START, Workers
 
 
@@ -38,6 +40,20 @@ def pooled(request, cluster):
         with Bouncer(cluster, **getattr(request, "param", {})) as bouncer:
             yield Postgres(bouncer.url(name))
         connection.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.fixture
+def relayed(cluster):
+    """A schema of its own. `relay.url` reaches its database, and needs `schema=` beside it."""
+    database = Postgres(cluster.url(), f"test_{uuid.uuid4().hex}")
+    with Relay(cluster.url()) as database.relay:
+        yield database
+    database.drop()
+
+
+@pytest.fixture
+def functions(monkeypatch):
+    return FunctionSpy(monkeypatch)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from collections import deque
 from contextlib import suppress
 from urllib.parse import parse_qs, urlsplit
 
-_ROUND_TRIPS, _STATEMENTS = range(2)
+_ROUND_TRIPS, _STATEMENTS, _ANSWERS_TO_LOSE = range(3)
 _QUERY_AND_EXECUTE = b"QE"
 _ENCRYPTION_REQUESTS = (80877103, 80877104)
 # A sleep overshoots by about this much, so the relay wakes early and polls for what is left.
@@ -38,6 +38,10 @@ class Relay:
         """The Query and Execute messages. A Query is one, whatever its text holds."""
         return self._counts[_STATEMENTS]
 
+    def lose_next_answer(self):
+        """Hang up on the next client that the server answers, and pass none of the answer on."""
+        self._counts[_ANSWERS_TO_LOSE] += 1
+
     def __enter__(self):
         options = parse_qs(self._database.query)
         path = f"{options['host'][0]}/.s.PGSQL.{options['port'][0]}"
@@ -46,7 +50,7 @@ class Relay:
         self.url = f"postgresql://{address}{self._database.path}"
         self._alarm, self._alarm_button = socket.socketpair()
         spawning = multiprocessing.get_context("spawn")
-        self._counts = spawning.RawArray("q", 2) if self._delay else [0, 0]
+        self._counts = spawning.RawArray("q", 3) if self._delay else [0, 0, 0]
         self._runner = (spawning.Process if self._delay else threading.Thread)(
             target=_serve,
             args=(self._listener, self._alarm, path, self._delay, self._counts),
@@ -135,6 +139,9 @@ class _Traffic:
         try:
             data = end.socket.recv(1 << 16)
         except ConnectionError:
+            data = b""
+        if data and not end.is_client and self._counts[_ANSWERS_TO_LOSE]:
+            self._counts[_ANSWERS_TO_LOSE] -= 1
             data = b""
         self._on_the_way.append((time.monotonic() + self._delay, end.peer, data))
         if not data:
