@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aiodefer import Limit
-from aiodefer._policy.timescales import SECOND
+from aiodefer._policy.timescales import SECOND, to_micros
 from aiodefer.durable._rules.claims import ClaimResult, Outcome
 from aiodefer.durable._rules.requests import Cancel, Delete
 from aiodefer.durable._rules.steering import Pause, Resume
@@ -135,7 +135,7 @@ class Traffic:
         self.held = [claim for claim, fate in fates if fate != "end"]
         turn = new_turn(
             names=choice([NAMES, NAMES, ["a"]]),
-            room=choice([0, 1, 2, 5]),
+            room=self.draw_room(),
             results=[self.draw_result(claim) for claim, fate in fates if fate == "end"],
             renewals=[claim for claim, fate in fates if fate == "renew"],
             watched=choice([[], [claim.id for claim in self.held]]),
@@ -145,6 +145,15 @@ class Traffic:
             limits=LIMITS,
         )
         self.held += self.on_both(lambda side: side.take_turns(turn))["claims"]
+
+    def draw_room(self):
+        """A turn looks at `room` lapsed leases, and if there are more, at any of those that tie."""
+        [(lapsed,)] = self.fast.execute(
+            "SELECT count(*) FROM aiodefer_jobs WHERE state <> 'pending' AND visible_at <= %s",
+            [to_micros(self.clock.now())],
+        )
+        room = self.random.choice([0, 1, 2, 5])
+        return room and max(room, lapsed)
 
     def draw_result(self, claim):
         retry = ClaimResult(claim, Outcome.FAILED, last_error="OSError", retry_in=1)
