@@ -50,6 +50,7 @@ def pytest_collection_finish():
     # Many tests collect garbage. Walking every module and test each time would take minutes.
     gc.collect()
     gc.freeze()
+    gc.set_threshold(20_000)  # At the default of 700, it runs many times in each test.
 
 
 def is_a_repeat(item):

@@ -45,7 +45,7 @@ def each_contender_once():
 
 
 def run_tiny(case, entrant):
-    size = 3 if case.name == "stored_lateness" else 40
+    size = 3 if case.name in ("stored_lateness", "renewal") else 40
     return run_here(case, entrant, size / entrant.size)
 
 

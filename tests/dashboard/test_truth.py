@@ -203,16 +203,18 @@ async def test_a_shut_limit_is_named_although_the_worker_is_full(narrow):
     assert "job is due" not in overview
 
 
-async def test_a_job_whose_limit_has_reopened_is_late_only_since_then(narrow):
+@pytest.mark.parametrize("minutes", [5, 30])
+async def test_a_job_whose_limit_has_reopened_is_late_only_since_then(narrow, minutes):
     async def polite(): ...
 
-    declare(narrow, polite, limit=Limit("api", rate=1, per=300))
+    declare(narrow, polite, limit=Limit("api", rate=1, per=60 * minutes))
     await narrow.add(0, "polite")
     job = await narrow.add(1, "polite")
     await narrow.add(2, "slow")
     await narrow.clock.advance(10)
-    assert "is used up. There is room in 4 min 50 s" in (await narrow.open("job", id=job.id)).text
-    await narrow.clock.advance(420)
+    page = await narrow.open("job", id=job.id)
+    assert f"is used up. There is room in {minutes - 1} min 50 s" in page.text
+    await narrow.clock.advance(60 * minutes + 120)
     page = await narrow.open("job", id=job.id)
     assert reasons(page) == ["capacity"]
     assert "used up" not in page.text

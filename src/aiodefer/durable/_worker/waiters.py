@@ -22,6 +22,7 @@ class ResultWaiter:
         self.signal = Signal()
         self.must_look = True
         self.is_asleep = False
+        self.has_slept = False  # So its job had not ended when it first looked.
         self.is_unmarked = False  # The store refused its mark, so it tries again after each poll.
         self._attempt = CURRENT_ATTEMPT.get()
 
@@ -31,7 +32,7 @@ class ResultWaiter:
 
     async def sleep(self, seconds: float) -> None:
         """Wait for a poke, for at most this many real seconds."""
-        self.is_asleep = True
+        self.is_asleep = self.has_slept = True
         await self.signal.wait_for(seconds)
         self.is_asleep = False
         self.signal = Signal()  # A poke that set only the old one has left its flag.
@@ -112,8 +113,8 @@ def notify_waiters(ids: Iterable[int]) -> None:
 
 
 def is_awaiting_result(keeper: Keeper) -> bool:
-    """Whether the stored run that `keeper` stands for is asleep in `result`."""
-    return any(waiter.is_idle() for waiter in _by_keeper.find(keeper))
+    """Whether the stored run that `keeper` stands for is waiting in `result`."""
+    return any(waiter.has_slept for waiter in _by_keeper.find(keeper))
 
 
 if hasattr(os, "register_at_fork"):

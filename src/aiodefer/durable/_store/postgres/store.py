@@ -40,7 +40,7 @@ from .schema import POSTGRES
 from .server import Connection, Server
 from .settings import BEGIN, Settings
 from .statements import PostgresStatements
-from .wire import Batch, Statement, Wire
+from .wire import Pipeline, Statement, Wire
 
 # A store that was restored from a dump has its old id, but not these.
 _OIDS = """'aiodefer_jobs'::regclass::oid,
@@ -69,7 +69,7 @@ class PostgresStore(Store):
         self._schema = schema
         self._settings = Settings(schema)
         self._wire: Wire | None = None  # Once the connection is ready for use.
-        self._batch: Batch | None = None  # Of the transaction that is under way.
+        self._pipeline: Pipeline | None = None  # Of the transaction that is under way.
         self._connection: Connection | None = None
         self._cursor: psycopg.RawCursor[Any] | None = None  # One only: each is slow to make.
         self._pid = os.getpid()
@@ -109,7 +109,7 @@ class PostgresStore(Store):
 
     def close(self) -> None:
         connection, self._connection, self._cursor = self._connection, None, None
-        self._wire = self._batch = None
+        self._wire = self._pipeline = None
         if connection is not None:
             if self._pid == os.getpid():
                 connection.close()
@@ -174,10 +174,10 @@ class PostgresStore(Store):
     def _begin(self, *, write: bool) -> Send:
         if is_new := not self._is_connected():
             self._open()
-        self._batch = Batch(
+        self._pipeline = Pipeline(
             partial(self._exchange_first, write=write, is_new=is_new), self._exchange
         )
-        return self._batch
+        return self._pipeline
 
     def _exchange_first(self, statements: list[Statement], *, write: bool, is_new: bool) -> None:
         """Begin the transaction, and check its opening before any other answer is believed."""
@@ -189,9 +189,9 @@ class PostgresStore(Store):
         except psycopg.Error:
             if not is_new and self._connection is not None and self._connection.closed:
                 # It died while idle. Nothing has been committed, so a new one is as good.
-                batch = self._batch
+                pipeline = self._pipeline
                 self._open()
-                self._batch = batch
+                self._pipeline = pipeline
                 return self._exchange_first(statements, write=write, is_new=True)
             if opening.rows:  # What it has found may be the cause.
                 self._check_opening(self._to_opening(opening, write)._replace(has_requests=False))
@@ -207,11 +207,11 @@ class PostgresStore(Store):
         return Opening(version, id, is_replaced, has_requests)
 
     def _commit(self, wake_at: Micros | None, task: str | None) -> None:
-        assert self._batch is not None
-        if not self._batch.has_begun:
-            self._batch.flush()  # No commit may travel with an opening that is still unchecked.
+        assert self._pipeline is not None
+        if not self._pipeline.has_begun:
+            self._pipeline.flush()  # No commit may travel with an opening that is still unchecked.
         wake = None if wake_at is None else Wake(wake_at, task=task)
-        self._exchange_and_commit(self._batch.take_held(), wake)
+        self._exchange_and_commit(self._pipeline.take_held(), wake)
 
     def _exchange(self, statements: list[Statement]) -> None:
         assert self._wire is not None
@@ -298,8 +298,8 @@ class PostgresStore(Store):
             )
 
     def _obstacle_to_writing(self) -> str | None:
-        assert self._batch is not None
-        self._batch.flush()
+        assert self._pipeline is not None
+        self._pipeline.flush()
         [(is_standby, is_read_only)] = self._execute(
             "SELECT pg_is_in_recovery(), current_setting('transaction_read_only')::boolean"
         )

@@ -90,7 +90,7 @@ class Wire:
         raise errors.OperationalError("the connection was lost")
 
 
-class Batch:
+class Pipeline:
     """The statements of one transaction, held back until an answer is needed.
 
     Args:

@@ -180,7 +180,11 @@ def _delete_waitlists(statements: Statements, digests: Collection[str]) -> None:
 
 def forget_idle_budgets(statements: Statements, now: Micros, limit: int) -> bool:
     """Whether there may be more. Call it in a transaction that will wait for no lock."""
-    idle = "SELECT digest FROM aiodefer_budgets WHERE idle_at < :now LIMIT :limit"
+    # A budget with a waitlist still knows since when that waitlist's jobs are late.
+    idle = (
+        "SELECT digest FROM aiodefer_budgets AS own WHERE idle_at < :now AND (SELECT 1"
+        " FROM aiodefer_waitlists WHERE budget = own.digest LIMIT 1) IS NULL LIMIT :limit"
+    )
     [(count,)] = statements.query(f"SELECT count(*) FROM ({idle}) AS idle", now=now, limit=limit)
     if count:
         among = statements.among(idle, unless_locked=True)
