@@ -203,8 +203,8 @@ async def test_a_shut_limit_is_named_although_the_worker_is_full(narrow):
     assert "job is due" not in overview
 
 
-@pytest.mark.parametrize("minutes", [5, 30])
-async def test_a_job_whose_limit_has_reopened_is_late_only_since_then(narrow, minutes):
+@pytest.mark.parametrize(("minutes", "wait"), [(5, "4 min 50 s"), (30, "29 min")])
+async def test_a_job_whose_limit_has_reopened_is_late_only_since_then(narrow, minutes, wait):
     async def polite(): ...
 
     declare(narrow, polite, limit=Limit("api", rate=1, per=60 * minutes))
@@ -213,7 +213,7 @@ async def test_a_job_whose_limit_has_reopened_is_late_only_since_then(narrow, mi
     await narrow.add(2, "slow")
     await narrow.clock.advance(10)
     page = await narrow.open("job", id=job.id)
-    assert f"is used up. There is room in {minutes - 1} min 50 s" in page.text
+    assert f"is used up. There is room in {wait}" in page.text
     await narrow.clock.advance(60 * minutes + 120)
     page = await narrow.open("job", id=job.id)
     assert reasons(page) == ["capacity"]

@@ -4,6 +4,7 @@ import threading
 from contextlib import AsyncExitStack
 
 import anyio
+import psycopg
 import pytest
 
 from aiodefer.durable import DurableScheduler
@@ -151,3 +152,17 @@ async def test_a_worker_that_hears_in_the_middle_of_a_turn_still_stands_in(fleet
     finally:
         may_answer.set()
     assert await eventually(lambda: fleet.runs) == [alive]
+
+
+async def test_a_locked_list_of_workers_does_not_hold_back_a_committed_job(postgres):
+    jobs = DurableScheduler(postgres.url, worker=False)
+
+    @jobs.task("idle")
+    async def idle(): ...
+
+    async with jobs:
+        await jobs.schedule(0, idle)
+        with psycopg.connect(postgres.url) as other:
+            other.execute("LOCK aiodefer_workers")
+            await jobs.schedule(0, idle)
+        assert await jobs.count() == 2
