@@ -1,7 +1,7 @@
 """The two ways in which a series counts time: wall microseconds, and monotonic seconds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
 from typing import TypeAlias
 
@@ -101,3 +101,8 @@ class MonotonicScale(Timescale):
 
     def to_deadline(self, time: float) -> float:
         return time
+
+
+def soonest(times: Iterable[Micros | None]) -> Micros | None:
+    """The least of these times or delays, passing over each None. None if there is no other."""
+    return min((time for time in times if time is not None), default=None)

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from aiodefer._clock import to_clock
-from aiodefer._policy.timescales import seconds_to_micros, to_micros
+from aiodefer._policy.timescales import seconds_to_micros, soonest, to_micros
 from aiodefer.durable._rules.claims import NewJob, plain_claim
 from aiodefer.durable._rules.requests import Change, Enqueue
 from aiodefer.durable._rules.row import Row
@@ -62,8 +62,8 @@ def add_plain(call: CallFunction, requests: Sequence[Enqueue]) -> list[Row] | No
         for each, time, delay in zip(requests, times, delays, strict=True)
     ]
     wake = Wake(
-        at=ALREADY if 0 in delays else _least(times),
-        delay=_least(delays),
+        at=ALREADY if 0 in delays else soonest(times),
+        delay=soonest(delays),
         task=requests[0].name if len(requests) == 1 else None,
     )
     if (answer := call("aiodefer_add_v1", to_json(jobs), wake=wake)) is None:
@@ -71,10 +71,6 @@ def add_plain(call: CallFunction, requests: Sequence[Enqueue]) -> list[Row] | No
     now, ids = answer
     rows = RowSet((), (), now, tick=0, spare_ids=ids)
     return [each.new_row(rows) for each in requests]
-
-
-def _least(values: Sequence[int | None]) -> int | None:
-    return min((value for value in values if value is not None), default=None)
 
 
 def is_plain_turn(turn: Turn) -> bool:
@@ -90,7 +86,10 @@ def is_plain_turn(turn: Turn) -> bool:
 
 
 def take_plain_turn(store: Store, call: CallFunction, turn: Turn) -> TurnReply | None:
-    """If the next jobs need the general rules, it claims none, and sets `should_claim_again`."""
+    """Take the turn in one call and give its reply, or else do nothing and give None.
+
+    If the next jobs need the general rules, the reply has no claims, and `should_claim_again`.
+    """
     ended = [result.claim for result in turn.results]
     monotonic = to_clock(store.context.clock).monotonic
     before_now = monotonic()

@@ -81,7 +81,7 @@ class PostgresStore(Store):
         self._builder: threading.Thread | None = None
 
     def check(self) -> None:
-        """Also have any missing indexes built, and wait a little for that."""
+        """Check the store, have any missing indexes built, and wait a little for the build."""
         self._must_mention_indexes = False
         super().check()
         if not self._lacks_indexes:
@@ -139,7 +139,10 @@ class PostgresStore(Store):
         return None
 
     def _can_call_at_once(self) -> bool:
-        """A call that meets a dead connection may have committed, and so cannot be sent again."""
+        """Whether a transaction may be sent as one call of a function.
+
+        The connection must be alive: a call that fails may have committed, so none is sent again.
+        """
         return (
             self._identity is not None
             and not self.context.lacks
@@ -218,7 +221,10 @@ class PostgresStore(Store):
         self._wire.exchange(statements)
 
     def _exchange_and_commit(self, statements: list[Statement], wake: Wake | None) -> None:
-        """The NOTIFY comes after the commit, or all others that notify would wait for its flush."""
+        """Send the statements, the COMMIT and any NOTIFY, in one round trip.
+
+        The NOTIFY comes last, or all others that notify would wait for this commit's flush.
+        """
         commit = Statement("COMMIT")
         notify = [] if wake is None else [wake.to_statement(self.context, self._schema)]
         try:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from aiodefer._log import logger
-from aiodefer._policy.timescales import Micros
+from aiodefer._policy.timescales import Micros, soonest
 from aiodefer.durable._rules.claims import Candidate, end_of_snooze, keep_own, will_be_suspect
 from aiodefer.durable._rules.groups import LockedGroups, budgets_to_lock
 from aiodefer.durable._rules.limits import Rank, task_digest
@@ -77,7 +77,7 @@ class Claim:
             self._statements.next_visible(self._turn, horizon),
             limits.next_waitlist(self._statements, self._turn, horizon),
         ]
-        return lambda: min((time for each in times if (time := each()) is not None), default=None)
+        return lambda: soonest(each() for each in times)
 
     def with_arguments(self, claims: list[Row]) -> Answer[list[Row]]:
         """The claims, with the arguments that were too large to be read before."""
