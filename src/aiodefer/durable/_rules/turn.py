@@ -47,6 +47,12 @@ class Turn(NamedTuple):
     limits: Mapping[str, Limit] = MappingProxyType({})
     watched: Collection[int] = ()
 
+    @property
+    def names_a_job_twice(self) -> bool:
+        """Whether the worker has lost a job and claimed it again, and now speaks of both claims."""
+        ids = [result.claim.id for result in self.results] + [row.id for row in self.renewals]
+        return len(set(ids)) < len(ids)
+
 
 class TurnReply(NamedTuple):
     """What a turn has done and found.

@@ -121,6 +121,30 @@ RETURNS TABLE (id bigint, visible_at bigint) LANGUAGE sql STABLE AS $$
     ORDER BY CASE WHEN state NOT IN ('running', 'cancelled') THEN visible_at END, id LIMIT n
 $$;
 
+-- The task of each of the first `n` jobs that `aiodefer_waiting_v1` finds, over all these tasks.
+CREATE FUNCTION aiodefer_next_tasks_v1(
+    names text[], level smallint, horizon bigint, suspects boolean, n bigint)
+RETURNS text[] LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    tasks text[];
+    are_all_wanted boolean;
+BEGIN
+    -- Most often they are the first jobs of the whole store, and no task need be asked for its own.
+    SELECT array_agg(name), bool_and(name = ANY(names) AND priority = level
+        AND state NOT IN ('running', 'cancelled') AND (suspects OR lapses <> 2))
+    INTO tasks, are_all_wanted FROM (
+        SELECT name, priority, state, lapses FROM aiodefer_jobs WHERE visible_at <= horizon
+        ORDER BY visible_at, id LIMIT n
+    ) AS oldest;
+    IF are_all_wanted IS NOT false THEN
+        RETURN tasks;
+    END IF;
+    RETURN ARRAY(
+        SELECT task FROM unnest(names) AS task,
+            aiodefer_waiting_v1(task, level, horizon, suspects, n)
+        ORDER BY visible_at, id LIMIT n);
+END $$;
+
 -- Locks up to `room` of the first waiting jobs of these tasks, passing over those that are locked.
 CREATE FUNCTION aiodefer_lock_waiting_v1(
     names text[], horizon bigint, room bigint, suspects boolean)
@@ -136,11 +160,9 @@ BEGIN
         EXIT WHEN shares[1] = 0;
         IF cardinality(names) > 1 THEN  -- First each task's share, so that no more are locked.
             SELECT array_agg(task), array_agg(share) INTO tasks, shares FROM (
-                SELECT task, count(*) AS share FROM (
-                    SELECT task FROM unnest(names) AS task,
-                        aiodefer_waiting_v1(task, level, horizon, suspects, shares[1])
-                    ORDER BY visible_at, id LIMIT shares[1]
-                ) AS oldest GROUP BY task
+                SELECT task, count(*) AS share FROM unnest(
+                    aiodefer_next_tasks_v1(names, level, horizon, suspects, shares[1])
+                ) AS task GROUP BY task
             ) AS counted;
         END IF;
         locked := locked || ARRAY(
@@ -244,7 +266,7 @@ BEGIN
 END $$;
 
 -- Deletes the jobs that have succeeded under these tokens, and records their runs, as
--- `record_result` would. Gives their ids.
+-- `record_result` would. Gives their ids. `ids` is in order, so `width_bucket` finds an id's place.
 CREATE FUNCTION aiodefer_end_v1(ids bigint[], tokens bigint[], ends bigint[], keeps_history boolean)
 RETURNS bigint[] LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
@@ -253,13 +275,13 @@ BEGIN
     -- With no join, the primary key gives the rows in order of id, which is the order of all locks.
     WITH ended AS (
         DELETE FROM aiodefer_jobs WHERE id = ANY(ids) AND state IN ('running', 'cancelled')
-        AND token = tokens[array_position(ids, id)]
+        AND token = tokens[width_bucket(id, ids)]
         RETURNING id, token, name, key, attempts, slot_at, due_at, started_at, worker, state,
             is_awaited
     ), recorded AS (
         INSERT INTO aiodefer_runs (ended_at, job_id, token, name, key, attempt, outcome, slot_at,
             started_at, worker, is_final, is_listed)
-        SELECT ends[array_position(ids, id)], id, token, name, CASE WHEN keeps_history THEN key END,
+        SELECT ends[width_bucket(id, ids)], id, token, name, CASE WHEN keeps_history THEN key END,
             attempts, 'succeeded', coalesce(slot_at, due_at), started_at, worker, state = 'running',
             keeps_history
         FROM ended WHERE keeps_history OR (is_awaited AND state = 'running')
@@ -267,17 +289,20 @@ BEGIN
     RETURN gone;
 END $$;
 
--- Claims these locked jobs, and gives the members of a `NewJob` for each, in the order of their
--- starts. Null if any is of a limited task, has large arguments, or fails `IS_NEW` in sql.py.
+-- Claims these locked jobs, and gives a list for each member of their `NewJob`s.
+-- Null if any is of a limited task, has large arguments, or fails `IS_NEW` in sql.py.
 CREATE FUNCTION aiodefer_claim_v1(
     ids bigint[], limited text[], now bigint, lease bigint, claimer text)
 RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     claims json;
+    places tid[];  -- A locked row cannot move, so no index need find it a second time.
 BEGIN
-    SELECT CASE WHEN count(*) = cardinality(ids) THEN json_agg(json_build_array(
-        due_at, id, name, key, args, max_lateness, first_call_at, priority, tag, trace, limit_group
-    ) ORDER BY priority DESC, due_at, id) END INTO claims FROM aiodefer_jobs
+    SELECT CASE WHEN count(*) = cardinality(ids) THEN json_build_array(
+        array_agg(due_at), array_agg(id), array_agg(name), array_agg(key), array_agg(args),
+        array_agg(max_lateness), array_agg(first_call_at), array_agg(priority), array_agg(tag),
+        array_agg(trace), array_agg(limit_group)
+    ) END, array_agg(ctid) INTO claims, places FROM aiodefer_jobs
     WHERE id = ANY(ids) AND name <> ALL(limited) AND octet_length(args) BETWEEN 1 AND 4096
     AND state || '' = 'pending' AND token = 0 AND attempts = 0 AND lapses = 0 AND runs = 0
     AND may_retry AND NOT (is_behind OR is_paused OR must_interrupt)
@@ -288,7 +313,7 @@ BEGIN
     IF claims IS NOT NULL THEN
         UPDATE aiodefer_jobs SET state = 'running', token = 1, attempts = 1,
             visible_at = now + lease, started_at = now, worker = claimer
-        WHERE id = ANY(ids);
+        WHERE ctid = ANY(places);
     END IF;
     RETURN claims;
 END $$;
@@ -350,7 +375,7 @@ BEGIN
         next_waitlist := (SELECT min(visible_at) FROM unnest(names) AS name, LATERAL (
             SELECT visible_at FROM aiodefer_waitlists
             WHERE task = encode(sha256(convert_to(name, 'UTF8')), 'hex') ORDER BY visible_at LIMIT 1
-        ) AS first);
+        ) AS first WHERE (SELECT task FROM aiodefer_waitlists ORDER BY task LIMIT 1) IS NOT NULL);
         needs_rules := coalesce(next_waitlist <= now, false)
             OR cardinality(aiodefer_lock_lapsed_v1(names, now, 1, suspects => true)) > 0;
         IF NOT needs_rules THEN

@@ -17,13 +17,14 @@ from aiodefer.durable._rules.claims import NewJob, plain_claim
 from aiodefer.durable._rules.requests import Change, Enqueue
 from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.rowset import ALREADY, RowSet
+from aiodefer.durable._rules.starts import rank_of
 from aiodefer.durable._rules.turn import Turn, TurnReply
 from aiodefer.durable._store.base import Store, StoreError
 from aiodefer.durable._store.sql import to_json
 from aiodefer.durable._store.turn.turn import find_repeats
 
 from .notify import Wake
-from .statements import stripes_of, to_array
+from .statements import stripes_of, to_array, to_end_arrays
 
 # Calls a function in a transaction of its own, and gives its JSON, or None if it did nothing. The
 # function gets the store's identity and the given time, and then these arguments. The
@@ -75,13 +76,10 @@ def add_plain(call: CallFunction, requests: Sequence[Enqueue]) -> list[Row] | No
 
 def is_plain_turn(turn: Turn) -> bool:
     """Whether all that the turn has to record is successes that free no place in a limit."""
-    ended = [result.claim for result in turn.results]
     return (
         turn.suspects  # Or else it is the others' turn, and must not pass with no claim.
-        and all(result.is_bare_success for result in turn.results)
-        and all(claim.budget is None for claim in ended)
-        # A worker that has lost a job can claim it again, and then has two claims on it.
-        and len({row.id for row in (*ended, *turn.renewals)}) == len(ended) + len(turn.renewals)
+        and all(each.is_bare_success and each.claim.budget is None for each in turn.results)
+        and not turn.names_a_job_twice
     )
 
 
@@ -107,9 +105,7 @@ def take_plain_turn(store: Store, call: CallFunction, turn: Turn) -> TurnReply |
         ),
         to_json(turn.names),
         stripes_of([row.key for row in ended if row.key is not None]),
-        to_array([row.id for row in ended]),
-        to_array([row.token for row in ended]),
-        to_array([result.ended_at for result in turn.results]),
+        *to_end_arrays(turn.results),
         to_array([row.id for row in turn.renewals]),
         to_array([row.token for row in turn.renewals]),
         to_array(turn.watched),
@@ -117,7 +113,8 @@ def take_plain_turn(store: Store, call: CallFunction, turn: Turn) -> TurnReply |
     after_now = monotonic()
     if answer is None:
         return None
-    now, gone, renewed, to_interrupt, jobs, needs_rules, next_visible = answer
+    now, gone, renewed, to_interrupt, columns, needs_rules, next_visible = answer
+    jobs = sorted(map(NewJob, *columns), key=rank_of) if columns else []
     recorded: list[Row | None] = list(ended)
     if len(gone) < len(ended):
         recorded = [row if row.id in gone else None for row in ended]
@@ -129,7 +126,7 @@ def take_plain_turn(store: Store, call: CallFunction, turn: Turn) -> TurnReply |
     return TurnReply(
         recorded=recorded,
         renewed=[row.id in renewed_ids for row in turn.renewals],
-        claims=[plain_claim(NewJob._make(job), now, turn.lease, turn.worker) for job in jobs],
+        claims=[plain_claim(job, now, turn.lease, turn.worker) for job in jobs],
         to_interrupt=to_interrupt,
         next_visible=next_visible,
         now=now,

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Collection, Mapping, Sequence
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, Literal
 
 from aiodefer._policy.timescales import Micros
@@ -69,6 +69,16 @@ _new_columns_of = itemgetter(*map(Row._fields.index, NewJob._fields))
 def to_array(numbers: Collection[object]) -> str:
     """An array of numbers as text, which is written far faster than psycopg writes a list."""
     return f"{{{','.join(map(str, numbers))}}}"
+
+
+def to_end_arrays(results: Sequence[ClaimResult]) -> tuple[str, str, str]:
+    """The ids, tokens and times of these runs' ends, in order of id, for `aiodefer_end_v1`."""
+    by_id = sorted(results, key=attrgetter("claim.id"))
+    return (
+        to_array([result.claim.id for result in by_id]),
+        to_array([result.claim.token for result in by_id]),
+        to_array([result.ended_at for result in by_id]),
+    )
 
 
 def stripes_of(keys: Collection[str]) -> str:
@@ -219,11 +229,12 @@ class PostgresStatements(Statements):
         self.ask(sql, original=original._asdict(), payloads=payloads, groups=groups)
 
     def end_plain(self, results: Sequence[ClaimResult], *, listed: bool) -> Answer[set[int]]:
+        ids, tokens, ends = to_end_arrays(results)
         found = self.ask(
             "SELECT unnest(aiodefer_end_v1(:ids, :tokens, :ends, :is_listed))",
-            ids=to_array([result.claim.id for result in results]),
-            tokens=to_array([result.claim.token for result in results]),
-            ends=to_array([result.ended_at for result in results]),
+            ids=ids,
+            tokens=tokens,
+            ends=ends,
             is_listed=listed,
         )
         return lambda: {id for (id,) in found()}

@@ -195,9 +195,10 @@ def forget_idle_budgets(statements: Statements, now: Micros, limit: int) -> bool
 def prepare_waitlists(store: Store, names: Sequence[str]) -> None:
     """What a worker's start does for parked jobs: limits may have changed, or waitlists be lost."""
     with store.transaction(write=False) as statements:
-        parked = {each for (each,) in statements.query(f"SELECT DISTINCT budget {_PARKED}")}
-        listed = statements.query(f"SELECT digest, budget {_SOUND_WAITLISTS}")
+        find_parked = statements.ask(f"SELECT DISTINCT budget {_PARKED}")
+        find_listed = statements.ask(f"SELECT digest, budget {_SOUND_WAITLISTS}")
         has_waitlists = statements.query("SELECT 1 FROM aiodefer_waitlists LIMIT 1")
+        parked, listed = {each for (each,) in find_parked()}, find_listed()
         stranded = []
         # Asked again in one statement, which cannot miss a waitlist that has just been made.
         if parked.difference(digest for digest, _ in listed):

@@ -131,8 +131,5 @@ def _to_interrupt(statements: Statements, turn: Turn) -> Answer[Sequence[int]]:
 
 def _is_plain(turn: Turn) -> bool:
     """Whether one statement can do all that the turn tells the store, and so take all its locks."""
-    results = turn.results
-    if turn.renewals or not results or not all(result.is_plain for result in results):
-        return False
-    # A worker that has lost a job can claim it again, and end both claims in one turn.
-    return len({result.claim.id for result in results}) == len(results)
+    are_all_plain = bool(turn.results) and all(result.is_plain for result in turn.results)
+    return are_all_plain and not turn.renewals and not turn.names_a_job_twice
