@@ -4,7 +4,7 @@ import os
 import sqlite3
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -116,6 +116,23 @@ def count_runs(url: str) -> tuple[int, int]:
             "SELECT count(CASE WHEN job_id < 0 THEN 1 END), count(*) FROM aiodefer_runs"
         ).fetchone()
     return old, total - old
+
+
+@contextmanager
+def counting_updates(url: str) -> Iterator[Callable[[], int]]:
+    """Gives a function that says how many updates the rows of `aiodefer_jobs` have had since."""
+    count, trigger = "UPDATE updates SET n = n + 1;", "CREATE TRIGGER counter AFTER UPDATE"
+    with _connect(url) as connection:
+        connection.execute("CREATE TABLE updates AS SELECT 0 AS n")
+        if url.startswith(_SQLITE):
+            connection.execute(f"{trigger} ON aiodefer_jobs BEGIN {count} END")
+        else:
+            connection.execute(
+                "CREATE FUNCTION count_update() RETURNS trigger LANGUAGE plpgsql"
+                f" AS $$ BEGIN {count} RETURN NULL; END $$;"
+                f" {trigger} ON aiodefer_jobs FOR EACH ROW EXECUTE FUNCTION count_update()"
+            )
+        yield lambda: connection.execute("SELECT n FROM updates").fetchone()[0]
 
 
 def _numbers(count: int) -> str:

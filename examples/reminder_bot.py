@@ -43,7 +43,7 @@ async def answer(user: str, message: str) -> str:
             ]
             return "\n".join(lines) or "you have no reminders"
         case ["clear"]:
-            return f"forgot {await jobs.delete_all(state='pending', tag=user)}"
+            return f"forgot {await jobs.cancel_all(user)}"
         case [action, *words] if action in ACTIONS and words:
             is_done = await ACTIONS[action](" ".join([user, *words]))
             return "done" if is_done else "no such reminder is waiting"

@@ -14,10 +14,12 @@ SOURCE = Path(__file__).parents[1] / "src" / "aiodefer"
 # Top down. A module may import from its own folder, and from those after it.
 LAYERS = """
     __main__ dashboard _cli integrations
-    durable.__init__ durable._scheduler durable._admin durable._lifetime durable._bulk
-    durable._settings durable._results durable._borrowed durable._worker durable._tasks
+    durable.__init__ durable._current durable._scheduler durable._admin durable._lifetime
+    durable._capture durable._bulk
+    durable._settings durable._results durable._borrowed durable._worker durable._calls
+    durable._decorators durable._tasks durable._codec durable._checks
     durable._store durable._rules durable
-    __init__ testing _scheduler _intake _loop _state _options _policy timers _runtime
+    __init__ testing _manual_clock _scheduler _intake _loop _state _options _policy timers _runtime
     _callbacks _clock _lock _log _checks _errors
 """.split()  # noqa: SIM905
 

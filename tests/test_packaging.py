@@ -24,18 +24,18 @@ PUBLIC_NAMES = {
         AiodeferError Clock Cron CronError Debounce DelayTooLongError Every Job JobCancelledError
         JobEvent JobExpiredError JobState KeyConflictError Retry Run Scheduler SchedulerClosedError
         SchedulerFullError Statistics StopReport SystemClock current_run Limit Snooze
-        Calendar RRule parse_trigger Wait
+        Calendar RRule parse_trigger Wait JobProgress
     """,
     "aiodefer.dashboard": "dashboard",
     "aiodefer.durable": """
         DurableScheduler JobFailedError StoreError StoreStatistics StoredJob StoredRun
-        TaskStatistics WorkerInfo
+        TaskStatistics WorkerInfo Tasks current_jobs resource
     """,
-    "aiodefer.integrations.aiohttp": "get_scheduler setup",
-    "aiodefer.integrations.fastapi": "SchedulerDep get_scheduler lifespan",
+    "aiodefer.integrations.aiohttp": "get_jobs get_scheduler setup",
+    "aiodefer.integrations.fastapi": "JobsDep SchedulerDep get_jobs get_scheduler lifespan",
     "aiodefer.integrations.opentelemetry": "tracing",
     "aiodefer.integrations.prometheus": "SchedulerCollector",
-    "aiodefer.testing": "ManualClock override",
+    "aiodefer.testing": "CapturedCall ManualClock capture override",
     "aiodefer.timers": """
         ConcurrentTimerWheel DeadlineQueue HierarchicalTimerWheel TimerHeap TimerMetrics TimerWheel
     """,

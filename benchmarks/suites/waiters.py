@@ -7,7 +7,7 @@ from ..databases import shared_cluster
 from ..harness.cases import Entrant, Reading, Row, Target, case, require
 from ..meters import Stopwatch
 from ..workloads import HOUR
-from . import burdens
+from . import burdens, progress
 from .durable import STORES
 from .rows import CPU
 
@@ -55,4 +55,4 @@ async def result_beside_waiters(entrant: Entrant) -> Reading:
     return {CPU: cpu / entrant.size}
 
 
-CASES = [result_beside_waiters, *burdens.CASES]
+CASES = [result_beside_waiters, *burdens.CASES, *progress.CASES]

@@ -88,7 +88,11 @@ def _build_parser() -> argparse.ArgumentParser:
         return command
 
     worker = add("worker", "run stored jobs until SIGTERM or SIGINT, then drain", url=False)
-    worker.add_argument("target", metavar="MODULE:ATTRIBUTE", help="a DurableScheduler")
+    worker.add_argument(
+        "target",
+        metavar="MODULE:ATTRIBUTE",
+        help="a DurableScheduler, or a function that gives one",
+    )
     worker.add_argument(
         "--queue", dest="queues", metavar="QUEUE", action="append", help="only this one; repeatable"
     )
@@ -100,7 +104,7 @@ def _build_parser() -> argparse.ArgumentParser:
     )
     add_filters(jobs)
 
-    show = add("show", "show one job, why it waits, and its attempts")
+    show = add("show", "show one job, why it waits, its progress and its attempts")
     show.add_argument("id", metavar="ID", type=int)
     show.add_argument("--json", dest="as_json", action="store_true", help="print a JSON object")
 

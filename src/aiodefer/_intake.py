@@ -68,7 +68,7 @@ class Intake:
         self, callback: object, args: tuple[Any, ...], given: JobOptions
     ) -> OwnedOptions:
         options = OwnedOptions(callback, given)
-        options.owner, options.line = self._requests, None
+        options.owner, options.line, options.progress = self._requests, None, None
         if options.limit is not None:
             group = options.limit._group_of(args)
             options.group = (

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypedDict
 from ._callbacks import TASK, place_of
 from ._checks import Duration, check_choice, show, to_seconds
 from ._log import Subject
-from ._policy import Limit, Recurring, Retry
+from ._policy import JobProgress, Limit, Recurring, Retry
 from ._policy.conflict import ON_CONFLICT, OnConflict
 from ._policy.limit import check_priority
 from ._policy.recurring import SeriesOptions
@@ -43,6 +43,7 @@ class KeptDetails(NamedTuple):
     trigger: Recurring | None = None
     tag: str | None = None
     trace: str | None = None  # Where it was scheduled, as its tracing middleware noted that.
+    progress: JobProgress | None = None
 
 
 class Keeper(Protocol):
@@ -58,6 +59,9 @@ class Keeper(Protocol):
 
     def may_begin(self) -> bool:
         """Asked last thing before the callback, in its task or thread."""
+
+    def note_progress(self, progress: JobProgress) -> None:
+        """From the callback's task or thread. It must not block."""
 
     def note_success(self, value: object) -> None: ...
 

@@ -1,287 +1,113 @@
-"""A clock for tests, which need never sleep, and a way to give it to a module's scheduler."""
+"""Test doubles: a clock that never sleeps, and ways to give a module's scheduler other parts."""
 
-import math
-import time
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from datetime import UTC, datetime, timedelta
-from itertools import count
-from typing import Protocol, runtime_checkable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from types import EllipsisType
+from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 
-import anyio
-import anyio.lowlevel
-
-from ._checks import Duration, show, to_seconds, to_utc
-from ._clock import Activity, Clock, Follower, VirtualClock, to_clock
-from ._lock import new_lock
-from ._runtime import Signal
+from ._checks import show
+from ._clock import Clock, to_clock
+from ._manual_clock import ManualClock
 from ._scheduler import Scheduler
-from ._state.attempt import CURRENT_ATTEMPT
-from .timers._heap import HeapTimeline
-from .timers._timeline import Timer, disarm
 
-__all__ = ["ManualClock", "override"]
+__all__ = ["CapturedCall", "ManualClock", "capture", "override"]
 
-# Time is added up in whole picoseconds, so that ten steps of 0.1 make exactly 1.
-_TICKS_PER_SECOND = 10**12
-
-_PATIENCE = 5.0  # Real seconds for a run to settle.
-_BRIEF_PATIENCE = 0.25  # For a thread whose attempt is over, and the least that a drain allows.
-_TURNS_BEFORE_POLLING = 50
-_POLL_INTERVAL = 0.001
-# A run with several tasks may be asleep in one while a wake or a cancellation reaches another.
-_TURNS_TO_CONFIRM = 10
+_Lifespan: TypeAlias = Callable[[], AbstractAsyncContextManager[object]]
 
 
-class _Sleeper(Timer):
-    __slots__ = ("run", "signal")
+@dataclass(frozen=True, slots=True)
+class CapturedCall:
+    """A job that would have been stored under `capture`, or a cancellation or a signal.
 
-    def __init__(self) -> None:
-        self._entry = None
-        self.run: Activity | None = CURRENT_ATTEMPT.get()
-        self.signal = Signal()
-
-
-class ManualClock(VirtualClock):
-    """A `Clock` that moves only when the test says so.
-
-    Delays, timeouts and retries all follow it, and a drain advances it by itself.
-
-    Args:
-        start: The wall clock's first reading, an aware datetime. By default midnight UTC on
-            1 January 2000. The monotonic clock starts at 0.
+    Attributes:
+        method: `"schedule"` for each job, however it was scheduled; or `"cancel"`, `"cancel_all"`
+            or `"send"`.
+        when: A job's time or trigger, as it was passed.
+        name: The name of a job's task, or of a signal.
+        args: A job's positional arguments, with those of a `partial`. For a signal, its value.
+        kwargs: A job's keyword arguments.
     """
 
-    def __init__(self, start: datetime | None = None) -> None:
-        self._wall_at_zero = (
-            datetime(2000, 1, 1, tzinfo=UTC) if start is None else to_utc(start, "start")
-        )
-        self._lock = new_lock()
-        self._ticks = 0
-        self._monotonic = 0.0
-        self._followers: dict[object, Follower] = {}
-        self._sleepers: HeapTimeline[_Sleeper] = HeapTimeline()
-        self._serials = count()
-        self._asleep: Counter[Activity] = Counter()
-        self._awake_since: dict[Activity, float] = {}
-        self._given_up: set[Activity] = set()
-
-    def monotonic(self) -> float:
-        """The virtual seconds that have passed."""
-        return self._monotonic
-
-    def now(self) -> datetime:
-        """The virtual wall clock's time, in UTC."""
-        return self._wall_at_zero + timedelta(seconds=self._monotonic)
-
-    async def advance(self, seconds: Duration) -> None:
-        """Move both clocks on, deadline by deadline, and return once the runs have settled.
-
-        A run has settled when it has ended, is in `sleep`, or waits for the result of another
-        job. Threads count.
-
-        Raises:
-            RuntimeError: A run did none of these in five real seconds.
-        """
-        target = self._ticks + _to_ticks(to_seconds(seconds, "seconds"))
-        self._awake_since, self._given_up = {}, set()
-        self._poke()
-        while True:
-            if stuck := await self._settle(_PATIENCE, lambda: False):
-                raise RuntimeError(
-                    f"{', '.join(sorted(map(repr, stuck)))} has not settled after {_PATIENCE:g} "
-                    "real seconds: a run must end or be in `await clock.sleep(...)` before the "
-                    "clock can advance; give it what it waits for first"
-                )
-            if not self._step_towards(target):
-                return
-
-    async def sleep(self, seconds: Duration) -> None:
-        """Wait for this much virtual time. In a callback, this is how to test a timeout."""
-        if not (seconds := to_seconds(seconds, "seconds")):
-            await anyio.lowlevel.checkpoint()
-            return
-        sleeper = _Sleeper()
-        with self._lock:
-            self._sleepers.arm(sleeper, self._monotonic + seconds, next(self._serials))
-            if sleeper.run is not None:
-                self._asleep[sleeper.run] += 1
-                self._awake_since.pop(sleeper.run, None)
-                self._given_up.discard(sleeper.run)
-        try:
-            await sleeper.signal.wait()
-        finally:
-            with self._lock:
-                disarm(sleeper)
-                self._count_as_awake(sleeper)
-
-    def jump(self, seconds: Duration) -> None:
-        """Move both clocks on at once, while nothing runs, as when the loop stalls."""
-        with self._lock:
-            ticks = self._ticks + _to_ticks(to_seconds(seconds, "seconds"))
-            self._move(ticks, ticks / _TICKS_PER_SECOND)
-
-    def step_wall(self, seconds: Duration) -> None:
-        """Move only the wall clock, forward or back, as a time service or a suspend does."""
-        zero = timedelta() if isinstance(seconds, timedelta) else 0
-        is_back = isinstance(seconds, timedelta | int | float) and seconds < zero  # type: ignore[operator]
-        step = timedelta(seconds=to_seconds(-seconds if is_back else seconds, "seconds"))
-        with self._lock:
-            self._wall_at_zero += -step if is_back else step
-        self._poke()
-
-    def __repr__(self) -> str:
-        return f"<ManualClock at {self._monotonic:g} s, {self.now().isoformat()}>"
-
-    def _follow(self, follower: Follower) -> Callable[[], None]:
-        token = object()
-        self._followers[token] = follower
-
-        def unfollow() -> None:
-            self._followers.pop(token, None)
-
-        return unfollow
-
-    async def _run_until(self, done: Callable[[], bool], limit: float) -> None:
-        while True:
-            # A drain must end, so it leaves a stuck run behind, as a real clock would.
-            patience = max(_BRIEF_PATIENCE, min(_PATIENCE, limit - self._monotonic))
-            if stuck := await self._settle(patience, done):
-                self._given_up |= stuck
-            elif done():
-                return
-            elif (end := min(limit, self._next_deadline())) == math.inf:
-                await anyio.sleep(_POLL_INTERVAL)
-            elif not self._step_towards(_to_ticks(max(end, self._monotonic))):
-                return
-
-    def _next_deadline(self) -> float:
-        with self._lock:
-            deadline = self._sleepers.next_deadline()
-        return min([deadline, *(each.next_deadline() for each in self._followers.copy().values())])
-
-    def _step_towards(self, target: int) -> bool:
-        """Move to the next deadline, or to `target` if that is sooner. False if already there."""
-        deadline = self._next_deadline()
-        with self._lock:
-            end = max(target / _TICKS_PER_SECOND, self._monotonic)
-            # 0.1 + 0.2 is a little more than 0.3. Go the little further, rather than run early.
-            if deadline <= end + 1e-9 + 4 * math.ulp(end):
-                deadline = max(deadline, self._monotonic)
-                self._move(min(target, _to_ticks(deadline)), deadline)
-            elif self._ticks < target or self._monotonic < end:
-                self._move(target, end)
-            else:
-                return False
-        return True
-
-    def _move(self, ticks: int, monotonic: float) -> None:
-        self._ticks = max(self._ticks, ticks)
-        self._monotonic = max(self._monotonic, monotonic)
-        while self._sleepers.next_deadline() <= self._monotonic:
-            if (entry := self._sleepers.pop_due(self._monotonic)) is not None:
-                self._count_as_awake(entry[2])
-                entry[2].signal.set()
-        self._poke()
-
-    def _count_as_awake(self, sleeper: _Sleeper) -> None:
-        run, sleeper.run = sleeper.run, None
-        if run is not None:
-            self._asleep[run] -= 1
-            if not self._asleep[run]:
-                del self._asleep[run]
-
-    def _poke(self) -> None:
-        for follower in self._followers.copy().values():
-            follower.poke()
-
-    async def _settle(self, patience: float, give_up: Callable[[], bool]) -> set[Activity]:
-        """Wait until nothing more happens at this time. Returns the runs that are stuck, if any."""
-        for turn in count():
-            if turn < _TURNS_BEFORE_POLLING:
-                await anyio.lowlevel.checkpoint()
-            else:
-                if stuck := self._find_stuck(patience):
-                    return stuck
-                await anyio.sleep(_POLL_INTERVAL)
-            if give_up():
-                break
-            if self._is_at_rest():
-                for _ in range(_TURNS_TO_CONFIRM if self._asleep else 2):
-                    await anyio.lowlevel.checkpoint()
-                if self._is_at_rest():
-                    break
-        return set()
-
-    def _is_at_rest(self) -> bool:
-        followers = self._followers.copy().values()
-        # Twice, because a follower on another thread may be woken by a run that we saw end.
-        return (
-            all(follower.is_idle() for follower in followers)
-            and not self._awake_runs()
-            and all(follower.is_idle() for follower in followers)
-        )
-
-    def _awake_runs(self) -> set[Activity]:
-        runs: set[Activity] = set()
-        followers = self._followers.copy().values()
-        for follower in followers:
-            runs.update(follower.active_runs())
-        for follower in followers:
-            runs.difference_update(follower.blocked_runs())
-        with self._lock:
-            return runs.difference(self._asleep, self._given_up)
-
-    def _find_stuck(self, patience: float) -> set[Activity]:
-        now = time.monotonic()
-        self._awake_since = {run: self._awake_since.get(run, now) for run in self._awake_runs()}
-        stuck = set()
-        for run, since in self._awake_since.copy().items():
-            if run.is_lingering:
-                if now - since > _BRIEF_PATIENCE:
-                    self._given_up.add(run)
-            elif now - since > patience:
-                stuck.add(run)
-        return stuck
+    method: Literal["schedule", "cancel", "cancel_all", "send"]
+    when: Any = None
+    name: str | None = None
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict, hash=False)
+    key: str | None = None
+    tag: str | None = None
 
 
 @runtime_checkable
 class _HasStore(Protocol):
     """A `DurableScheduler`, which needs an extra and so cannot be imported here."""
 
-    def _using(self, clock: Clock | None, url: object) -> AbstractContextManager[None]: ...
+    def _capturing(self) -> AbstractContextManager[list[CapturedCall]]: ...
+
+    def _using(
+        self,
+        clock: Clock | None,
+        url: object,
+        worker: bool | EllipsisType,
+        lifespan: _Lifespan | EllipsisType | None,
+    ) -> AbstractContextManager[None]: ...
+
+
+@contextmanager
+def capture(jobs: _HasStore, /) -> Iterator[list[CapturedCall]]:
+    """Have a `DurableScheduler` list its calls for the block, touch no database and run nothing.
+
+    `start` and `stop` do nothing. The calls that store jobs check their arguments as ever, and
+    return a made-up `StoredJob`. `cancel`, `cancel_all` and `send` answer as if they had found one.
+
+    Raises:
+        RuntimeError: The scheduler is running, or another call in the block needs the store.
+    """
+    if not isinstance(jobs, _HasStore) or isinstance(jobs, type):
+        raise TypeError(
+            f"capture takes a DurableScheduler, not {show(jobs)}; a Scheduler needs no stand-in, "
+            "so give it a ManualClock and look at its jobs()"
+        )
+    with jobs._capturing() as calls:
+        yield calls
 
 
 @contextmanager
 def override(
-    scheduler: Scheduler | _HasStore, /, *, clock: Clock | None = None, url: object = None
+    scheduler: Scheduler | _HasStore,
+    /,
+    *,
+    clock: Clock | None = None,
+    url: object = None,
+    worker: bool | EllipsisType = ...,
+    lifespan: _Lifespan | EllipsisType | None = ...,
 ) -> Iterator[None]:
-    """Give a `Scheduler` or `DurableScheduler` another clock or store for the block.
+    """Give a `Scheduler` another clock for the block, or a `DurableScheduler` other parts too.
 
     It keeps its tasks, declared series, listeners and settings. Start and stop it inside the block.
 
     Args:
         url: A `DurableScheduler`'s store, which is created even if it has `migrate=False`.
+        worker: Whether a `DurableScheduler` runs its jobs.
+        lifespan: In place of a `DurableScheduler`'s own. None takes that away.
 
     Raises:
         RuntimeError: It is running at either end of the block.
     """
-    if isinstance(scheduler, Scheduler):
-        if url is not None:
-            raise TypeError("a Scheduler has no store, so it takes no url; pass only clock=")
-        block = nullcontext() if clock is None else scheduler._using_clock(to_clock(clock))
-    elif isinstance(scheduler, _HasStore) and not isinstance(scheduler, type):
-        block = scheduler._using(clock, url)
-    else:
+    if isinstance(scheduler, _HasStore) and not isinstance(scheduler, type):
+        with scheduler._using(clock, url, worker, lifespan):
+            yield
+    elif not isinstance(scheduler, Scheduler):
         raise TypeError(
             f"override takes a Scheduler or a DurableScheduler, not {show(scheduler)}; pass the "
             "object that your module has built"
         )
-    with block:
+    elif url is not None or worker is not ... or lifespan is not ...:
+        raise TypeError(
+            "a Scheduler has no store, so it takes no url, worker or lifespan; pass only clock="
+        )
+    elif clock is None:
         yield
-
-
-def _to_ticks(seconds: float) -> int:
-    whole, fraction = divmod(seconds, 1)
-    return int(whole) * _TICKS_PER_SECOND + round(fraction * _TICKS_PER_SECOND)
+    else:
+        with scheduler._using_clock(to_clock(clock)):
+            yield

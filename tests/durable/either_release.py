@@ -95,6 +95,26 @@ async def resume(url):
             write("left", f"{job.name}:{job.state}")
 
 
+def declare_lenient(jobs):
+    @jobs.task("lenient")
+    async def lenient(*args, **kwargs):
+        write("run", f"{len(args)}:{','.join(kwargs)}")
+
+    return lenient
+
+
+async def work_briefly(url):
+    """Try each due job with a task that takes any arguments, and list what is left."""
+    clock = ManualClock(START)
+    jobs = DurableScheduler(url, clock=clock, on_error=lambda job, error: None)
+    declare_lenient(jobs)
+    async with jobs:
+        await clock.advance(5)
+        for job in await jobs.jobs():
+            repr(job).encode()
+            write("left", job.state)
+
+
 if __name__ == "__main__":
     assert Path(aiodefer.__file__).is_relative_to(os.environ["PYTHONPATH"])
     asyncio.run(globals()[sys.argv[1]](os.environ["URL"], *sys.argv[2:]))

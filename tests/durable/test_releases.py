@@ -1,5 +1,6 @@
 """An earlier release's real code and today's, on one store. It needs the git history."""
 
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -10,6 +11,7 @@ import aiodefer
 from aiodefer.durable import DurableScheduler
 
 from . import released
+from .either_release import declare_lenient
 from .service import declare_tasks
 from .support import ONE_LOOP, eventually
 
@@ -166,3 +168,23 @@ async def test_a_rolling_deploy_and_its_rollback_lose_double_and_overlap_nothing
         assert steps == ["start", "end"] * (len(steps) // 2)
     assert "ERROR" not in workers.log()
     assert db.execute("SELECT version FROM aiodefer_schema") == [(1,)]
+
+
+async def test_no_older_worker_runs_a_job_without_its_keywords(
+    jobs, clock, workers, old, spawn, monkeypatch
+):
+    lenient = declare_lenient(jobs)
+    await jobs.schedule(0, lenient, 1)
+    job = await jobs.schedule(0, partial(lenient, locale="de"), 1)
+    await succeeds(spawn(old, "work_briefly"), workers)
+    assert workers.labels("run") == ["1:"]
+    is_first_release = "release-0.1-" in str(old)
+    assert workers.labels("left") == ["failed" if is_first_release else "pending"]
+
+    assert (await jobs.find(job.id)).kwargs == {"locale": "de"}
+    assert await jobs.retry(job.id) == is_first_release
+    clock.jump(60)
+    monkeypatch.setenv("DIRECTORY", str(workers.directory))
+    async with jobs:
+        await clock.advance(0)
+    assert workers.labels("run") == ["1:", "1:locale"]

@@ -33,7 +33,7 @@ def print_jobs(jobs: list[StoredJob]) -> None:
         state = "paused" if job.paused and job.state == "pending" else job.state
         yield from (job.id, state, to_time(job.due_at), job.attempts, job.name, job.key)
         yield from (getattr(job, each) for each in extras)
-        yield from (json.dumps(job.args, ensure_ascii=False), job.last_error)
+        yield from (to_arguments(job), job.last_error)
 
     headings = ["ID", "STATE", "DUE", "ATTEMPTS", "NAME", "KEY", *map(str.upper, extras)]
     print_table([*headings, "ARGS", "LAST ERROR"], map(cells, jobs))
@@ -48,6 +48,12 @@ def print_runs(runs: list[StoredRun]) -> None:
 
     headings = ["JOB", "OUTCOME", "ENDED", "SECONDS", "ATTEMPT", "NAME", "KEY", "ERROR"]
     print_table(headings, map(cells, runs))
+
+
+def to_arguments(job: StoredJob) -> str:
+    """A job's positional arguments as a JSON list, and then any keywords as a JSON object."""
+    parts = [job.args, job.kwargs] if job.kwargs else [job.args]
+    return " ".join(json.dumps(each, ensure_ascii=False) for each in parts)
 
 
 def to_time(moment: datetime) -> str:

@@ -1,6 +1,7 @@
 """`aiodefer worker`: an application's `DurableScheduler`, run until a signal."""
 
 import asyncio
+import inspect
 import logging
 import os
 import pkgutil
@@ -8,6 +9,10 @@ import re
 import signal
 import sys
 import traceback
+from collections.abc import Awaitable
+from functools import partial
+
+import anyio
 
 from aiodefer._log import Subject, logger
 from aiodefer.durable import DurableScheduler
@@ -16,17 +21,37 @@ from .errors import CommandError
 
 _MAX_NAMED = 10
 _POLL_INTERVAL = 0.05
+_LIFESPAN_CHECK_INTERVAL = 1.0
 
 
 def worker(target: str, queues: list[str] | None, concurrency: int | None) -> None:
-    jobs = _import_scheduler(target)
+    found = _load(target)
+    # An async factory runs on the worker's loop, to which whatever it opens may be tied.
+    with asyncio.Runner() as runner:
+        jobs = runner.run(_await(found)) if inspect.isawaitable(found) else found
+        if not isinstance(jobs, DurableScheduler):
+            raise CommandError(
+                f"{target} gives a {type(jobs).__name__}, not a DurableScheduler; name the "
+                "scheduler that has your tasks, or a function with no arguments that returns it"
+            )
+        _prepare(jobs, target, queues, concurrency)
+        runner.run(_work_until_signalled(jobs))
+
+
+async def _await(awaitable: Awaitable[object]) -> object:
+    return await awaitable
+
+
+def _prepare(
+    jobs: DurableScheduler, target: str, queues: list[str] | None, concurrency: int | None
+) -> None:
     # After the import, so that it does nothing if the application sets up its own logging.
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     known = jobs._admin.queues
     if not known:
         logger.warning(
             "%s has no tasks, so this worker will run nothing. The modules that declare them were "
-            "probably never imported; import them in that module, or name one that does",
+            "probably never imported; import them in that module, or list their Tasks in tasks=",
             target,
         )
     if unknown := sorted(set(queues or ()) - known):
@@ -35,14 +60,15 @@ def worker(target: str, queues: list[str] | None, concurrency: int | None) -> No
         )
     # The web processes that share this object may well be built with `worker=False`.
     jobs._admin.become_worker(queues, concurrency)
-    asyncio.run(_work_until_signalled(jobs))
 
 
 async def _work_until_signalled(jobs: DurableScheduler) -> None:
     signalled = _catch_first_signal()
     async with jobs:
         logger.info("Started %r", jobs)
-        await signalled.wait()
+        while not (signalled.is_set() or jobs._admin.has_lost_lifespan):
+            with anyio.move_on_after(_LIFESPAN_CHECK_INTERVAL):
+                await signalled.wait()
         running = jobs._admin.running()
         logger.info("Draining%s", f": waiting for {_name(running)}" if running else "")
     if running := jobs._admin.running():
@@ -79,7 +105,8 @@ def _name(claims: list[Subject]) -> str:
     return names if len(claims) <= _MAX_NAMED else f"{names} and {len(claims) - _MAX_NAMED} more"
 
 
-def _import_scheduler(target: str) -> DurableScheduler:
+def _load(target: str) -> object:
+    """What `target` names, or what that returns if it is a function."""
     if not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", target):
         raise CommandError(
             "worker takes MODULE:ATTRIBUTE, not a path or a URL; write myapp.tasks:jobs for the "
@@ -96,9 +123,12 @@ def _import_scheduler(target: str) -> DurableScheduler:
             f"cannot load {target}: {error}; check the name, and run this from the directory "
             "where the module can be imported"
         ) from None
-    if not isinstance(found, DurableScheduler):
+    if not (inspect.isroutine(found) or isinstance(found, partial)):
+        return found
+    try:
+        inspect.signature(found).bind()
+    except TypeError as error:
         raise CommandError(
-            f"{target} is a {type(found).__name__}, not a DurableScheduler; name the object "
-            "whose @task decorators declare your tasks"
-        )
-    return found
+            f"{target} must take no arguments ({error}); name a function that calls it"
+        ) from None
+    return found()

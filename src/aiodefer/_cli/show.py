@@ -1,6 +1,5 @@
 """The `show` subcommand: one job, why it waits, and its attempts."""
 
-import json
 from typing import NamedTuple
 
 from aiodefer._policy import Wait
@@ -8,7 +7,7 @@ from aiodefer.durable import DurableScheduler, StoredJob, StoredRun
 
 from .commands import ask
 from .errors import CommandError
-from .output import print_json, print_runs, to_line, to_time
+from .output import print_json, print_runs, to_arguments, to_line, to_time
 
 _MAX_RUNS = 100
 
@@ -46,7 +45,8 @@ def _print_story(story: _Story) -> None:
         "Tag": job.tag,
         "Priority": job.priority or None,
         "Trigger": job.trigger and repr(job.trigger),
-        "Arguments": json.dumps(job.args, ensure_ascii=False) if job.args else None,
+        "Arguments": to_arguments(job) if job.args or job.kwargs else None,
+        "Progress": job.progress,
         "Due": to_time(job.due_at),
         "Attempts": job.attempts,
         "Last error": job.last_error,

@@ -15,8 +15,9 @@ from aiodefer._callbacks import THREAD, place_of
 from aiodefer._clock import Clock
 from aiodefer._log import Subject
 from aiodefer._options import KeptDetails
+from aiodefer._policy import JobProgress
 from aiodefer._policy.snooze import snooze_in
-from aiodefer._state.attempt import Attempt, new_attempt
+from aiodefer._state.attempt import CURRENT_ATTEMPT, Attempt, new_attempt
 from aiodefer._state.job import Job, OwnedOptions, new_job
 from aiodefer._state.registration import Registration
 from aiodefer._state.requests import Requests
@@ -64,6 +65,18 @@ class _KeptOptions(OwnedOptions):
     __init__ = object.__init__
 
 
+class _KeptRequests(Requests):
+    """The owner of one runner's jobs."""
+
+    home: object
+
+
+def current_home() -> object:
+    """The `home` of the runner whose attempt or `on_error` the caller is part of, or None."""
+    owner = None if (attempt := CURRENT_ATTEMPT.get()) is None else attempt.options.owner
+    return owner.home if isinstance(owner, _KeptRequests) else None
+
+
 class KeptAttempt(ABC):
     """One attempt, as its keeper sees it."""
 
@@ -87,6 +100,9 @@ class KeptAttempt(ABC):
     @abstractmethod
     def is_allowed(self) -> bool:
         """Asked last thing before the callback, in its task or thread."""
+
+    def note_progress(self, progress: JobProgress) -> None:  # noqa: B027
+        """Called from the callback's task or thread. Must not block."""
 
     @abstractmethod
     def note_vacated(self) -> None:
@@ -153,16 +169,19 @@ class AttemptRunner:
     Args:
         after_runs: Awaited in the stop once the attempts are over. Until it returns, failures can
             still be reported, and they get at least a second more.
+        home: What `current_home` gives inside the attempts.
     """
 
     def __init__(
         self,
         clock: Clock,
         after_runs: Callable[[], Awaitable[None]],
-        middleware: tuple[Middleware, ...] = (),
+        middleware: tuple[Middleware, ...],
+        home: object,
     ) -> None:
         self._table = table = JobTable(clock)
-        self._requests = requests = Requests(table)
+        self._requests = requests = _KeptRequests(table)
+        requests.home = home
         settings = SessionSettings(inf, inf, None, HeapTimeline(), middleware, after_runs)
         self._lifecycle = Lifecycle(table, requests, Registration(table, requests, inf), settings)
 

@@ -3,6 +3,7 @@
 from .cron.trigger import Cron
 from .debounce import Debounce
 from .every import Every
+from .job_progress import JobProgress
 from .limit import Limit
 from .parsing import parse_trigger
 from .recurring import Recurring
@@ -17,6 +18,7 @@ __all__ = [
     "Cron",
     "Debounce",
     "Every",
+    "JobProgress",
     "Limit",
     "RRule",
     "Recurring",

@@ -12,6 +12,7 @@ from ._base import BaseSignal, Host, Task
 __all__ = [
     "BaseSignal",
     "Host",
+    "Latch",
     "Signal",
     "Task",
     "adopt_context",
@@ -48,6 +49,27 @@ def Signal() -> BaseSignal:
     from ._trio import TrioSignal
 
     return TrioSignal()
+
+
+class Latch:
+    """An event that is set once, from any thread, and that tasks on any loop can wait for."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._signals: list[BaseSignal] = []
+
+    def set(self) -> None:
+        self.is_set = True
+        for signal in self._signals.copy():
+            signal.set()
+
+    async def wait(self) -> None:
+        self._signals.append(signal := Signal())  # Before the look, or a `set` could miss it.
+        try:
+            if not self.is_set:
+                await signal.wait()
+        finally:
+            self._signals.remove(signal)
 
 
 def new_host() -> Host:

@@ -20,7 +20,7 @@ from aiodefer._clock import Clock, WallAnchor
 from aiodefer._errors import JobCancelledError, JobExpiredError
 from aiodefer._log import Subject
 from aiodefer._options import Options
-from aiodefer._policy import Debounce, Recurring, Wait
+from aiodefer._policy import Debounce, JobProgress, Recurring, Wait
 from aiodefer.timers._timeline import TiedTimer, Timer
 
 from .deadlines import WallDeadline, to_monotonic, to_wall
@@ -62,6 +62,8 @@ class Owner(Protocol):
 
     def note_begin(self, attempt: Any) -> None: ...
 
+    def report(self, attempt: Any, progress: JobProgress) -> None: ...
+
     def wait_for(self, job: Job[Any]) -> Awaitable[None]: ...
 
     def future_of(self, job: Job[Any]) -> Future[Any]: ...
@@ -70,10 +72,11 @@ class Owner(Protocol):
 class OwnedOptions(Options):
     """Options, and the table of their jobs: a slot for that in each job would cost more."""
 
-    __slots__ = ("line", "owner")
+    __slots__ = ("line", "owner", "progress")
 
     owner: Owner
     line: Any  # Of its key, once it has joined one. A key's hash may change while its job waits.
+    progress: JobProgress | None  # Of a one-shot job. Once it is set, no other job shares these.
 
 
 class Work(Timer):
@@ -166,6 +169,13 @@ class Job(Work, Generic[T_co]):
     def paused(self) -> bool:
         """Whether `pause` holds it. A pause of its whole scheduler does not show here."""
         return self._options.owner.is_paused(self)
+
+    @property
+    def progress(self) -> JobProgress | None:
+        """What its run last passed to `current_run().report`. A series forgets it at each slot."""
+        if (keeper := self._options.keeper) is not None:
+            return keeper.describe().progress
+        return self._timing.progress if type(self._timing) is Series else self._options.progress
 
     @property
     def state(self) -> JobState:

@@ -200,6 +200,7 @@ class Registration:
         line, now = job._options.line, self._table.monotonic()
         if job._attempt is not None:  # It waits for a retry: this call begins a new burst.
             line.first_call, job._attempt, job._outcome = now, None, None
+            job._options.progress = None
         self._requests.retime(job, trigger._deadline(line.first_call, now))
         job._callback = callback
         job._args = args

@@ -2,12 +2,13 @@
 
 from collections.abc import Awaitable, Hashable
 from concurrent.futures import Future
+from copy import copy
 from datetime import datetime
 from math import inf
 from typing import Any
 
 from aiodefer._clock import Clock, WallAnchor
-from aiodefer._policy import Debounce, Wait
+from aiodefer._policy import Debounce, JobProgress, Wait
 
 from .attempt import Attempt, attempts_of, calling_attempt
 from .deadlines import WallDeadline, to_monotonic
@@ -143,6 +144,21 @@ class Requests:
         """Count a start when its callback is called, which on a busy loop is after admission."""
         with self._table.lock:
             self._table.groups.begin(attempt, self._table.monotonic())
+
+    def report(self, attempt: Attempt, progress: JobProgress) -> None:
+        """Keep a run's report, unless the run is over and only its thread goes on."""
+        job = attempt.job
+        with self._table.lock:
+            if attempt.is_over:
+                return
+            if (keeper := job._options.keeper) is not None:
+                keeper.note_progress(progress)
+            elif type(job._timing) is Series:
+                job._timing.progress = progress
+            else:
+                if job._options.progress is None:
+                    job._options = copy(job._options)
+                job._options.progress = progress
 
     # Cancelling.
 

@@ -3,6 +3,8 @@
 from datetime import datetime
 from typing import Any
 
+from aiodefer._policy.job_progress import to_progress
+
 from .attempt import CURRENT_ATTEMPT, Attempt
 from .deadlines import to_wall
 from .job import Job
@@ -53,6 +55,16 @@ class Run:
     def cancel_requested(self) -> bool:
         """Whether it has timed out or been interrupted. A thread should look, and return."""
         return self._attempt.is_interrupted or self._attempt.is_timed_out
+
+    def report(self, done: float, total: float | None = None, message: str | None = None) -> None:
+        """Say how far the job has come, for its `progress`. Never waits, so call it at will.
+
+        Args:
+            done: How much of the work is done, in any unit.
+            total: How much there is in all, if that is known.
+            message: What the job is doing. It is cut to 200 characters.
+        """
+        self._attempt.options.owner.report(self._attempt, to_progress(done, total, message))
 
     def __repr__(self) -> str:
         return repr(self._attempt)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Generic, NamedTuple, TypeVar
 
-from aiodefer._policy import Recurring
+from aiodefer._policy import JobProgress, Recurring
 from aiodefer._policy.slots import Slots
 
 from .states import EXPIRED
@@ -46,6 +46,7 @@ class Series(Generic[T]):
         self.is_closed = False  # A stop allows no more slots.
         self.has_lost_a_run = False  # A stop dropped one that was due, or its retry.
         self.is_like: dict[int, bool] = {}  # By a job's id: whether that has an equal trigger.
+        self.progress: JobProgress | None = None
         self.slots = slots
         self._jitter = trigger._draw_jitter()
         self._runs = 0
@@ -114,6 +115,8 @@ class Series(Generic[T]):
     def note_start(self, occurrence: T) -> None:
         self.running += 1
         self._runs += occurrence is self.unstarted
+        if occurrence is self.unstarted or occurrence is self.extra:
+            self.progress = None
         self._stop_waiting(occurrence)
 
     def remove(self, occurrence: T) -> None:

@@ -251,6 +251,7 @@ class MemorySource(Source):
             limit=seen.limit,
             group=to_text(seen.group),
             expires_at=expires_at(job),
+            progress=job.progress,
         )
 
     def _to_wall(self, time: float | None) -> Micros | None:

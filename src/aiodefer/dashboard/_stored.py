@@ -21,7 +21,9 @@ from aiodefer.durable._admin import (
     Status,
     TaskFigures,
     TimeSpans,
+    load_progress,
     place_in_line,
+    split_header,
 )
 
 from ._scans import Steps, Visit
@@ -231,19 +233,23 @@ def _to_view(job: JobDetails, *, is_whole: bool = False) -> JobView:
         limit=job.limit,
         group=row.limit_group,
         expires_at=job.expires_at and min(job.expires_at, END_OF_TIME),
+        progress=load_progress(row.progress),
     )
 
 
 def _show_args(args: str, *, is_whole: bool) -> str:
     """Format a job's stored arguments. A preview may have been cut short, and so be no JSON."""
     indent, between = (2, "\n") if is_whole else (None, ", ")
+    keywords, text = split_header(args)
     try:
-        values = json.loads(args)
-        return between.join(
-            json.dumps(each, indent=indent, ensure_ascii=False) for each in values[:]
-        )
-    except (ValueError, TypeError, KeyError, RecursionError):
-        return args.removeprefix("[")
+        shown = [
+            json.dumps(each, indent=indent, ensure_ascii=False) for each in json.loads(text)[:]
+        ]
+        for index, keyword in enumerate(keywords, -len(keywords)):
+            shown[index] = f"{keyword}={shown[index]}"
+    except (ValueError, TypeError, LookupError, RecursionError):
+        return text.removeprefix("[")
+    return between.join(shown)
 
 
 def _beyond_limit(counted: int, scanned: int) -> int:

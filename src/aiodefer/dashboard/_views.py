@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from aiodefer._policy import Limit, Recurring, Wait
+from aiodefer._policy import JobProgress, Limit, Recurring, Wait
 from aiodefer._policy.timescales import Micros, seconds_to_micros
 
 PAGE_SIZE = 50
@@ -64,6 +64,7 @@ class JobView:
     limit: Limit | None = None
     group: str | None = None
     expires_at: Micros | None = None  # When it becomes too late to start.
+    progress: JobProgress | None = None
     is_kept: bool = True  # False for a job that is only remembered.
 
 

@@ -7,6 +7,8 @@ try:
 except ImportError as error:
     raise _missing_extra("aiodefer.durable", "pydantic", "durable") from error
 
+from ._current import current_jobs, resource
+from ._decorators import Tasks
 from ._results import JobFailedError
 from ._rules.figures import TaskStatistics, WorkerInfo
 from ._rules.row import StoredJob, StoreStatistics
@@ -22,5 +24,8 @@ __all__ = [
     "StoredJob",
     "StoredRun",
     "TaskStatistics",
+    "Tasks",
     "WorkerInfo",
+    "current_jobs",
+    "resource",
 ]

@@ -15,10 +15,12 @@ from aiodefer._errors import KeyConflictError
 from aiodefer._log import Subject, logger
 from aiodefer._policy.timescales import Micros
 
+from ._checks import check_text
 from ._lifetime import Lifetime
 from ._rules.details import JobDetails, JobFilter, JobPosition
 from ._rules.figures import MAX_COUNT, SeriesNote, StoreFigures, TaskFigures, WorkerInfo
-from ._rules.requests import Change, Delete, Revive
+from ._rules.payloads import load_progress, split_header
+from ._rules.requests import CancelOne, Change, Delete, Revive
 from ._rules.row import LISTED_STATES, Row, RowState, StoredJob, StoreStatistics
 from ._rules.runs import RunFilter, RunOutcome, RunRow
 from ._rules.status import DUE, PENDING, RUNNING, Status
@@ -32,7 +34,7 @@ from ._store.sql import MAX_INTEGER
 from ._store.statements import Args, Statements
 from ._store.thread import Call
 from ._store.transactions import commit_changes, set_task_paused
-from ._tasks import TaskRegistry, check_text
+from ._tasks import TaskRegistry
 
 __all__ = [
     "DUE",
@@ -53,15 +55,19 @@ __all__ = [
     "StoreFigures",
     "TaskFigures",
     "TimeSpans",
+    "load_progress",
     "place_in_line",
+    "split_header",
     "to_filter",
 ]
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# `remove` is `delete`, and also cuts a run short.
-Action: TypeAlias = Literal["retry", "delete", "remove", "pause", "resume", "run"]
+# `remove` is `delete`, and `interrupt` is `cancel`, but each also cuts a run short.
+Action: TypeAlias = Literal[
+    "retry", "delete", "remove", "cancel", "interrupt", "pause", "resume", "run"
+]
 
 _STEERING: dict[Action, Callable[..., Change[bool]]] = {
     "pause": Pause,
@@ -270,7 +276,8 @@ class Admin:
             try:
                 answers = await self._change(action, chunk, wanted, delays.__getitem__)
             except StoreError as error:
-                stopped = f"{action}_all stopped after {changed} of {len(ids)} job(s)"
+                call = "cancel_all" if action == "interrupt" else f"{action}_all"
+                stopped = f"{call} stopped after {changed} of {len(ids)} job(s)"
                 error.args = (f"{stopped}: {error}",)
                 raise
             changed += answers.count(True)
@@ -295,6 +302,9 @@ class Admin:
                 return Revive(id=row.id, key=row.key, delay=delay_of(row.id))
             if action in ("delete", "remove"):
                 return Delete(id=row.id, key=row.key, wanted=wanted, interrupt=action == "remove")
+            if action in ("cancel", "interrupt"):
+                interrupt = action == "interrupt"
+                return CancelOne(id=row.id, key=row.key, wanted=wanted, interrupt=interrupt)
             return _STEERING[action](id=row.id, key=row.key)
 
         def commit(store: Store) -> list[bool | KeyConflictError]:
@@ -322,6 +332,11 @@ class Admin:
             queues=lifetime.settings.queues if queues is None else frozenset(queues),
             max_concurrency=max_concurrency or lifetime.settings.max_concurrency,
         )
+
+    @property
+    def has_lost_lifespan(self) -> bool:
+        """Whether the worker's lifespan has ended before the stop, so that it claims no more."""
+        return self._lifetime().has_lost_lifespan()
 
     def running(self) -> list[Subject]:
         """The jobs whose tasks have not returned in this process, even after a stop."""

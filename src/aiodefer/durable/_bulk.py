@@ -12,12 +12,13 @@ from aiodefer._checks import show
 from aiodefer._errors import KeyConflictError
 from aiodefer._policy.timescales import Micros
 
+from ._calls import BoundTask
+from ._checks import check_text
 from ._rules.limits import dump_group
 from ._rules.requests import Answers, Enqueue, RequestBatch
 from ._store.base import Store, StoreError
 from ._store.thread import StoreThread
 from ._store.transactions import commit_changes, insert_copies
-from ._tasks import RegisteredTask, check_text
 
 _MAX_COPIES = 5000
 _MAX_KEYS = 500  # Each takes a lock.
@@ -75,7 +76,7 @@ class Bulk:
     def __init__(
         self,
         pattern: Enqueue,
-        task: RegisteredTask,
+        bound: BoundTask,
         rows: Iterable[Sequence[Any]],
         key_of: Callable[..., str] | None,
     ) -> None:
@@ -90,7 +91,7 @@ class Bulk:
                 "a generator, and an async one's rows a batch at a time"
             )
         self._pattern = pattern
-        self._task = task
+        self._bound = bound
         self._rows: Iterator[Sequence[Any]] = iter(rows)
         self._key_of = key_of
         self._passed = 0  # Rows that were stored, or that kept their key's job.
@@ -125,11 +126,11 @@ class Bulk:
         try:
             for row in self._rows:
                 args = row if type(row) is tuple else _to_arguments(row)
-                payload = self._task.codec.encode(args)
+                payload = self._bound.encode(args)
                 if self._key_of is not None:
                     check_text(key := self._key_of(*args), "the key")
-                if self._task.limit is not None:
-                    groups.append(dump_group(self._task.limit, args))
+                if self._bound.task.limit is not None:
+                    groups.append(dump_group(self._bound.task.limit, args))
                 if self._key_of is not None:  # Only now, when nothing can refuse the row.
                     keys.append(key)
                 payloads.append(payload)

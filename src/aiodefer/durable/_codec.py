@@ -3,14 +3,13 @@
 import builtins
 import functools
 import inspect
-import json
 import re
 import sys
 import typing
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from types import SimpleNamespace
-from typing import Any
+from types import MappingProxyType, SimpleNamespace
+from typing import Any, NamedTuple
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
@@ -18,6 +17,7 @@ from aiodefer._callbacks import name_of
 from aiodefer._checks import show
 
 from ._mismatch import why_changed
+from ._rules.payloads import Arguments, add_header, plain_arguments, split_header
 from ._unset import with_needed_fields_set
 
 MAX_PAYLOAD = 1024 * 1024
@@ -30,8 +30,18 @@ _ANNOTATE_PARAMETER = (
 _ANNOTATE_RESULT = "annotate the task with the type that it returns"
 
 
+NO_KEYWORDS: Mapping[str, Any] = MappingProxyType({})
+
+
+class _Shape(NamedTuple):
+    """How a function is called: with so many positional arguments, and then these keywords."""
+
+    positional: int
+    keywords: tuple[str, ...]
+
+
 class Codec:
-    """Stores and restores the positional arguments of one function.
+    """Stores and restores the arguments and the result of one function.
 
     Annotations are resolved at first use, so they can name a class that is defined further down.
 
@@ -47,18 +57,19 @@ class Codec:
         self._globals = _globals_of(function)
         mentioned = re.findall(r"\w+", str(self._signature))
         self._locals = {word: scope[word] for word in mentioned if word in scope}
-        self._adapters: dict[int, TypeAdapter[tuple[Any, ...]]] = {}
+        self._adapters: dict[_Shape, TypeAdapter[tuple[Any, ...]]] = {}
         self._result_adapter: TypeAdapter[tuple[Any, ...]] | None = None
         self._usual: TypeAdapter[tuple[Any, ...]] | None = None  # The last that fitted.
 
-    def encode(self, args: tuple[Any, ...]) -> str:
-        adapter = self._adapter(len(args))
+    def encode(self, args: tuple[Any, ...], kwargs: Mapping[str, Any] = NO_KEYWORDS) -> str:
+        shape = _Shape(len(args), tuple(kwargs))
+        adapter, values = self._adapter(shape), (*args, *kwargs.values())
         try:
-            payload, restored = _round_trip(adapter, args)
+            payload, restored = _round_trip(adapter, values)
         except ValueError as error:  # pydantic's errors of both directions.
             raise TypeError(
-                f"the arguments {show(args)} do not fit task {self._name!r}: "
-                f"{self._describe(error, len(args))}; pass what its annotations name, "
+                f"the arguments {show(values)} do not fit task {self._name!r}: "
+                f"{self._describe(error, shape)}; pass what its annotations name, "
                 f"in types that pydantic can write as JSON{self._decorator_hint()}"
             ) from None
         if len(payload) > MAX_PAYLOAD:
@@ -66,34 +77,34 @@ class Codec:
                 f"the arguments for task {self._name!r} take {len(payload):,} bytes as JSON, and "
                 "the limit is 1 MiB; store the data elsewhere and pass its id"
             )
-        for index, (given, returned) in enumerate(zip(args, restored, strict=True)):
+        for index, (given, returned) in enumerate(zip(values, restored, strict=True)):
             if given != returned:
                 raise TypeError(
-                    f"argument {self._parameters(len(args))[index].name!r} of task "
+                    f"argument {self._parameters(shape)[index].name!r} of task "
                     f"{self._name!r} is {show(given)}, but would come back from JSON as "
                     f"{show(returned)}; {why_changed(given, returned) or _ANNOTATE_PARAMETER}"
                 )
-        return payload.decode()
+        return add_header(shape.keywords, payload.decode()) if kwargs else payload.decode()
 
-    def decode(self, payload: str) -> tuple[Any, ...]:
-        if self._usual is not None:
+    def decode(self, payload: str) -> Arguments:
+        keywords, values = split_header(payload)
+        if self._usual is not None and not keywords:
             try:  # To count the arguments is to parse them twice.
-                usual: tuple[Any, ...] = self._usual.validator.validate_json(payload)
+                return Arguments(self._usual.validator.validate_json(values), {})
             except ValueError:
                 pass
-            else:
-                return usual
-        count = len(plain_values(payload))
+        shape = _Shape(len(plain_arguments(payload).args), keywords)
         try:
-            args = self._adapter(count).validate_json(payload)
+            restored = self._adapter(shape).validate_json(values)
         except ValueError as error:
             raise TypeError(
                 f"the stored arguments do not fit task {self._name!r}: "
-                f"{self._describe(error, count)}; make its annotations accept them, "
+                f"{self._describe(error, shape)}; make its annotations accept them, "
                 "then retry the job"
             ) from None
-        self._usual = self._adapter(count)
-        return args
+        if not keywords:
+            self._usual = self._adapter(shape)
+        return Arguments.of(restored, keywords)
 
     def encode_result(self, value: object) -> str:
         """A task's result as JSON. Raises, with any exception, if it would not come back equal."""
@@ -131,14 +142,14 @@ class Codec:
             self._result_adapter = self._build_adapter((kind,), "returns")
         return self._result_adapter
 
-    def _adapter(self, count: int) -> TypeAdapter[tuple[Any, ...]]:
-        if (adapter := self._adapters.get(count)) is None:
+    def _adapter(self, shape: _Shape) -> TypeAdapter[tuple[Any, ...]]:
+        if (adapter := self._adapters.get(shape)) is None:
             self._signature = _signature_of(self._function)  # More of its names exist by now.
             kinds = tuple(
                 self._resolve(each.annotation, f"parameter {each.name!r}")
-                for each in self._parameters(count)
+                for each in self._parameters(shape)
             )
-            adapter = self._adapters[count] = self._build_adapter(kinds, "takes")
+            adapter = self._adapters[shape] = self._build_adapter(kinds, "takes")
         return adapter
 
     def _build_adapter(self, kinds: tuple[Any, ...], verb: str) -> TypeAdapter[tuple[Any, ...]]:
@@ -151,17 +162,27 @@ class Codec:
                 f"JSON; use plain types, dataclasses or models, or pass an id{hint}"
             ) from error
 
-    def _parameters(self, count: int) -> list[inspect.Parameter]:
-        """The parameter that takes each of `count` positional arguments."""
+    def _parameters(self, shape: _Shape) -> list[inspect.Parameter]:
+        """The parameter that takes each argument of a call."""
+        count, keywords = shape
+        positions = {keyword: index for index, keyword in enumerate(keywords, count)}
         try:
-            bound = self._signature.bind(*range(count))
+            bound = self._signature.bind(*range(count), **positions)
         except TypeError as error:
+            named = f" and the keyword(s) {', '.join(map(repr, keywords))}" if keywords else ""
             raise TypeError(
-                f"task {self._name!r} cannot be called with {count} positional argument(s): "
+                f"task {self._name!r} cannot be called with {count} positional argument(s){named}: "
                 f"{error}; its signature is {self._signature}{self._decorator_hint()}"
             ) from None
-        parameters = [self._signature.parameters[name] for name in bound.arguments]
-        return parameters + parameters[-1:] * (count - len(parameters))  # *args takes the rest.
+        takers: dict[int, inspect.Parameter] = {}
+        for name, taken in bound.arguments.items():
+            parameter = self._signature.parameters[name]
+            if parameter.kind is parameter.VAR_KEYWORD:
+                taken = taken.values()
+            elif parameter.kind is not parameter.VAR_POSITIONAL:
+                taken = [taken]
+            takers |= dict.fromkeys(taken, parameter)
+        return [takers[index] for index in range(len(takers))]
 
     def _decorator_hint(self) -> str:
         """A hint for errors about a task under `functools.wraps`, which has the inner signature."""
@@ -190,33 +211,19 @@ class Codec:
             ) from None
         return hints["it"]
 
-    def _describe(self, error: ValueError, count: int) -> str:
+    def _describe(self, error: ValueError, shape: _Shape) -> str:
         if not isinstance(error, ValidationError):
             return str(error)
         problem = error.errors()[0]
         match problem["loc"]:
             case (int(index), *inside):
-                path = ".".join(map(str, [self._parameters(count)[index].name, *inside]))
+                path = ".".join(map(str, [self._parameters(shape)[index].name, *inside]))
                 return f"{path}: {problem['msg']}"
         return problem["msg"]
 
 
 def _first_problem(error: ValueError) -> str:
     return error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
-
-
-def plain_value(payload: str) -> Any:
-    """A result without its type."""
-    return plain_values(f"[{payload}]")[0]
-
-
-def plain_values(payload: str) -> tuple[Any, ...]:
-    """The arguments without their types. Text that is no JSON array is shown as it is."""
-    try:
-        values = json.loads(payload)
-    except (ValueError, RecursionError):
-        values = None
-    return tuple(values) if isinstance(values, list) else (payload,)
 
 
 def _round_trip(

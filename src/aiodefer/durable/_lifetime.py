@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from typing import Literal
+from contextlib import AsyncExitStack, suppress
+from typing import Literal, NamedTuple
 
 import anyio
 
 from aiodefer._log import logger
 from aiodefer._policy.timescales import Micros
-from aiodefer._runtime import trio_task
+from aiodefer._runtime import Latch, trio_task
 
 from ._borrowed.borrower import Borrower
+from ._capture import Capture, ClosedThread
 from ._results import Results
+from ._rules.requests import Declare
 from ._rules.row import Row
 from ._store.base import StoreError
 from ._store.statements import StoreContext
@@ -22,6 +24,7 @@ from ._store.turn.limits import prepare_waitlists
 from ._store.url import StoreFactory
 from ._tasks import TaskRegistry
 from ._worker.driver import WorkerDriver
+from ._worker.lifespan import LifespanTask
 from ._worker.peers import tell_peers
 from ._worker.reports import ResultReporter
 from ._worker.settings import WorkerSettings
@@ -30,8 +33,20 @@ from ._worker.worker import Worker
 _DISCONNECT_TIMEOUT = 2.0
 
 
+class Home(NamedTuple):
+    """What a stored run can ask for: its `DurableScheduler`, and its worker's lifespan."""
+
+    jobs: object
+    lifespan: LifespanTask | None
+
+
 class Lifetime:
-    """Keeps the store's threads connected between start and stop, and runs any worker."""
+    """Keeps the store's threads connected between start and stop, and runs any worker.
+
+    Args:
+        jobs: The `DurableScheduler`, for its runs to find.
+        capture: With one, nothing starts, and whatever would reach the store raises.
+    """
 
     def __init__(
         self,
@@ -39,33 +54,40 @@ class Lifetime:
         settings: WorkerSettings,
         tasks: TaskRegistry,
         reporter: ResultReporter,
+        jobs: object,
+        capture: Capture | None = None,
     ) -> None:
+        new_thread = StoreThread if capture is None else ClosedThread
         # Two connections, so that listing a million rows cannot hold up the renewal of a lease.
-        self.writer, self.reader = StoreThread(new_store()), StoreThread(new_store())
+        self.writer, self.reader = new_thread(new_store()), new_thread(new_store())
         for store in (self.writer.store, self.reader.store):
             store.context, store.on_wake = StoreContext(settings.clock, tasks.triggers), self._wake
         self.borrower = Borrower(self.writer, self.reader)
         self.results = Results(self.reader, self.writer, tasks, settings.poll_interval)
         self.new_store = new_store
         self.settings = settings
+        self.capture = capture
+        self._jobs = jobs
         self._tasks = tasks
         self._reporter = reporter
         self._started_in: int | None = None  # A process id: a forked child has not started.
         self._stops = 0
         self._driver: WorkerDriver | None = None
-        # For each trio task, the drivers that its open `async with` blocks began.
-        self._blocks: dict[object, list[WorkerDriver | None]] = {}
+        self._lifespan: LifespanTask | None = None  # From before a start until after its stop.
+        self._entering: Latch | None = None  # While a start that has a lifespan is under way.
+        # For each trio task, what its open `async with` blocks have opened and must close.
+        self._blocks: dict[object, list[AsyncExitStack]] = {}
 
     def is_started(self) -> bool:
         driver = self._own_driver()
         return self._started_in == os.getpid() and (driver is None or driver.is_on_loop())
 
-    def check_at_rest(self) -> None:
+    def check_at_rest(self, caller: str) -> None:
         driver = self._own_driver()
         if self.is_started() or (driver is not None and driver.is_on_loop()):
             raise RuntimeError(
-                "override() cannot change a DurableScheduler that is running; start it inside the "
-                "block, and stop it before the block ends"
+                f"{caller}() cannot change a DurableScheduler that is running; start it inside "
+                "the block, and stop it before the block ends"
             )
 
     def running(self) -> list[Row]:
@@ -73,22 +95,59 @@ class Lifetime:
         driver = self._own_driver()
         return [] if driver is None else driver.worker.running()
 
+    def has_lost_lifespan(self) -> bool:
+        return self._lifespan is not None and self._lifespan.is_lost
+
+    def declare(self, declaration: Declare) -> None:
+        """Store a series that was declared after the worker's start."""
+        if self.is_started() and self.settings.is_worker:
+            self.writer.call_later(declaration)
+
     def _wake(self, visible_at: Micros) -> None:
         """Have this process's workers look at the store at this time. For any thread."""
         if (driver := self._own_driver()) is not None and driver.is_on_loop():
             driver.worker.expect_job(visible_at)
         tell_peers(self.settings.clock, visible_at)
 
-    async def start(self) -> WorkerDriver | None:
-        """Open the store and start any worker.
+    async def start(self) -> AsyncExitStack:
+        """Open the store and start any worker. Returns what its task must close on trio."""
+        stops, opened = self._stops, AsyncExitStack()
+        if self._lifespan is not None:
+            self._lifespan.check_caller()
+        while self._entering is not None:
+            await self._entering.wait()
+        if self.is_started() or self.capture is not None:
+            return opened
+        if self.settings.lifespan is None or not self.settings.is_worker:
+            await self._wait_for_last_stop()
+            await self._open(opened, stops, None)
+            return opened
+        self._entering = entering = Latch()
+        try:
+            await self._wait_for_last_stop()
+            self._lifespan = lifespan = LifespanTask(self.settings.lifespan)
+            async with opened:
+                opened.push_async_callback(lifespan.close)
+                opened.push_async_callback(lifespan.leave)
+                await lifespan.enter()
+                has_started = await self._open(opened, stops, lifespan)
+                return opened.pop_all() if has_started else opened
+        finally:
+            self._entering = None
+            entering.set()
 
-        Returns the worker's driver, if this call made it.
-        """
-        if self.is_started():
-            return None
-        stops, writer, clock = self._stops, self.writer, self.settings.clock
+    async def _wait_for_last_stop(self) -> None:
         if (draining := self._own_driver()) is not None:
+            lifespan = self._lifespan
             await draining.stopped()
+            if lifespan is not None:
+                await lifespan.until_left()
+
+    async def _open(
+        self, opened: AsyncExitStack, stops: int, lifespan: LifespanTask | None
+    ) -> bool:
+        """Returns False if another task has started or stopped the scheduler in the meantime."""
+        writer = self.writer
         await writer.call(lambda store: store.check())
         await self.borrower.prepare()
         generation = writer.store.generation
@@ -99,17 +158,18 @@ class Lifetime:
             await writer.call(rebase_series)
             names = list(self._tasks.by_name)
             await writer.call(lambda store: prepare_waitlists(store, names))
-            worker = Worker(self.settings, self._tasks, writer, self._reporter, generation)
+            home = Home(self._jobs, lifespan)
+            worker = Worker(self.settings, self._tasks, writer, self._reporter, generation, home)
             await worker.heartbeat.begin()
         if self.is_started() or self._stops != stops:
             if worker is not None:
-                worker.leave_worker_list()
-            return None  # Another task has started it, or stopped it, in the meantime.
+                worker.resign()
+            return False
         self._started_in = os.getpid()
         writer.hold(self)
         self.reader.hold(self)
         if worker is None:
-            return None
+            return True
         if unknown := (self.settings.queues or frozenset()) - self._tasks.queues():
             logger.warning(
                 "This worker serves %s, but has no task there; check `queues` against its tasks' "
@@ -117,17 +177,28 @@ class Lifetime:
                 sorted(unknown),
                 sorted(self._tasks.queues()),
             )
-        self._driver = driver = WorkerDriver(worker, writer, clock)
+        self._driver = driver = WorkerDriver(worker, writer, self.settings.clock)
+        if lifespan is not None:
+            lifespan.when_lost(worker.resign)
         await driver.open()
-        return driver
+        opened.push_async_callback(driver.close)
+        return True
 
     async def stop(self, mode: Literal["drain", "cancel"], timeout: float | None) -> None:
+        if self._lifespan is not None:
+            self._lifespan.check_caller()
         driver = self._own_driver()
+        # A start that is under way leaves its own lifespan, once it has found this stop.
+        lifespan = None if driver is None or self._entering else self._lifespan
         self._started_in = None
         self._stops += 1
         try:
-            if driver is not None:
-                await driver.stop(mode, timeout)
+            try:
+                if driver is not None:
+                    await driver.stop(mode, timeout)
+            finally:
+                if lifespan is not None:
+                    await lifespan.leave()
             for thread in (self.writer, self.reader):
                 with suppress(StoreError):
                     await thread.disconnect(_DISCONNECT_TIMEOUT)
@@ -137,9 +208,9 @@ class Lifetime:
                 self.reader.let_go(self)
 
     async def enter_block(self) -> None:
-        driver = await self.start()
+        opened = await self.start()
         if (task := trio_task()) is not None:
-            self._blocks.setdefault(task, []).append(driver)
+            self._blocks.setdefault(task, []).append(opened)
 
     async def leave_block(self, stop: Callable[..., Awaitable[None]], *, has_failed: bool) -> None:
         """End an `async with` block by calling `stop`, which a subclass may have extended."""
@@ -148,11 +219,10 @@ class Lifetime:
                 await stop("cancel" if has_failed else "drain")
         finally:
             if begun := self._blocks.get(task := trio_task()):
-                driver = begun.pop()
+                opened = begun.pop()
                 if not begun:
                     del self._blocks[task]
-                if driver is not None:
-                    await driver.close()
+                await opened.aclose()
 
     def _own_driver(self) -> WorkerDriver | None:
         driver = self._driver

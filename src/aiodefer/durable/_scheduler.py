@@ -1,26 +1,31 @@
 """`DurableScheduler`, the public methods for stored jobs."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta
 from math import inf
 from types import EllipsisType, TracebackType
-from typing import Any, Literal, Self, TypeAlias, TypeVar, TypeVarTuple, Unpack
+from typing import Any, Literal, Self, TypeAlias, TypeVarTuple, Unpack
 
-from aiodefer._callbacks import MISSING, name_of
-from aiodefer._checks import Duration, check_choice, check_count, show, to_seconds
+from aiodefer._callbacks import MISSING
+from aiodefer._checks import Duration, check_choice, check_count, to_seconds
 from aiodefer._clock import Clock, to_clock
 from aiodefer._loop.middleware import Middleware, check_middleware
-from aiodefer._policy import Debounce, Limit, Recurring, Retry, Wait
+from aiodefer._policy import Debounce, Recurring, Wait
 from aiodefer._policy.conflict import OnConflict
 from aiodefer._policy.timescales import to_micros
 from aiodefer._runtime import trio_task
 from aiodefer._state.events import Listener
 from aiodefer._state.states import JobState
+from aiodefer.testing import CapturedCall
 
-from ._admin import Admin, to_filter
+from ._admin import Action, Admin, to_filter
 from ._bulk import Bulk, OwnCommits
+from ._calls import CallChecker, CallOptions, NamedTask, NoOptions, refuse_options
+from ._capture import Capture, CapturedRows
+from ._checks import check_flag, check_id, check_sought_key, check_task_name, check_text
+from ._decorators import TaskDecorators, Tasks, registries_of
 from ._lifetime import Lifetime
 from ._results import no_such_job
 from ._rules.figures import TaskStatistics, WorkerInfo
@@ -29,28 +34,16 @@ from ._rules.row import LISTED_STATES, StoredJob, StoreStatistics
 from ._rules.runs import RUN_OUTCOMES, RunFilter, RunOutcome, StoredRun
 from ._rules.steering import Pause, Resume, RunNow
 from ._settings import check_after, check_on_error, to_queues, to_states, to_timeout
-from ._store.url import StoreUrl, to_store_factory, to_test_store
-from ._tasks import (
-    CallOptions,
-    NoOptions,
-    TaskOptions,
-    TaskRegistry,
-    check_flag,
-    check_id,
-    check_sought_key,
-    check_text,
-    names_of_caller,
-    refuse_options,
-)
+from ._store.url import StoreFactory, StoreUrl, to_store_factory, to_test_store
+from ._worker.lifespan import check_lifespan
 from ._worker.reports import OnStoredError, ResultReporter
-from ._worker.settings import WorkerSettings
+from ._worker.settings import Lifespan, WorkerSettings
 
-F = TypeVar("F", bound=Callable[..., Any])
 Ts = TypeVarTuple("Ts")
 When: TypeAlias = Duration | datetime | Debounce | Recurring
 
 
-class DurableScheduler:
+class DurableScheduler(TaskDecorators):
     """Keeps jobs in a database and runs each at least once, in one of any number of processes.
 
     Tasks should be idempotent: a run whose worker dies is repeated. Building one touches neither
@@ -76,6 +69,10 @@ class DurableScheduler:
             use `aiodefer migrate`.
         queues: This worker claims only the tasks of these queues. By default it claims all.
         middleware: Functions from a `Run` to a context manager, entered around each attempt.
+        tasks: `Tasks` whose tasks and series become this scheduler's.
+        lifespan: A function that gives an async context manager. The worker enters that before its
+            first claim and leaves it after its drain. Tasks get what it yields from `resource`.
+        keep_failed: How long this worker lets failed jobs be kept. By default, for ever.
     """
 
     def __init__(
@@ -94,7 +91,11 @@ class DurableScheduler:
         migrate: bool = True,
         queues: Iterable[str] | None = None,
         middleware: Iterable[Middleware] = (),
+        tasks: Iterable[Tasks] = (),
+        lifespan: Lifespan | None = None,
+        keep_failed: Duration | None = None,
     ) -> None:
+        super().__init__()
         settings = WorkerSettings(
             is_worker=check_flag(worker, "worker"),
             lease=to_seconds(lease, "lease", positive=True),
@@ -104,93 +105,30 @@ class DurableScheduler:
             history=None if history is None else to_seconds(history, "history", positive=True),
             queues=None if queues is None else to_queues(queues),
             middleware=check_middleware(middleware),
+            lifespan=check_lifespan(lifespan),
+            keep_failed=to_timeout(keep_failed, "keep_failed"),
         )
         self._stop_timeout = to_timeout(stop_timeout, "stop_timeout")
         self._schema = schema
-        self._tasks = TaskRegistry(settings.middleware)
+        self._calls = CallChecker(self._tasks, settings.middleware)
         self._reporter = ResultReporter(self._tasks, check_on_error(on_error))
         new_store = to_store_factory(url, schema=schema, migrate=migrate)
-        self._lifetime = Lifetime(new_store, settings, self._tasks, self._reporter)
+        self._lifetime = Lifetime(new_store, settings, self._tasks, self._reporter, self)
         self._admin = Admin(lambda: self._lifetime, self._tasks)
+        self._tasks.on_declared = lambda declaration: self._lifetime.declare(declaration)
+        self._tasks.follow(registries_of(tasks))
 
     def __repr__(self) -> str:
         return f"<DurableScheduler {self._admin.label}, {len(self._tasks.by_name)} task(s)>"
 
-    def task(
-        self,
-        name: str,
-        *,
-        retry: Retry | None = None,
-        timeout: Duration | None = None,
-        keep_result: bool = False,
-        limit: Limit | None = None,
-        priority: int = 0,
-        queue: str = "default",
-    ) -> Callable[[F], F]:
-        """Register the decorated function, sync or async, and return it unchanged.
+    def by_name(self, name: str) -> Callable[..., object]:
+        """A stand-in for the task with this name, for a process that does not import the task.
 
-        Args:
-            name: What stored jobs call it. Keep it when the function is renamed or moved.
-            retry: How to try a failed run again. By default there is one attempt.
-            timeout: The limit for each attempt.
-            keep_result: Store what it returns, by its return annotation, for `result`.
-            limit: A budget that holds over all workers. Its `by` must give a str or an int.
-            priority: From -5 to 5. Among due jobs, the higher goes first.
-            queue: Only workers that serve this queue claim its jobs.
+        If this process knows the name, the stand-in is that task. Otherwise its arguments must be
+        plain JSON, its priority is 0 unless given, and under a limit its jobs are one group.
         """
-        if callable(name):
-            raise TypeError(
-                f"a task needs a name for its stored jobs to find it by, but got {show(name)}; "
-                "write @jobs.task('some-name')"
-            )
-        scope = names_of_caller()
-        options = TaskOptions(retry, timeout, limit, priority, queue, keep_result)
-
-        def register(function: F) -> F:
-            self._tasks.add(name, function, options, scope)
-            return function
-
-        return register
-
-    def scheduled(
-        self,
-        trigger: Recurring,
-        *,
-        name: str | None = None,
-        retry: Retry | None = None,
-        timeout: Duration | None = None,
-        max_lateness: Duration | None = None,
-        limit: Limit | None = None,
-        priority: int = 0,
-        queue: str = "default",
-    ) -> Callable[[F], F]:
-        """Run the decorated function once per slot, over all workers, and return it unchanged.
-
-        Each worker declares the series when it starts. If the stored trigger is the same, it
-        keeps its due time; otherwise this one replaces it. To rename a series, put this decorator
-        with the new name above the old one.
-
-        Args:
-            name: The task's name and the series' key. By default the function's qualified name.
-        """
-        if not isinstance(trigger, Recurring):
-            raise TypeError(
-                f"scheduled needs a series, such as an Every or a Cron, not {show(trigger)}; "
-                "write, for example, @jobs.scheduled(Every(60), name='sweep')"
-            )
-        names_before = len(self._tasks.by_name)
-        options = TaskOptions(retry, timeout, limit, priority, queue)
-
-        def register(function: F) -> F:
-            known_as = name_of(function) if name is None else name
-            declaration = self._tasks.declare(
-                trigger, known_as, function, options, max_lateness, names_before
-            )
-            if self._lifetime.is_started() and self._lifetime.settings.is_worker:
-                self._lifetime.writer.call_later(declaration)
-            return function
-
-        return register
+        check_task_name(name)
+        return NamedTask(name)
 
     async def schedule(
         self,
@@ -210,13 +148,14 @@ class DurableScheduler:
 
         Args:
             when: As for `Scheduler.schedule`, by the database's clock.
-            task: A function that was registered with `task` or `scheduled`.
+            task: A function that was registered with `task` or `scheduled`, or a stand-in from
+                `by_name`. Keyword arguments go through `functools.partial`.
             key: Runs that share one never overlap. A series' key defaults to its task's name.
             on_conflict: If the key has a pending or recurring job: `"error"`, `"replace"` it,
                 `"keep"` and return it, `"queue"` behind it, or `"update"` an equal series.
             max_lateness: Drop a run that would start later than this.
             priority: In place of its task's.
-            tag: A label that many jobs share, for `jobs`, `retry_all` and `delete_all`.
+            tag: A label that many jobs share, for `jobs`, `cancel_all` and their like.
             connection: An async connection or session to the store's database. The job is then
                 stored if and only if its transaction commits, which is left to the caller.
 
@@ -227,7 +166,9 @@ class DurableScheduler:
         """
         refuse_options(unknown)
         options = CallOptions(key, on_conflict, max_lateness, priority, tag)
-        enqueue = self._tasks.to_enqueue(when, task, args, options)
+        enqueue = self._calls.to_enqueue(when, task, args, options)
+        if (captured := self._captured_rows(when)) is not None:
+            return self._tasks.snapshot(captured.store(enqueue))
         return self._tasks.snapshot(await self._send(enqueue, connection))
 
     def schedule_blocking(
@@ -247,7 +188,9 @@ class DurableScheduler:
         """`schedule` for sync code, in any thread, and for a sync `connection`."""
         refuse_options(unknown)
         options = CallOptions(key, on_conflict, max_lateness, priority, tag)
-        enqueue = self._tasks.to_enqueue(when, task, args, options)
+        enqueue = self._calls.to_enqueue(when, task, args, options)
+        if (captured := self._captured_rows(when)) is not None:
+            return self._tasks.snapshot(captured.store(enqueue))
         return self._tasks.snapshot(self._send_blocking(enqueue, connection))
 
     async def schedule_many(
@@ -274,8 +217,10 @@ class DurableScheduler:
         """
         refuse_options(unknown)
         options = CallOptions(None if key is None else "", on_conflict, None, priority, tag)
-        pattern = self._tasks.to_enqueue(when, task, None, options)
-        bulk = Bulk(pattern, self._tasks.by_name[pattern.name], rows, key)
+        pattern = self._calls.to_enqueue(when, task, None, options)
+        bulk = Bulk(pattern, self._calls.bind(task), rows, key)
+        if (captured := self._captured_rows(when)) is not None:
+            return await bulk.store(captured, is_atomic=False)
         if connection is None:
             own = OwnCommits(self._lifetime.writer, await self._admin.now())
             return await bulk.store(own, is_atomic=False)
@@ -292,13 +237,31 @@ class DurableScheduler:
             interrupt: Also cut a run short. Its worker hears within `poll_interval`.
             connection: As for `schedule`. The answer is as of the call, not of the commit.
         """
-        return bool(await self._send(_to_cancel(key, interrupt), connection))
+        request = _to_cancel(key, interrupt)
+        return self._captures("cancel", key=key) or bool(await self._send(request, connection))
 
     def cancel_blocking(
         self, key: str, *, interrupt: bool = False, connection: object = None
     ) -> bool:
         """`cancel` for sync code, in any thread, and for a sync `connection`."""
-        return bool(self._send_blocking(_to_cancel(key, interrupt), connection))
+        request = _to_cancel(key, interrupt)
+        return self._captures("cancel", key=key) or bool(self._send_blocking(request, connection))
+
+    async def cancel_all(self, tag: str, *, interrupt: bool = False) -> int:
+        """`cancel` each live job with this tag, a chunk at a time.
+
+        Returns for how many that answered True: all but the one-shot jobs whose runs go on.
+        """
+        if tag is None:
+            raise TypeError(
+                "cancel_all needs a tag, not None, which is no job's; pass the tag that the jobs "
+                "were scheduled with, or use delete_all(state=...) for the jobs of every tag"
+            )
+        wanted = to_filter(["pending", "running"], None, tag)
+        action: Action = "interrupt" if check_flag(interrupt, "interrupt") else "cancel"
+        if self._captures("cancel_all", tag=tag):
+            return 1
+        return await self._admin.change_many(action, await self._admin.ids_of(wanted), wanted)
 
     async def pause(self, key: str) -> bool:
         """Let this key's job start no run until `resume`. False if the key has no live job."""
@@ -474,7 +437,7 @@ class DurableScheduler:
 
         Does nothing if it has started. On trio use `async with` instead.
         """
-        if trio_task() is not None:
+        if trio_task() is not None and self._lifetime.capture is None:
             raise RuntimeError(
                 "start() cannot work on trio, where a background task needs a block to live in; "
                 "write `async with jobs:` instead"
@@ -521,18 +484,56 @@ class DurableScheduler:
             return self._lifetime.writer.call_blocking(change)
         return self._lifetime.borrower.call_blocking(request, connection)
 
+    # For `aiodefer.testing`.
+
+    def _captures(self, method: Literal["cancel", "cancel_all", "send"], **members: Any) -> bool:
+        """Note a call in place of making it, if the scheduler is being captured."""
+        if (capture := self._lifetime.capture) is not None:
+            capture.calls.append(CapturedCall(method, **members))
+        return capture is not None
+
+    def _captured_rows(self, when: When) -> CapturedRows | None:
+        capture = self._lifetime.capture
+        return None if capture is None else CapturedRows(capture, when, self._admin.clock)
+
     @contextmanager
-    def _using(self, clock: Clock | None, url: object) -> Iterator[None]:
-        """Use another store and clock for a block, for `testing.override`."""
+    def _capturing(self) -> Iterator[list[CapturedCall]]:
+        own, capture = self._lifetime, Capture(self._tasks)
+        with self._replacing_lifetime("capture", own.new_store, own.settings, capture):
+            yield capture.calls
+
+    def _using(
+        self,
+        clock: Clock | None,
+        url: object,
+        worker: bool | EllipsisType,
+        lifespan: Lifespan | EllipsisType | None,
+    ) -> AbstractContextManager[None]:
         own = self._lifetime
-        own.check_at_rest()
-        settings = own.settings if clock is None else replace(own.settings, clock=to_clock(clock))
+        settings = replace(
+            own.settings,
+            clock=own.settings.clock if clock is None else to_clock(clock),
+            is_worker=own.settings.is_worker if worker is ... else check_flag(worker, "worker"),
+            lifespan=own.settings.lifespan if lifespan is ... else check_lifespan(lifespan),
+        )
         new_store = own.new_store if url is None else to_test_store(url, self._schema)
-        self._lifetime = Lifetime(new_store, settings, self._tasks, self._reporter)
+        return self._replacing_lifetime("override", new_store, settings, own.capture)
+
+    @contextmanager
+    def _replacing_lifetime(
+        self,
+        caller: str,
+        new_store: StoreFactory,
+        settings: WorkerSettings,
+        capture: Capture | None,
+    ) -> Iterator[None]:
+        own = self._lifetime
+        own.check_at_rest(caller)
+        self._lifetime = Lifetime(new_store, settings, self._tasks, self._reporter, self, capture)
         try:
             yield
         finally:
-            self._lifetime.check_at_rest()  # Or `stop` could never reach that worker.
+            self._lifetime.check_at_rest(caller)  # Or `stop` could never reach that worker.
             self._lifetime = own
 
 

@@ -7,8 +7,8 @@ from aiodefer._callbacks import place_of
 from aiodefer._checks import check_choice, show, to_seconds
 from aiodefer._state.states import JobState
 
+from ._checks import check_queue
 from ._rules.row import LISTED_STATES, RowState
-from ._tasks import check_queue
 from ._worker.reports import OnStoredError
 
 T = TypeVar("T")

@@ -1,11 +1,15 @@
 """The schedulers that start and stop with an application."""
 
+import sys
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from aiodefer._checks import show
 from aiodefer._scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from aiodefer.durable import DurableScheduler
 
 # Known by its protocol alone, so that a `DurableScheduler` fits without being imported.
 Member: TypeAlias = AbstractAsyncContextManager[object]
@@ -21,7 +25,7 @@ def check_members(members: tuple[Member, ...], example: str) -> None:
 
 
 class Members:
-    """The members in starting order, and the `Scheduler` that handlers get."""
+    """The members in starting order, and the schedulers that handlers get."""
 
     def __init__(self, members: tuple[Member, ...]) -> None:
         scheduler = next((each for each in members if isinstance(each, Scheduler)), None)
@@ -31,6 +35,16 @@ class Members:
             members = (scheduler, *members)
         self.scheduler = scheduler
         self._members = members
+
+    def find_jobs(self, example: str) -> "DurableScheduler":
+        """The first `DurableScheduler`. `example` shows how to give the application one."""
+        if "aiodefer.durable" in sys.modules:  # Or there is none, and its extra may be missing.
+            from aiodefer.durable import DurableScheduler
+
+            for member in self._members:
+                if isinstance(member, DurableScheduler):
+                    return member
+        raise RuntimeError(f"this application was given no DurableScheduler; write {example}")
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

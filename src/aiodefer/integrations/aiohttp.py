@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
+from typing import TYPE_CHECKING
 
 from aiodefer._checks import show
 from aiodefer._errors import missing_extra
@@ -15,9 +16,12 @@ try:
 except ImportError as error:
     raise missing_extra(__name__, "aiohttp", "aiohttp") from error
 
-__all__ = ["get_scheduler", "setup"]
+if TYPE_CHECKING:
+    from aiodefer.durable import DurableScheduler
 
-_SCHEDULER = web.AppKey("scheduler", Scheduler)
+__all__ = ["get_jobs", "get_scheduler", "setup"]
+
+_MEMBERS = web.AppKey("schedulers", Members)
 
 
 class _StartupFailedError(Exception):
@@ -34,7 +38,7 @@ def setup(app: web.Application, *schedulers: Member) -> None:
     Args:
         app: The root application, not yet started.
         schedulers: Each a `Scheduler` or a `DurableScheduler`. Handlers get the first
-            `Scheduler`, or a new one if there is none.
+            `Scheduler`, or a new one if there is none, and the first `DurableScheduler`.
     """
     _check_app(app)
     check_members(schedulers, "setup(app, Scheduler())")
@@ -57,7 +61,7 @@ def setup(app: web.Application, *schedulers: Member) -> None:
             # Raising would keep aiohttp from running the rest of the application's cleanup.
             logger.exception("a scheduler failed to stop")
 
-    app[_SCHEDULER] = members.scheduler
+    app[_MEMBERS] = members
     app.cleanup_ctx.append(run)
     # `on_shutdown` comes while requests are still in flight, and the contexts exit from a handler
     # that aiohttp puts at the head of this list.
@@ -70,16 +74,29 @@ def get_scheduler(source: web.Request | web.Application) -> Scheduler:
     Raises:
         RuntimeError: `setup` was not called.
     """
+    return _find_members(source, "get_scheduler").scheduler
+
+
+def get_jobs(source: web.Request | web.Application) -> "DurableScheduler":
+    """The first `DurableScheduler` of a request or of the root application, from `setup` onward.
+
+    Raises:
+        RuntimeError: `setup` was not called, or was given none.
+    """
+    return _find_members(source, "get_jobs").find_jobs("setup(app, jobs)")
+
+
+def _find_members(source: object, caller: str) -> Members:
     if isinstance(source, web.Application):
-        scheduler = source.get(_SCHEDULER)
+        members = source.get(_MEMBERS)
     elif isinstance(source, web.Request):
-        scheduler = source.config_dict.get(_SCHEDULER)
+        members = source.config_dict.get(_MEMBERS)
     else:
         raise TypeError(
-            f"get_scheduler needs a request or an application, not {show(source)}; "
+            f"{caller} needs a request or an application, not {show(source)}; "
             "pass the handler's request"
         )
-    if scheduler is None:
+    if members is None:
         # An app does not know its parent, and `request.app` is the innermost one.
         if_nested = ". If this is a sub-app, pass the request instead"
         raise RuntimeError(
@@ -87,7 +104,7 @@ def get_scheduler(source: web.Request | web.Application) -> Scheduler:
             "aiodefer.integrations.aiohttp.setup(app) on the root app before it starts"
             f"{if_nested if isinstance(source, web.Application) else ''}"
         )
-    return scheduler
+    return members
 
 
 def _check_app(app: object) -> None:
@@ -96,7 +113,7 @@ def _check_app(app: object) -> None:
             f"setup needs an aiohttp Application first, not {show(app)}; "
             "write setup(app) or setup(app, scheduler)"
         )
-    if _SCHEDULER in app:
+    if _MEMBERS in app:
         raise RuntimeError(
             f"setup was already called for {app!r}, and an application has one set of "
             "schedulers; pass them all to one call, as in setup(app, scheduler, jobs)"

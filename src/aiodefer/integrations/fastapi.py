@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from aiodefer._checks import show
@@ -16,12 +17,14 @@ try:
 except ImportError as error:
     raise missing_extra(__name__, "FastAPI or Starlette", "fastapi") from error
 
-__all__ = ["SchedulerDep", "get_scheduler", "lifespan"]
+__all__ = ["JobsDep", "SchedulerDep", "get_jobs", "get_scheduler", "lifespan"]
 
-_STATE_KEY = "aiodefer_scheduler"
+_STATE_KEY = "aiodefer_members"
 _ROUTER_ATTRIBUTE = "aiodefer_schedulers"
 
 if TYPE_CHECKING:
+    from aiodefer.durable import DurableScheduler
+
     _Source: TypeAlias = HTTPConnection | Starlette
 else:
     _Source = HTTPConnection  # `Depends(get_scheduler)` reads this, and cannot inject a union.
@@ -34,8 +37,8 @@ def lifespan(*schedulers: Member) -> Callable[[Any], AbstractAsyncContextManager
     whatever the jobs use. You need not pass on the state that it yields.
 
     Args:
-        schedulers: Each a `Scheduler` or a `DurableScheduler`. Handlers get the first
-            `Scheduler`; if there is none, a new one is made at each start.
+        schedulers: Each a `Scheduler` or a `DurableScheduler`. Handlers get the first of each
+            kind. If there is no `Scheduler`, a new one is made at each start.
     """
     check_members(schedulers, "FastAPI(lifespan=lifespan(Scheduler()))")
 
@@ -46,12 +49,12 @@ def lifespan(*schedulers: Member) -> Callable[[Any], AbstractAsyncContextManager
         # root's router is the one thing that every request still carries.
         router = getattr(app, "router", None)
         running = [] if router is None else vars(router).setdefault(_ROUTER_ATTRIBUTE, [])
-        running.append(members.scheduler)
+        running.append(members)
         try:
             async with members.running():
-                yield {_STATE_KEY: members.scheduler}
+                yield {"aiodefer_scheduler": members.scheduler, _STATE_KEY: members}
         finally:
-            running.remove(members.scheduler)
+            running.remove(members)
 
     return run
 
@@ -62,6 +65,19 @@ def get_scheduler(source: _Source) -> Scheduler:
     Raises:
         RuntimeError: The application's lifespan is not running.
     """
+    return _find_members(source, "get_scheduler").scheduler
+
+
+def get_jobs(source: _Source) -> "DurableScheduler":
+    """The first `DurableScheduler` of a request, a websocket or the root application.
+
+    Raises:
+        RuntimeError: The application's lifespan is not running, or was given none.
+    """
+    return _find_members(source, "get_jobs").find_jobs("FastAPI(lifespan=lifespan(jobs))")
+
+
+def _find_members(source: object, caller: str) -> Members:
     if isinstance(source, Starlette):
         running, from_state = _running_under(source.router), None
     elif isinstance(source, HTTPConnection):
@@ -70,11 +86,11 @@ def get_scheduler(source: _Source) -> Scheduler:
         from_state = source.scope.get("state", {}).get(_STATE_KEY)
     else:
         raise TypeError(
-            f"get_scheduler needs a request, a websocket or an application, not {show(source)}; "
+            f"{caller} needs a request, a websocket or an application, not {show(source)}; "
             "pass the handler's request"
         )
     # Two test clients may run one app at once. Only the state tells their requests apart.
-    if isinstance(from_state, Scheduler) and (from_state in running or not running):
+    if isinstance(from_state, Members) and (from_state in running or not running):
         return from_state
     if running:
         return running[-1]
@@ -88,7 +104,7 @@ def get_scheduler(source: _Source) -> Scheduler:
     )
 
 
-def _running_under(router: object) -> list[Scheduler]:
+def _running_under(router: object) -> list[Members]:
     return list(getattr(router, _ROUTER_ATTRIBUTE, ()))
 
 
@@ -97,16 +113,36 @@ async def _provide_scheduler(connection: HTTPConnection) -> Scheduler:
     return get_scheduler(connection)
 
 
-try:
-    from fastapi import Depends
-except ImportError:
-    if not TYPE_CHECKING:  # Or type checkers would accept any name from this module.
+class _ProvideJobs:
+    """`get_jobs` as an async dependency, and equal to it, so that its overrides apply."""
 
-        def __getattr__(name):
-            if name == "SchedulerDep":
-                raise missing_extra(name, "FastAPI", "fastapi")
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    async def __call__(self, connection: HTTPConnection) -> object:
+        return get_jobs(connection)
 
-else:
-    SchedulerDep: TypeAlias = Annotated[Scheduler, Depends(_provide_scheduler)]
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is get_jobs
+
+    def __hash__(self) -> int:
+        return hash(get_jobs)
+
+
+if TYPE_CHECKING:
+    SchedulerDep: TypeAlias = Annotated[Scheduler, ...]
     """Annotate a parameter of an endpoint or a dependency with this to get the `Scheduler`."""
+    JobsDep: TypeAlias = Annotated[DurableScheduler, ...]
+    """Annotate a parameter with this to get the first `DurableScheduler`."""
+else:
+    # Each is made at its first use: Starlette's users lack FastAPI, and `durable` is slow to load.
+    @cache
+    def __getattr__(name):
+        if name not in ("SchedulerDep", "JobsDep"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        try:
+            from fastapi import Depends
+        except ImportError as error:
+            raise missing_extra(name, "FastAPI", "fastapi") from error
+        if name == "SchedulerDep":
+            return Annotated[Scheduler, Depends(_provide_scheduler)]
+        from aiodefer.durable import DurableScheduler
+
+        return Annotated[DurableScheduler, Depends(_ProvideJobs())]

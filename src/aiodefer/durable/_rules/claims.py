@@ -75,6 +75,7 @@ class ClaimResult(NamedTuple):
     traceback: str | None = None
     retry_in: float | None = None
     snooze: Snooze | None = None
+    progress: str | None = None  # The run's last report, if it made any.
 
     @classmethod
     def of_error(cls, claim: Row, outcome: Outcome, error: Exception) -> "ClaimResult":
@@ -175,7 +176,9 @@ def claim_row(rows: RowSet, row: Row, lease: Micros, worker: str, budget: str | 
     if row.is_leased:
         rows.runs.append((RunRow.of(row, "lapsed", rows.now), False))
     row = _about_to_run(row, rows)
+    is_new_slot = row.series is not None and not row.attempts and row.snoozed_until is None
     claim = row._replace(
+        progress=None if is_new_slot else row.progress,
         state="cancelled" if row.state == "cancelled" else "running",
         visible_at=rows.now + lease,
         token=row.token + 1,
@@ -225,6 +228,11 @@ def renew(rows: RowSet, claim: Row, lease: Micros) -> bool:
     return row is not None
 
 
+def record_progress(rows: RowSet, claim: Row, progress: str) -> None:
+    if (row := _leased_row(rows, claim)) is not None:
+        rows.put(row._replace(progress=progress))
+
+
 def record_result(rows: RowSet, result: ClaimResult) -> Row | None:
     """Record `result`. Returns the row afterwards, or None if the result came too late."""
     row = _leased_row(rows, result.claim)
@@ -233,7 +241,7 @@ def record_result(rows: RowSet, result: ClaimResult) -> Row | None:
         row = rows.get(result.claim.id)
         is_repeat = row is not None and (row.token, row.state) == (result.claim.token, "failed")
         return row if is_repeat else None
-    after = _apply(rows, row, result)
+    after = _apply(rows, row._replace(progress=result.progress or row.progress), result)
     _add_to_history(rows, result, row, after)
     return after
 

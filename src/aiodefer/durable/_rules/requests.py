@@ -255,11 +255,33 @@ class Cancel(Change[bool]):
     interrupt: bool = False
 
     def apply(self, rows: RowSet) -> bool:
-        holders = rows.live(self.key)
-        for row in rows.with_key(self.key):
-            (rows.interrupt if self.interrupt else rows.withdraw)(row)
-        goes_on = any(row.state == "running" and row.series is None for row in holders)
-        return bool(holders) and (self.interrupt or not goes_on)
+        return _cancel(rows, rows.with_key(self.key), self.interrupt)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CancelOne(Change[bool]):
+    """Does what `Cancel` does to one job, unless that has ceased to match since it was chosen."""
+
+    id: int
+    wanted: JobFilter | None
+    interrupt: bool
+
+    def apply(self, rows: RowSet) -> bool:
+        row = _still_wanted(rows, self.id, self.wanted)
+        return row is not None and _cancel(rows, [row], self.interrupt)
+
+
+def _cancel(rows: RowSet, targets: Sequence[Row], interrupt: bool) -> bool:
+    for row in targets:
+        (rows.interrupt if interrupt else rows.withdraw)(row)
+    goes_on = any(row.state == "running" and row.series is None for row in targets)
+    return any(row.is_live for row in targets) and (interrupt or not goes_on)
+
+
+def _still_wanted(rows: RowSet, id: int, wanted: JobFilter | None) -> Row | None:
+    row = rows.get(id)
+    is_listed = row is not None and row.state in LISTED_STATES
+    return row if row and is_listed and (wanted is None or wanted.accepts(row)) else None
 
 
 class Answers(NamedTuple):
@@ -334,13 +356,34 @@ class Delete(Change[bool]):
     interrupt: bool = False
 
     def apply(self, rows: RowSet) -> bool:
-        row = rows.get(self.id)
-        if row is None or row.state not in LISTED_STATES:
+        if (row := _still_wanted(rows, self.id, self.wanted)) is not None:
+            (rows.interrupt if self.interrupt else rows.remove)(row)
+        return row is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeleteIfOld(Change[bool]):
+    """Deletes a job that failed before `cutoff`.
+
+    Older releases do not note when a job fails, nor forget that when they retry it. Such a job's
+    time counts from now.
+    """
+
+    id: int
+    cutoff: Micros
+
+    @property
+    def whole_keys(self) -> tuple[str, ...]:
+        return ()
+
+    def apply(self, rows: RowSet) -> bool:
+        if (row := rows.get(self.id)) is None or row.state != "failed":
             return False
-        if self.wanted is not None and not self.wanted.accepts(row):
-            return False
-        (rows.interrupt if self.interrupt else rows.remove)(row)
-        return True
+        if row.failed_at is None or row.failed_at < row.due_at <= rows.now:
+            rows.put(row._replace(failed_at=rows.now))
+        elif row.failed_at < self.cutoff:
+            rows.delete(row)
+        return rows.get(self.id) is None
 
 
 @dataclass(frozen=True, kw_only=True)

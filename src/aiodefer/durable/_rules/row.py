@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from aiodefer._checks import MAX_SECONDS, show
 from aiodefer._log import Subject
-from aiodefer._policy import Recurring
+from aiodefer._policy import JobProgress, Recurring
 from aiodefer._policy.limit import MAX_PRIORITY
 from aiodefer._policy.timescales import (
     END_OF_TIME,
@@ -17,6 +17,8 @@ from aiodefer._policy.timescales import (
     to_micros,
 )
 from aiodefer._state.states import JobState
+
+from .payloads import Arguments, load_progress
 
 # Two states are the trace of a job that is over:
 #   cancelled  it was removed during a run, and holds its key until that run has ended
@@ -71,6 +73,8 @@ class Row(NamedTuple):
     run_now_at: Micros | None = None
     must_interrupt: bool = False
     snoozed_until: Micros | None = None
+    failed_at: Micros | None = None
+    progress: str | None = None
 
     @property
     def slot(self) -> Micros:
@@ -135,7 +139,7 @@ _RANGES = {
     **dict.fromkeys(("token", "attempts", "runs", "max_lateness"), _COUNTS),
     "lapses": range(2**30),
     "priority": range(-MAX_PRIORITY, MAX_PRIORITY + 1),
-    **dict.fromkeys(("run_now_at", "snoozed_until"), _TIMES),
+    **dict.fromkeys(("run_now_at", "snoozed_until", "failed_at"), _TIMES),
 }
 _FLAGS = ("may_retry", "is_behind", "is_awaited", "is_paused", "must_interrupt")
 _STATES = get_args(RowState)
@@ -206,8 +210,8 @@ class StoredJob:
         id: Unique in its store, and never used again.
         name: The name of its task.
         key: Its key, if it has one.
-        args: Its arguments, restored to their annotated types. They are plain JSON values if
-            this process does not know the task, or if they no longer fit it.
+        args: Its positional arguments, restored to their annotated types. They are plain JSON
+            values if this process does not know the task, or if they no longer fit it.
         state: `pending`, `running` or `failed`; `cancelled` while the run of a removed job goes on;
             or `expired` for a series that had no slot left when it was scheduled.
         due_at: When its current or next attempt is due, in UTC.
@@ -217,6 +221,8 @@ class StoredJob:
         priority: From -5 to 5. The higher goes first.
         paused: Whether `pause` holds it. A paused task does not show here.
         trigger: A series' trigger. None for a one-shot job, and for code that this process lacks.
+        kwargs: Its keyword arguments, restored as `args` are.
+        progress: What its run last reported. It can be `poll_interval` old.
     """
 
     id: int
@@ -231,17 +237,19 @@ class StoredJob:
     priority: int = 0
     paused: bool = False
     trigger: Recurring | None = field(default=None, hash=False)
+    kwargs: dict[str, Any] = field(default_factory=dict, hash=False)
+    progress: JobProgress | None = field(default=None, hash=False)
 
     def _subject(self) -> Subject:
         return Subject(self.name, self.key, self.id, self.attempts or None)
 
     @classmethod
-    def _from_row(cls, row: Row, args: tuple[Any, ...], trigger: Recurring | None) -> "StoredJob":
+    def _from_row(cls, row: Row, arguments: Arguments, trigger: Recurring | None) -> "StoredJob":
         return cls(
             id=row.id,
             name=row.name,
             key=row.key,
-            args=args,
+            args=arguments.args,
             state=JobState("expired" if row.state == "finished" else row.state),
             due_at=to_datetime(row.due_at),
             attempts=row.attempts,
@@ -250,6 +258,8 @@ class StoredJob:
             priority=row.priority,
             paused=row.is_paused and row.is_live,
             trigger=trigger,
+            kwargs=arguments.kwargs,
+            progress=load_progress(row.progress),
         )
 
 

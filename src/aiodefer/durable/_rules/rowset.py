@@ -165,6 +165,7 @@ class RowSet:
                     worker=None,
                     started_at=None,
                     budget=None,  # If it was parked, the next claim judges it afresh.
+                    failed_at=self._failed_at(row, before),
                 )
                 if claimable and row != before:
                     opened.append(row)
@@ -174,6 +175,11 @@ class RowSet:
                 updated.append(row._replace(args=SAME_ARGS) if row.args == before.args else row)
         deleted = [id for id in self._before if id not in self._rows]
         return Writes(added, updated, deleted, opened, self._must_wake)
+
+    def _failed_at(self, row: Row, before: Row | None) -> Micros | None:
+        if row.state != "failed":
+            return None
+        return row.failed_at if before is not None and before.state == "failed" else self.now
 
     def _index_by_key(self, row: Row, *, is_indexed: bool) -> None:
         if row.key is None or (ids := self._ids_by_key.get(row.key)) is None:

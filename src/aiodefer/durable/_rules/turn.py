@@ -23,6 +23,7 @@ class Turn(NamedTuple):
         generation: How many times the store had been replaced at the worker's last turn.
         names: The tasks that the worker claims.
         room: How many jobs the worker can take.
+        reports: The claims whose runs have reported progress, each with its latest.
         running: The token of each job that the worker holds, by id.
         suspects: Whether to look at jobs that are on their last lease.
         can_run_alone: Whether the worker can start such a job now.
@@ -41,6 +42,7 @@ class Turn(NamedTuple):
     declarations: Sequence[Declare] = ()
     results: Sequence[ClaimResult] = ()
     renewals: Sequence[Row] = ()
+    reports: Sequence[tuple[Row, str]] = ()
     running: Mapping[int, int] = MappingProxyType({})
     suspects: bool = True
     can_run_alone: bool = True

@@ -1,15 +1,18 @@
-"""Deleting what a store no longer needs: idle budgets, and old runs."""
+"""Deleting what a store no longer needs: idle budgets, old failed jobs, and old runs."""
 
 import time
 from collections import deque
 from collections.abc import Collection
 
+from aiodefer._log import logger
 from aiodefer._policy.timescales import Micros, seconds_to_micros
+from aiodefer.durable._rules.requests import DeleteIfOld
 from aiodefer.durable._rules.runs import RunPosition
 
 from .base import Store
 from .sql import MAX_INTEGER
 from .statements import Statements
+from .transactions import commit_changes
 from .turn.limits import forget_idle_budgets
 
 MAX_RUNS_OF_A_TASK = 100_000
@@ -17,6 +20,7 @@ MAX_RUNS_OF_A_TASK = 100_000
 UNLISTED_FOR = seconds_to_micros(3600)
 
 _PRUNING_BATCH = 2000
+_FAILED_BATCH = 250  # Each may take a lock.
 _PRUNING_STEP = 0.003  # After this many seconds, a transaction begins no further batch.
 
 _OLDEST_FIRST = "ORDER BY ended_at, job_id, token"
@@ -28,20 +32,27 @@ _BEFORE_ALL: RunPosition = (-MAX_INTEGER, 0, 0)
 
 
 class Pruning:
-    """One pass over idle budgets and the history, in transactions that no turn waits long for.
+    """One pass over all of those, in transactions that no turn waits long for.
 
     Workers need not agree on who prunes: they delete in one order, so one waits for the other.
 
     Args:
         history: How long runs are kept. With None, listed runs are other workers' business.
+        keep_failed: How long failed jobs are kept. With None, for ever.
         names: Only these tasks. By default all, since a task may have no worker any more.
     """
 
     def __init__(
-        self, now: Micros, history: Micros | None, names: Collection[str] | None = None
+        self,
+        now: Micros,
+        history: Micros | None,
+        keep_failed: Micros | None = None,
+        names: Collection[str] | None = None,
     ) -> None:
         self._old = None if history is None else (now - history, -MAX_INTEGER, 0)
         self._names = names
+        self._failed_before = None if keep_failed is None else now - keep_failed
+        self._failed_deleted = 0
         self._idle_before = now if names is None else None
         # Each is a task, or None for the unlisted runs, and the last position to delete. With no
         # position, it is whichever caps the number of the task's runs.
@@ -57,6 +68,9 @@ class Pruning:
                 if not forget_idle_budgets(statements, self._idle_before, _PRUNING_BATCH):
                     self._idle_before = None
             return True
+        if self._failed_before is not None:
+            self._delete_failed(store, self._failed_before)
+            return True
         with store.transaction() as statements:
             pause_at = time.monotonic() + _PRUNING_STEP
             if (old := self._old) is not None:
@@ -67,6 +81,25 @@ class Pruning:
             while self._ranges and time.monotonic() < pause_at:
                 self._delete_batch(statements)
         return bool(self._ranges)
+
+    def _delete_failed(self, store: Store, cutoff: Micros) -> None:
+        with store.transaction(write=False) as statements:
+            found = statements.select(
+                "state = 'failed' AND coalesce(failed_at, 0) < :cutoff"
+                f" ORDER BY coalesce(failed_at, 0), id LIMIT {_FAILED_BATCH}",
+                "none",
+                cutoff=cutoff,
+            )()
+        if found:
+            changes = [DeleteIfOld(id=row.id, key=row.key, cutoff=cutoff) for row in found]
+            self._failed_deleted += sum(commit_changes(store, changes))
+        if len(found) < _FAILED_BATCH:
+            self._failed_before = None
+            if self._failed_deleted:
+                logger.info(
+                    "Deleted %d stored job(s) that had been failed for longer than keep_failed",
+                    self._failed_deleted,
+                )
 
     def _delete_batch(self, statements: Statements) -> None:
         name, last = self._ranges.popleft()

@@ -145,8 +145,7 @@ class WorkerDriver:
 
     def _leave_loop(self, subscriptions: ExitStack) -> None:
         subscriptions.close()
-        self.worker.stop_claiming()
-        self.worker.leave_worker_list()
+        self.worker.resign()
         self._has_left_loop = True
         if self.worker.is_finished():
             self._thread.let_go(self)

@@ -11,9 +11,10 @@ or has lasted a whole lease. That bound keeps a long run from idling the worker.
 from collections.abc import Collection, Mapping, Sequence
 from math import inf
 
-from aiodefer._policy.limit import Limit
+from aiodefer._policy import JobProgress, Limit
 from aiodefer._policy.timescales import SECOND, Micros, seconds_to_micros
 from aiodefer.durable._rules.claims import ClaimResult
+from aiodefer.durable._rules.payloads import dump_progress
 from aiodefer.durable._rules.requests import Declare
 from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.turn import MAX_TURN_BYTES, Turn, TurnReply
@@ -32,6 +33,9 @@ _LOCKED_ROW_PAUSE = 0.02
 class Lease:
     """A claim whose run has not yet let go."""
 
+    progress: JobProgress | None = None  # The run's latest report. Any thread may set it.
+    stored_progress: JobProgress | None = None
+
     def __init__(self, claim: Row, granted_at: float) -> None:
         self.claim = claim
         self.claimed_at = self.granted_at = granted_at
@@ -47,6 +51,7 @@ class LeaseTable:
         lease: float,
         capacity: int,
         look_ahead: float,
+        report_interval: float,
         generation: int,
         worker: str,
         keeps_history: bool,
@@ -58,6 +63,10 @@ class LeaseTable:
         self._lease = lease
         self._capacity = capacity
         self._look_ahead = seconds_to_micros(look_ahead)
+        self._report_interval = report_interval
+        self._has_reports = False  # Whether a lease may have progress that is not yet stored.
+        self._may_report_at = -inf
+        self._reporting: dict[Lease, JobProgress] = {}
         self._generation = generation
         self._worker = worker
         self._keeps_history = keeps_history
@@ -85,9 +94,17 @@ class LeaseTable:
     def end(self, lease: Lease, result: ClaimResult) -> bool:
         """End a lease, and keep its result for the next turn. False if the lease is void."""
         self.leases.discard(lease)
+        if lease.progress is not None:
+            result = result._replace(progress=dump_progress(lease.progress))
         if not lease.is_void:
             self.results[lease] = result
         return not lease.is_void
+
+    def note_progress(self, lease: Lease, progress: JobProgress) -> bool:
+        """Keep a run's report, from any thread. Returns whether the next turn may now be sooner."""
+        lease.progress = progress  # First, since `_take_reports` lowers the flag before it looks.
+        is_first, self._has_reports = not self._has_reports, True
+        return is_first
 
     def leave_old_store(self, generation: int) -> list[ClaimResult]:
         """Void every lease, and return the results that can no longer be recorded."""
@@ -105,7 +122,8 @@ class LeaseTable:
         if self.results or self._must_watch or (self._must_declare and self.is_claiming):
             return -inf
         look_at = max(self._look_at, self._resume_at()) if self._room() else inf
-        return min(self._next_renewal_at(), look_at)
+        report_at = self._may_report_at if self._has_reports or self._reporting else inf
+        return min(self._next_renewal_at(), look_at, report_at)
 
     def next_give_up_at(self) -> float:
         granted = [lease.granted_at for lease in self.leases if not lease.is_given_up]
@@ -149,6 +167,7 @@ class LeaseTable:
             declarations=tuple(series) if self._must_declare else (),
             results=[self.results[lease] for lease in self._recording],
             renewals=[lease.claim for lease in self._renewing],
+            reports=self._take_reports(now),
             lease=seconds_to_micros(self._lease),
             names=names,
             room=room,
@@ -170,6 +189,10 @@ class LeaseTable:
         self._must_declare = False
         for lease in self._recording:
             self.results.pop(lease, None)
+        if turn.reports:
+            for lease, progress in self._reporting.items():
+                lease.stored_progress = progress
+            self._reporting = {}
 
         lost = []
         for lease, is_renewed in zip(self._renewing, reply.renewed, strict=True):
@@ -202,6 +225,22 @@ class LeaseTable:
             return None
         stored_then, then = self._anchor
         return stored_then + seconds_to_micros(time - then)
+
+    def _take_reports(self, now: float) -> list[tuple[Row, str]]:
+        """The progress that is yet to be stored, unless some was sent in the last interval."""
+        if now < self._may_report_at or not (self._has_reports or self._reporting):
+            return []
+        self._has_reports = False
+        self._reporting = {
+            lease: progress
+            for lease in self.leases
+            if (progress := lease.progress) is not None
+            and progress != lease.stored_progress
+            and not lease.is_lost
+        }
+        if self._reporting:
+            self._may_report_at = now + self._report_interval
+        return [(lease.claim, dump_progress(each)) for lease, each in self._reporting.items()]
 
     def _split_results(self, is_renewal_due: bool) -> tuple[list[Lease], list[Lease]]:
         """The leases whose results go into the next turn, and those whose results must wait."""

@@ -2,7 +2,6 @@
 
 import json
 from logging import ERROR
-from typing import Any
 
 from aiodefer._callbacks import contain, is_fatal
 from aiodefer._errors import JobCancelledError
@@ -14,6 +13,7 @@ from aiodefer._policy.stored import Declared
 from aiodefer._policy.timescales import Micros, to_datetime
 from aiodefer.durable._rules.claims import ClaimResult, Outcome, is_too_late
 from aiodefer.durable._rules.notes import describe
+from aiodefer.durable._rules.payloads import Arguments, load_progress
 from aiodefer.durable._rules.row import DAMAGED, MAX_LAPSES, Row
 from aiodefer.durable._rules.series import search_failure, trigger_of
 from aiodefer.durable._tasks import RegisteredTask, TaskRegistry
@@ -24,7 +24,7 @@ from .reports import log
 
 def admit(
     claim: Row, tasks: TaskRegistry, now: Micros
-) -> tuple[RegisteredTask, tuple[Any, ...]] | ClaimResult:
+) -> tuple[RegisteredTask, Arguments] | ClaimResult:
     """What to call for `claim`, or else why nothing is called."""
     has_past = claim.last_error is not None or claim.lapses or claim.is_withdrawn
     if has_past and (refusal := _refuse(claim, tasks)) is not None:
@@ -61,11 +61,13 @@ def _refuse(claim: Row, tasks: TaskRegistry) -> ClaimResult | None:
     return None
 
 
-def details_of(claim: Row, declared: Declared) -> KeptDetails:
+def details_of(lease: Lease, declared: Declared) -> KeptDetails:
     """What `current_run()` tells of a claim that was admitted."""
+    claim = lease.claim
     trigger = None if claim.series is None else trigger_of(claim, declared)
     due_at, slot_at = to_datetime(claim.due_at), to_datetime(claim.slot_of_run)
-    return KeptDetails(due_at, slot_at, trigger, claim.tag, claim.trace)
+    progress = lease.progress or load_progress(claim.progress)
+    return KeptDetails(due_at, slot_at, trigger, claim.tag, claim.trace, progress)
 
 
 def judge(

@@ -12,6 +12,8 @@ from aiodefer.durable._store.base import Store
 from aiodefer.durable._store.pruning import Pruning
 from aiodefer.durable._store.thread import Call, StoreThread
 
+from .settings import WorkerSettings
+
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 1.0, 600.0
 # A busy task cannot wait for the interval: it is pruned after this many runs on one worker.
 _RUNS_BETWEEN_PASSES = 10_000
@@ -27,13 +29,19 @@ class Pruner:
     """
 
     def __init__(
-        self, thread: StoreThread, history: float | None, wake: Callable[[], None], is_paced: bool
+        self,
+        thread: StoreThread,
+        settings: WorkerSettings,
+        wake: Callable[[], None],
+        is_paced: bool,
     ) -> None:
         self._thread = thread
+        history, keep_failed = settings.history, settings.keep_failed
         self._history = None if history is None else seconds_to_micros(history)
+        self._keep_failed = None if keep_failed is None else seconds_to_micros(keep_failed)
         self._wake = wake
         self._pause_factor = _PAUSE_FACTOR if is_paced else 0
-        tenth = inf if history is None else history / 10
+        tenth = min(inf if each is None else each for each in (history, keep_failed)) / 10
         self._interval = min(max(tenth, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
         self._pass_at = -inf  # On the worker's clock.
         self._resume_at = -inf  # On the real clock.
@@ -53,11 +61,11 @@ class Pruner:
         if self._pass_at <= now:
             self._pass_at = now + self._interval
             self._runs.clear()
-            self._pruning = Pruning(stored_now, self._history)
+            self._pruning = Pruning(stored_now, self._history, self._keep_failed)
         elif busy := [name for name, runs in self._runs.items() if runs >= _RUNS_BETWEEN_PASSES]:
             for name in busy:
                 del self._runs[name]
-            self._pruning = Pruning(stored_now, self._history, busy)
+            self._pruning = Pruning(stored_now, self._history, names=busy)
 
     def step(self, may_go_on: bool) -> float:
         """Go on with the pass. Returns the real seconds until the next step, or until a wake."""

@@ -1,9 +1,14 @@
 """What a `DurableScheduler` was told about running jobs."""
 
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from aiodefer._clock import Clock
 from aiodefer._loop.middleware import Middleware
+
+Lifespan: TypeAlias = Callable[[], AbstractAsyncContextManager[object]]
 
 
 @dataclass(frozen=True)
@@ -18,3 +23,5 @@ class WorkerSettings:
     history: float | None
     queues: frozenset[str] | None
     middleware: tuple[Middleware, ...]
+    lifespan: Lifespan | None
+    keep_failed: float | None

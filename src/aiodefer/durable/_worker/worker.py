@@ -17,6 +17,7 @@ from aiodefer._clock import VirtualClock, to_clock
 from aiodefer._log import Subject, logger
 from aiodefer._loop.attempts import AttemptRunner, KeptAttempt
 from aiodefer._options import KeptDetails
+from aiodefer._policy import JobProgress
 from aiodefer._policy.timescales import Micros
 from aiodefer._state.job import Job
 from aiodefer.durable._rules.claims import ClaimResult, Outcome
@@ -54,6 +55,7 @@ class Worker:
 
     Args:
         generation: The store's generation, from before the series were declared.
+        home: What the worker's runs can find through `current_home`.
     """
 
     def __init__(
@@ -63,10 +65,11 @@ class Worker:
         thread: StoreThread,
         reporter: ResultReporter,
         generation: int,
+        home: object,
     ) -> None:
         self.heartbeat = Heartbeat(thread, settings, tasks, self._own_tasks)
         self.runner = AttemptRunner(
-            to_clock(settings.clock), lambda: self.until_recorded(), settings.middleware
+            to_clock(settings.clock), lambda: self.until_recorded(), settings.middleware, home
         )
         # The worker's driver sets these two.
         self.until_recorded: Callable[[], Awaitable[None]]
@@ -83,11 +86,12 @@ class Worker:
             settings.max_concurrency,
             # Past the next poll. A virtual clock leaps, and must be told of whatever it can reach.
             look_ahead=MAX_SECONDS if self._is_virtual else 2 * settings.poll_interval,
+            report_interval=settings.poll_interval,
             generation=generation,
             worker=self.heartbeat.worker_id,
             keeps_history=settings.history is not None,
         )
-        self._pruner = Pruner(thread, settings.history, lambda: self.wake(), not self._is_virtual)
+        self._pruner = Pruner(thread, settings, lambda: self.wake(), not self._is_virtual)
         self._calls: dict[Lease, _LeasedAttempt] = {}
         self._ended: deque[Lease] = deque()
         self._displaced = DisplacedSlots(self._tasks.triggers)
@@ -129,8 +133,9 @@ class Worker:
     def stop_claiming(self) -> None:
         self._table.is_claiming = False
 
-    def leave_worker_list(self) -> None:
-        """Leave the list of workers."""
+    def resign(self) -> None:
+        """Claim no more jobs, and leave the list of workers."""
+        self.stop_claiming()
         self.heartbeat.end(is_store_up=not self._failures)
 
     def is_idle(self) -> bool:
@@ -331,9 +336,9 @@ class Worker:
                 elif isinstance(admitted := admit(lease.claim, self._tasks, now), ClaimResult):
                     self._table.end(lease, admitted)
                 else:
-                    (task, args), call = admitted, _LeasedAttempt(self, lease)
-                    job = self.runner.prepare(call, task.name, task.function, args, task.timeout)
-                    jobs.append(job)
+                    (task, (args, kwargs)), call = admitted, _LeasedAttempt(self, lease)
+                    function = partial(task.function, **kwargs) if kwargs else task.function
+                    jobs.append(self.runner.prepare(call, task.name, function, args, task.timeout))
                     calls[lease] = call
             except Exception as error:
                 self._table.end(lease, ClaimResult.of_error(lease.claim, Outcome.FAILED, error))
@@ -407,7 +412,11 @@ class _LeasedAttempt(KeptAttempt):
         return self._lease.claim.subject
 
     def describe(self) -> KeptDetails:
-        return details_of(self._lease.claim, self._worker._tasks.triggers)
+        return details_of(self._lease, self._worker._tasks.triggers)
+
+    def note_progress(self, progress: JobProgress) -> None:
+        if self._worker._table.note_progress(self._lease, progress):
+            self._worker.wake()
 
     def is_allowed(self) -> bool:
         # An earlier run may have blocked the loop since its start.

@@ -79,7 +79,7 @@ def is_plain_turn(turn: Turn) -> bool:
     return (
         turn.suspects  # Or else it is the others' turn, and must not pass with no claim.
         and all(each.is_bare_success and each.claim.budget is None for each in turn.results)
-        and not turn.names_a_job_twice
+        and not (turn.reports or turn.names_a_job_twice)
     )
 
 

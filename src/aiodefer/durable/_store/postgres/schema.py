@@ -147,6 +147,8 @@ WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000)"""
         Column("run_now_at", "bigint"),
         Column("must_interrupt", "boolean NOT NULL DEFAULT false"),
         Column("snoozed_until", "bigint"),
+        Column("failed_at", "bigint"),
+        Column("progress", "text"),
         Column("task_limit", "text", "aiodefer_tasks"),
         Column("opened_at", "bigint", "aiodefer_waitlists"),
         Column("max_concurrency", "bigint", "aiodefer_workers"),
@@ -193,6 +195,7 @@ WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000)"""
             "aiodefer_jobs_failed_key",
             "(left(key, 500)) WHERE key IS NOT NULL AND state = 'failed'",
         ),
+        Index("aiodefer_jobs_failed", "(coalesce(failed_at, 0), id) WHERE state = 'failed'"),
         Index("aiodefer_jobs_paused", "(due_at, id) WHERE is_paused"),
         Index("aiodefer_runs_ended", "(ended_at, job_id, token) WHERE is_listed"),
         Index(

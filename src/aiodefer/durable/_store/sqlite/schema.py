@@ -126,6 +126,8 @@ SQLITE = Layout(
         Column("run_now_at", "INTEGER"),
         Column("must_interrupt", "INTEGER NOT NULL DEFAULT 0"),
         Column("snoozed_until", "INTEGER"),
+        Column("failed_at", "INTEGER"),
+        Column("progress", "TEXT"),
         Column("task_limit", "TEXT", "aiodefer_tasks"),
         Column("opened_at", "INTEGER", "aiodefer_waitlists"),
         Column("max_concurrency", "INTEGER", "aiodefer_workers"),
@@ -160,6 +162,7 @@ SQLITE = Layout(
         Index("aiodefer_waitlists_budget", "(budget)"),
         Index("aiodefer_waitlists_task", "(task, visible_at)"),
         Index("aiodefer_jobs_failed_key", "(key) WHERE key IS NOT NULL AND state = 'failed'"),
+        Index("aiodefer_jobs_failed", "(coalesce(failed_at, 0), id) WHERE state = 'failed'"),
         Index("aiodefer_jobs_paused", "(due_at) WHERE is_paused"),
         Index("aiodefer_runs_ended", "(ended_at, job_id, token) WHERE is_listed"),
         Index(

@@ -7,7 +7,13 @@ from collections.abc import Sequence
 
 from aiodefer._clock import to_clock
 from aiodefer._policy.timescales import END_OF_TIME, Micros
-from aiodefer.durable._rules.claims import ClaimResult, record_again, record_result, renew
+from aiodefer.durable._rules.claims import (
+    ClaimResult,
+    record_again,
+    record_progress,
+    record_result,
+    renew,
+)
 from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.rowset import WAKE_ALL, RowSet
 from aiodefer.durable._rules.runs import RunRow
@@ -38,6 +44,7 @@ def _take_by_the_rules(store: Store, turn: Turn) -> TurnReply:
     ended = [result.claim for result in turn.results]
     is_plain = _is_plain(turn)
     ids = [] if is_plain else [row.id for row in (*ended, *turn.renewals)]
+    ids += [row.id for row, _ in turn.reports]
     keys = {row.key for row in ended if row.key is not None}
     with store.transaction() as statements:
         locked = statements.lock(ids, keys, (), "small")
@@ -60,6 +67,8 @@ def _take_by_the_rules(store: Store, turn: Turn) -> TurnReply:
             recorded = [record_result(rows, result) for result in turn.results]
         recorded = find_repeats(statements, turn, recorded, rows.now)
         renewed = [renew(rows, row, turn.lease) for row in turn.renewals]
+        for row, progress in turn.reports:
+            record_progress(rows, row, progress)
         writes = write_with_history(statements, rows, turn)
         if writes.must_wake_all:
             statements.wake_workers(WAKE_ALL)
@@ -132,4 +141,4 @@ def _to_interrupt(statements: Statements, turn: Turn) -> Answer[Sequence[int]]:
 def _is_plain(turn: Turn) -> bool:
     """Whether one statement can do all that the turn tells the store, and so take all its locks."""
     are_all_plain = bool(turn.results) and all(result.is_plain for result in turn.results)
-    return are_all_plain and not turn.renewals and not turn.names_a_job_twice
+    return are_all_plain and not (turn.renewals or turn.reports or turn.names_a_job_twice)
