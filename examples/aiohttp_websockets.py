@@ -3,7 +3,7 @@
     python examples/aiohttp_websockets.py --idle 10
     python -m websockets ws://localhost:8080/
 
-Each connection has one job, and each message puts it off. Needs aiohttp.
+Each connection has a scope with one job, which each message puts off. Needs aiohttp.
 """
 
 import argparse
@@ -25,17 +25,17 @@ async def hang_up(websocket: web.WebSocketResponse, reason: bytes) -> None:
 async def echo(request: web.Request) -> web.WebSocketResponse:
     websocket = web.WebSocketResponse()
     await websocket.prepare(request)
-    idle_timeout = await get_scheduler(request).schedule(
-        request.app[IDLE_SECONDS], hang_up, websocket, b"idle", on_stop="drop"
-    )
     request.app[WEBSOCKETS].add(websocket)
     try:
-        async for message in websocket:
-            # False means that the timeout won the race, and is closing the connection.
-            if idle_timeout.reset() and message.type is WSMsgType.TEXT:
-                await websocket.send_str(message.data)
+        async with get_scheduler(request).scope() as scope:
+            idle_timeout = await scope.schedule(
+                request.app[IDLE_SECONDS], hang_up, websocket, b"idle", on_stop="drop"
+            )
+            async for message in websocket:
+                # False means that the timeout won the race, and is closing the connection.
+                if idle_timeout.reset() and message.type is WSMsgType.TEXT:
+                    await websocket.send_str(message.data)
     finally:
-        idle_timeout.cancel()
         request.app[WEBSOCKETS].discard(websocket)
     return websocket
 

@@ -199,7 +199,7 @@ def test_long_cases_are_opt_in(measured):
     main([])
     assert next(iter(measured)) == "batches"
     assert {"groups", "drain"} <= measured.keys()
-    assert not {"stalls", "million", "drain_at_scale"} & measured.keys()
+    assert not {"stalls", "million", "mapping", "drain_at_scale"} & measured.keys()
     main(["all"])
     assert measured.keys() == CASES.keys()
 

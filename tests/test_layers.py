@@ -17,8 +17,8 @@ LAYERS = """
     durable.__init__ durable._scheduler durable._admin durable._lifetime durable._bulk
     durable._settings durable._results durable._borrowed durable._worker durable._tasks
     durable._store durable._rules durable
-    __init__ testing _scheduler _intake _loop _state _options _policy timers _runtime
-    _callbacks _clock _lock _log _checks _errors
+    __init__ testing _scheduler _map _scope _scheduling _intake _loop _state _options _policy
+    timers _runtime _callbacks _clock _lock _log _checks _errors
 """.split()  # noqa: SIM905
 
 MODULES = {

@@ -24,7 +24,7 @@ PUBLIC_NAMES = {
         AiodeferError Clock Cron CronError Debounce DelayTooLongError Every Job JobCancelledError
         JobEvent JobExpiredError JobState KeyConflictError Retry Run Scheduler SchedulerClosedError
         SchedulerFullError Statistics StopReport SystemClock current_run Limit Snooze
-        Calendar RRule parse_trigger Wait
+        Calendar RRule parse_trigger Wait Scope
     """,
     "aiodefer.dashboard": "dashboard",
     "aiodefer.durable": """

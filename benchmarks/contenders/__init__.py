@@ -3,7 +3,7 @@
 from ..harness.cases import Entrant
 
 _OTHERS = {
-    *("call_later", "eager", "sleeping-task", "trio-task"),
+    *("call_later", "eager", "sleeping-task", "trio-task", "queue-workers"),
     *("aiojobs", "APScheduler", "cronsim", "PgQueuer", "Procrastinate"),
 }
 

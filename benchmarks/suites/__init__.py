@@ -8,6 +8,7 @@ from . import (
     finding,
     limits,
     network,
+    owning,
     scale,
     stored_limits,
     structures,
@@ -18,6 +19,7 @@ from . import (
 SUITES = {
     "core": core.CASES,
     "limits": limits.CASES,
+    "owning": owning.CASES,
     "triggers": triggers.CASES + calendars.CASES,
     "scale": scale.CASES + structures.CASES,
     "durable": [*durable.CASES, *stored_limits.CASES, *waiters.CASES],

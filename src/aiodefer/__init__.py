@@ -27,6 +27,7 @@ from ._policy import (
     parse_trigger,
 )
 from ._scheduler import Scheduler
+from ._scope import Scope
 from ._state.events import JobEvent
 from ._state.job import Job
 from ._state.run import Run, current_run
@@ -55,6 +56,7 @@ __all__ = [
     "Scheduler",
     "SchedulerClosedError",
     "SchedulerFullError",
+    "Scope",
     "Snooze",
     "Statistics",
     "StopReport",

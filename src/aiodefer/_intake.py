@@ -16,6 +16,7 @@ from ._state.groups import GroupName
 from ._state.job import Job, Occurrence, OwnedOptions, new_job
 from ._state.registration import File, Registration
 from ._state.requests import Requests
+from ._state.roster import Roster
 from ._state.series import Series
 from ._state.table import JobTable
 
@@ -39,11 +40,12 @@ class Intake:
         given: JobOptions,
         context: Context,
         file: File | None,
+        roster: Roster | None = None,
     ) -> Job[Any]:
         """Accept a call of `schedule` that was made in `context`. `file` is as for `add`."""
         if (type(when) is float or type(when) is int) and 0 <= when <= MAX_SECONDS:
-            if given:
-                options = self.check_options(callback, args, given)
+            if given or roster is not None:
+                options = self.check_options(callback, args, given, roster)
                 context = context_for(given, context)
             elif place_of(callback, None) is TASK:
                 options = self._plain_task
@@ -52,23 +54,31 @@ class Intake:
             job = new_job(callback, args, context, options, when, self._table.monotonic() + when)
             return self._registration.add(job, file)
 
-        if type(when) is Debounce and len(given) == 1 and place_of(callback, None) is TASK:
+        has_one_option = len(given) == 1 and roster is None
+        if type(when) is Debounce and has_one_option and place_of(callback, None) is TASK:
             merged = self._registration.merge_alike(given.get("key"), when, callback, args, context)
             if merged is not None:
                 return merged
         checked = _check_when(when, callback, args)
-        # A series is not plain, so it cannot share the options of jobs that are.
-        check = self.check_options if isinstance(checked, Recurring) else self._options_for
-        job = self.build(
-            checked, callback, args, check(callback, args, given), context_for(given, context)
-        )
+        # Neither a series nor a scope's job is plain, so they cannot share the plain options.
+        if roster is not None or isinstance(checked, Recurring):
+            options = self.check_options(callback, args, given, roster)
+        else:
+            options = self._options_for(callback, args, given)
+        job = self.build(checked, callback, args, options, context_for(given, context))
         return self._registration.add(job, file)
 
     def check_options(
-        self, callback: object, args: tuple[Any, ...], given: JobOptions
+        self,
+        callback: object,
+        args: tuple[Any, ...],
+        given: JobOptions,
+        roster: Roster | None = None,
     ) -> OwnedOptions:
         options = OwnedOptions(callback, given)
-        options.owner, options.line = self._requests, None
+        options.owner, options.line, options.roster = self._requests, None, roster
+        if roster is not None:
+            options.is_plain = options.is_key_alone = False
         if options.limit is not None:
             group = options.limit._group_of(args)
             options.group = (

@@ -17,9 +17,12 @@ from ._policy.recurring import SeriesOptions
 OnStop: TypeAlias = Literal["wait", "flush", "drop"]
 
 
-class JobOptions(TypedDict, total=False):
+class _KeyOptions(TypedDict, total=False):
     key: Hashable | None
     on_conflict: OnConflict
+
+
+class KeylessOptions(TypedDict, total=False):
     name: str | None
     timeout: Duration | None
     retry: Retry | None
@@ -30,6 +33,10 @@ class JobOptions(TypedDict, total=False):
     limit: Limit | None
     priority: int
     tag: Hashable | None
+
+
+class JobOptions(_KeyOptions, KeylessOptions):
+    pass
 
 
 _NAMES = frozenset(JobOptions.__annotations__)
@@ -156,6 +163,17 @@ class Options:
             _check_type(value, name, Context, "context=contextvars.copy_context()")
         elif not isinstance(value, bool):
             raise ValueError(f"inline cannot be {show(value)}; choose one of True, False, None")
+
+
+def check_keyless(callback: object, given: Any) -> None:
+    """Check the callback and options of a map, before any item is read."""
+    for name in _KeyOptions.__annotations__:
+        if name in given:
+            raise TypeError(
+                f"map takes no {name}, since all its jobs would share one key; leave it out, and "
+                "pass window=1 if the items must run one at a time"
+            )
+    Options(callback, given)
 
 
 def check_key(key: object, name: str = "key") -> None:

@@ -1,41 +1,43 @@
 """What users may ask of a scheduler."""
 
-import time
 import warnings
-from collections.abc import Awaitable, Callable, Hashable, Iterable
+from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable
 from contextlib import AbstractContextManager
 from contextvars import copy_context
 from enum import Enum
 from functools import partial
 from math import inf
-from threading import get_ident
 from types import TracebackType
-from typing import Any, Literal, Self, TypeVar, TypeVarTuple, Unpack, overload
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
-from ._callbacks import MISSING, forget_async_library
+from ._callbacks import forget_async_library
 from ._checks import Duration, check_choice, check_count, show, to_seconds
 from ._clock import Clock, to_clock
-from ._intake import Intake, When, context_for
+from ._intake import Intake, context_for
 from ._loop.lifecycle import Lifecycle
 from ._loop.loop_thread import LoopThread
 from ._loop.middleware import Middleware, check_middleware
 from ._loop.session import NO_DRAIN, Session, SessionSettings
 from ._loop.stop import StopReport
-from ._options import JobOptions, check_key
+from ._map import Map, Pairs
+from ._options import JobOptions, KeylessOptions, check_key, check_keyless
 from ._policy import Recurring
 from ._runtime import is_loop_running, trio_task
+from ._scheduling import Scheduling
+from ._scope import Scope
 from ._state.attempt import calling_attempt
 from ._state.events import Listener
 from ._state.job import Job
 from ._state.registration import Registration
 from ._state.requests import Requests
+from ._state.roster import Roster
 from ._state.statistics import Statistics
 from ._state.table import JobTable
 from .timers._heap import TimerHeap
 from .timers._timeline import TimerStructure
 
 T = TypeVar("T")
-Ts = TypeVarTuple("Ts")
+Item = TypeVar("Item")
 F = TypeVar("F", bound=Callable[[], object])
 
 
@@ -43,7 +45,7 @@ class _Default(Enum):
     STOP_TIMEOUT = "the scheduler's stop_timeout"
 
 
-class Scheduler:
+class Scheduler(Scheduling):
     """Runs callbacks later: never early, never silently lost, and safe from any thread.
 
     Use it as `async with Scheduler() as scheduler:`, or in a program with no event loop as
@@ -96,95 +98,8 @@ class Scheduler:
         settings = SessionSettings(concurrency, max_threads, on_error, timeline, middleware)
         self._lifecycle = Lifecycle(table, requests, registration, settings)
         self._loop_threads: list[LoopThread] = []
+        self._roster = None
         self._table = table
-
-    @overload
-    async def schedule(
-        self,
-        when: When,
-        callback: Callable[[*Ts], Awaitable[T]],
-        /,
-        *args: *Ts,
-        **options: Unpack[JobOptions],
-    ) -> Job[T]: ...
-
-    @overload
-    async def schedule(
-        self, when: When, callback: Callable[[*Ts], T], /, *args: *Ts, **options: Unpack[JobOptions]
-    ) -> Job[T]: ...
-
-    async def schedule(
-        self,
-        when: When,
-        callback: Callable[[*Ts], Any] = MISSING,
-        /,
-        *args: *Ts,
-        **options: Unpack[JobOptions],
-    ) -> Job[Any]:
-        """Run `callback(*args)` later. Never suspends, and the job outlives its caller.
-
-        A coroutine function runs on the loop, and any other callback in a thread.
-
-        Args:
-            when: Seconds or a `timedelta` from now, an aware `datetime`, or a `Debounce`, `Every`,
-                `Cron`, `RRule` or `Calendar`.
-            callback: What to call. Keyword arguments go through `functools.partial`.
-            key: Any hashable. Runs that share a key never overlap.
-            on_conflict: If the key has a pending or recurring job: `"error"`, `"replace"` it,
-                `"keep"` it and return it, `"queue"` behind it, or `"update"` an equal series.
-            name: For logs, reports and `repr`. By default the callback's qualified name.
-            timeout: How long each attempt may take.
-            retry: A `Retry`.
-            max_lateness: A run that would start later than this is dropped, counted and logged.
-            inline: Whether a sync callback runs on the loop. By default only methods of the
-                loop's own objects do, such as `event.set`.
-            on_stop: If a drain finds it not yet due: `"wait"`, `"flush"` or `"drop"`.
-            context: The context that each run gets a copy of. By default the caller's.
-            limit: A `Limit` that it shares with other jobs.
-            priority: From -5 to 5. Of the due jobs that wait for a slot, the higher goes first.
-            tag: Any hashable, by which `jobs` finds it among many.
-
-        Raises:
-            KeyConflictError: The key is taken, and `on_conflict` is `"error"`.
-            SchedulerFullError: `max_pending` jobs are waiting already.
-            SchedulerClosedError: The scheduler is stopping or has stopped.
-        """
-        session = self._lifecycle.session
-        if session is None or session.host.thread != get_ident() or session.host.is_dead():
-            return self._register_from_afar(when, callback, args, options)
-        job = self._intake.register(when, callback, args, options, copy_context(), session.file)
-        if self._table.events.undelivered:
-            self._table.events.deliver()
-        return job
-
-    @overload
-    def schedule_threadsafe(
-        self,
-        when: When,
-        callback: Callable[[*Ts], Awaitable[T]],
-        /,
-        *args: *Ts,
-        **options: Unpack[JobOptions],
-    ) -> Job[T]: ...
-
-    @overload
-    def schedule_threadsafe(
-        self, when: When, callback: Callable[[*Ts], T], /, *args: *Ts, **options: Unpack[JobOptions]
-    ) -> Job[T]: ...
-
-    def schedule_threadsafe(
-        self,
-        when: When,
-        callback: Callable[[*Ts], Any] = MISSING,
-        /,
-        *args: *Ts,
-        **options: Unpack[JobOptions],
-    ) -> Job[Any]:
-        """`schedule` for sync code, in any thread. It never waits for the loop.
-
-        For a job without a key, this also works in a signal handler and in `__del__`.
-        """
-        return self._register_from_afar(when, callback, args, options)
 
     def scheduled(self, trigger: Recurring, /, **options: Unpack[JobOptions]) -> Callable[[F], F]:
         """A decorator that makes a function a series, armed at every start.
@@ -207,6 +122,59 @@ class Scheduler:
 
         return declare
 
+    def scope(self, timeout: Duration | None = None) -> Scope:
+        """An `async with` block that owns the jobs scheduled through it, and winds them up.
+
+        Args:
+            timeout: How long leaving the block may wait for jobs that are due or running. None
+                stands for the scheduler's `stop_timeout`.
+        """
+        seconds = self._stop_timeout if timeout is None else to_seconds(timeout, "timeout")
+        return Scope(self, Roster(self._table, self._requests), seconds)
+
+    @overload
+    def map(
+        self,
+        callback: Callable[[Item], Awaitable[T]],
+        items: Iterable[Item] | AsyncIterable[Item],
+        *,
+        window: int = 100,
+        **options: Unpack[KeylessOptions],
+    ) -> Pairs[Item, T]: ...
+
+    @overload
+    def map(
+        self,
+        callback: Callable[[Item], T],
+        items: Iterable[Item] | AsyncIterable[Item],
+        *,
+        window: int = 100,
+        **options: Unpack[KeylessOptions],
+    ) -> Pairs[Item, T]: ...
+
+    def map(
+        self,
+        callback: Callable[[Item], Any],
+        items: Iterable[Item] | AsyncIterable[Item],
+        *,
+        window: int = 100,
+        **options: Unpack[KeylessOptions],
+    ) -> Pairs[Item, Any]:
+        """Run `callback(item)` for each item, and give each `(item, job)` as its job ends.
+
+        Use it as `async with scheduler.map(...) as finished:`, with `async for item, job in
+        finished:` inside. `await job.result()` returns or raises; `on_error` is not called.
+        Leaving the block early cancels and interrupts the rest.
+
+        Args:
+            window: How many items may have been read and not yet given.
+            options: Those of `schedule`, but for `key` and `on_conflict`.
+        """
+        check_keyless(callback, options)
+        roster = Roster(self._table, self._requests, keeps_ended=True)
+        schedule = partial(Scope(self, roster, 0).schedule, 0, callback, **options)
+        return Map(roster, schedule, items, check_count(window, "window"))
+
     def get(self, key: Hashable) -> Job[Any] | None:
         """The newest live job with this key."""
         check_key(key)
@@ -219,6 +187,13 @@ class Scheduler:
         """
         check_key(key)
         return self._requests.cancel_key(key, interrupt)
+
+    def cancel_all(self, tag: Hashable, *, interrupt: bool = False) -> int:
+        """Call `cancel` on every live job with this tag, and count those that answered True."""
+        if tag is None:
+            raise TypeError("tag cannot be None; pass the tag that the jobs were scheduled with")
+        check_key(tag, "tag")
+        return self._requests.cancel_tag(tag, interrupt)
 
     def jobs(self, *, name: str | None = None, tag: Hashable | None = None) -> list[Job[Any]]:
         """The jobs that are pending or running, soonest first: all, or those that match."""
@@ -339,23 +314,6 @@ class Scheduler:
 
     def _using_clock(self, clock: Clock) -> AbstractContextManager[None]:
         return self._lifecycle.using_clock(clock)
-
-    def _register_from_afar(
-        self, when: When, callback: Callable[..., Any], args: tuple[Any, ...], options: JobOptions
-    ) -> Job[Any]:
-        session = self._lifecycle.session
-        if session is not None and session.host.is_dead():
-            session.request_stop(NO_DRAIN)
-        context = copy_context()
-        forget_async_library(context)
-        job = self._intake.register(when, callback, args, options, context, None)
-        if session is None:
-            self._requests.follow_up_without_loop()  # It may have replaced a job.
-        elif self._table.inbox.is_behind and session.host.thread != get_ident():
-            # Give up the GIL. With equal shares of it, a few threads can register jobs faster
-            # than the loop can start them, and lateness grows for as long as they keep it up.
-            time.sleep(0)
-        return job
 
 
 def _to_limit(value: object, name: str) -> float:

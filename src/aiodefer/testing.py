@@ -66,6 +66,7 @@ class ManualClock(VirtualClock):
         self._asleep: Counter[Activity] = Counter()
         self._awake_since: dict[Activity, float] = {}
         self._given_up: set[Activity] = set()
+        self._limits: dict[object, int] = {}  # When each drain or scope gives up, in ticks.
 
     def monotonic(self) -> float:
         """The virtual seconds that have passed."""
@@ -144,25 +145,33 @@ class ManualClock(VirtualClock):
         return unfollow
 
     async def _run_until(self, done: Callable[[], bool], limit: float) -> None:
-        while True:
-            # A drain must end, so it leaves a stuck run behind, as a real clock would.
-            patience = max(_BRIEF_PATIENCE, min(_PATIENCE, limit - self._monotonic))
-            if stuck := await self._settle(patience, done):
-                self._given_up |= stuck
-            elif done():
-                return
-            elif (end := min(limit, self._next_deadline())) == math.inf:
-                await anyio.sleep(_POLL_INTERVAL)
-            elif not self._step_towards(_to_ticks(max(end, self._monotonic))):
-                return
+        token = object()
+        try:
+            if limit != math.inf:
+                self._limits[token] = _to_ticks(limit)
+            while True:
+                # A drain must end, so it leaves a stuck run behind, as a real clock would.
+                patience = max(_BRIEF_PATIENCE, min(_PATIENCE, limit - self._monotonic))
+                if stuck := await self._settle(patience, done):
+                    self._given_up |= stuck
+                elif done():
+                    return
+                elif (end := min(limit, max(self._next_deadline(), self._monotonic))) == math.inf:
+                    await anyio.sleep(_POLL_INTERVAL)
+                elif not self._step_towards(_to_ticks(end)):
+                    return
+        finally:
+            self._limits.pop(token, None)
 
     def _next_deadline(self) -> float:
         with self._lock:
             deadline = self._sleepers.next_deadline()
         return min([deadline, *(each.next_deadline() for each in self._followers.copy().values())])
 
-    def _step_towards(self, target: int) -> bool:
-        """Move to the next deadline, or to `target` if that is sooner. False if already there."""
+    def _step_towards(self, goal: int) -> bool:
+        """Move to the next deadline, or to `goal` if that is sooner. False if already there."""
+        # Several tasks may move the clock. None passes another's timeout before that has acted.
+        target = min([goal, *self._limits.copy().values()])
         deadline = self._next_deadline()
         with self._lock:
             end = max(target / _TICKS_PER_SECOND, self._monotonic)
@@ -173,7 +182,7 @@ class ManualClock(VirtualClock):
             elif self._ticks < target or self._monotonic < end:
                 self._move(target, end)
             else:
-                return False
+                return target < goal
         return True
 
     def _move(self, ticks: int, monotonic: float) -> None:

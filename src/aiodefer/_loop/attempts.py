@@ -56,7 +56,7 @@ class _KeptOptions(OwnedOptions):
 
     __slots__ = ()
 
-    key = retry = max_lateness = limit = group = tag = line = None
+    key = retry = max_lateness = limit = group = tag = line = roster = None
     is_plain = is_key_alone = False
     priority = 0
     on_stop = "drop"  # The job goes back to its keeper, so it is no loss.

@@ -70,7 +70,7 @@ class Outcomes:
             log_late_error(attempt, raised)  # An interrupt has come after all, and outranks it.
         elif state is PENDING:
             logger.info("%s will be retried after %s", subject, show(error), extra=subject.extra)
-        elif keeper is not None or (is_exit and not attempt.is_timed_out):
+        elif _is_reported_elsewhere(attempt) or (is_exit and not attempt.is_timed_out):
             self._progress.note_reported(attempt)
         else:
             then = partial(self._progress.note_reported, attempt)
@@ -123,6 +123,12 @@ class Outcomes:
         except BaseException as exit:
             self._host.propagate(fatal_part(exit))
             return None
+
+
+def _is_reported_elsewhere(attempt: Attempt) -> bool:
+    """Whether the attempt's failure is for its keeper to report, or for a map's consumer to see."""
+    roster = attempt.options.roster
+    return attempt.options.keeper is not None or (roster is not None and roster.ended is not None)
 
 
 def _timeout_error(attempt: Attempt, cause: BaseException | None) -> TimeoutError:

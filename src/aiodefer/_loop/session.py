@@ -29,7 +29,7 @@ from .starter import Starter
 from .stop import Stop, StopReport
 
 # How long interrupted runs get for their cleanup.
-_GRACE = 1.0
+GRACE = 1.0
 
 # The timeout of a stop that cancels: a drain that is over before it begins.
 NO_DRAIN = -inf
@@ -166,21 +166,21 @@ class Session:
         monotonic, serve = self._table.monotonic, self._dispatcher.serve
         for _ in self._cancel_in_steps():
             await self.host.checkpoint()
-        grace_ends = monotonic() + _GRACE
+        grace_ends = monotonic() + GRACE
         if self._after_runs is None:
             # A call of `on_error` is no job's run, so it gets half the grace before it is cut off.
-            await serve(self._have_handlers_ended, grace_ends - _GRACE / 2)
+            await serve(self._have_handlers_ended, grace_ends - GRACE / 2)
         else:
             await serve(self._have_runs_ended, grace_ends)
             await self._after_runs()
             await self._drain_handlers()
         self.handlers.interrupt_all()
-        await serve(self._have_handlers_ended, monotonic() + _GRACE / 2)
+        await serve(self._have_handlers_ended, monotonic() + GRACE / 2)
         await serve(self._have_runs_ended, grace_ends)
 
     async def _drain_handlers(self) -> None:
         """Give them the grace, and whatever is left of the drain."""
-        await self._dispatcher.serve(self._have_handlers_ended, self._table.monotonic() + _GRACE)
+        await self._dispatcher.serve(self._have_handlers_ended, self._table.monotonic() + GRACE)
         await self._serve_in_drain(self._have_handlers_ended, lambda stop_by: ())
 
     def _cancel_in_steps(self) -> Iterator[None]:

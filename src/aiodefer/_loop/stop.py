@@ -9,11 +9,10 @@ from typing import Any
 from aiodefer._callbacks import TASK, THREAD
 from aiodefer._checks import MAX_SECONDS, printable
 from aiodefer._log import logger
-from aiodefer._policy import Debounce
 from aiodefer._state.admission import Admission
 from aiodefer._state.attempt import Attempt
 from aiodefer._state.deadlines import awaited_instant, to_monotonic
-from aiodefer._state.job import Job, Occurrence, Work, job_of
+from aiodefer._state.job import Job, Occurrence, Work, job_of, on_stop_of
 from aiodefer._state.progress import Progress
 from aiodefer._state.series import Series
 from aiodefer._state.states import PENDING
@@ -66,7 +65,9 @@ class Stop:
     def urgency_of(self, work: Work) -> float:
         """An order in which what runs now comes first, and each kind by its deadline."""
         due = to_monotonic(work._deadline, self._table.anchor)
-        if not self.is_cancelling and (due <= self._table.monotonic() or _on_stop(work) == "flush"):
+        if not self.is_cancelling and (
+            due <= self._table.monotonic() or on_stop_of(work) == "flush"
+        ):
             return due - MAX_SECONDS  # Into the past, without changing their order.
         return due
 
@@ -84,7 +85,7 @@ class Stop:
             due = (instant - clock.now()).total_seconds() + clock.monotonic()
         if due <= clock.monotonic() + _ROUNDING:
             return Fate.ON_TIME
-        rule = "wait" if work._attempt is not None else _on_stop(work)
+        rule = "wait" if work._attempt is not None else on_stop_of(work)
         if rule == "flush":
             if instant is not None:
                 self._admission.pin(work, deadline, due)
@@ -185,13 +186,7 @@ class Stop:
         )
 
 
-def _on_stop(work: Work) -> str:
-    if not isinstance(work, Job) or type(work._timing) is Series:
-        return "drop"
-    return work._options.on_stop or ("flush" if type(work._timing) is Debounce else "wait")
-
-
 def _is_a_loss(job: Job[Any]) -> bool:
     if type(series := job._timing) is Series:
         return series.has_lost_a_run or any(each._state is PENDING for each in series.occurrences)
-    return _on_stop(job) != "drop"
+    return on_stop_of(job) != "drop"

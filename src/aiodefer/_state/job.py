@@ -70,10 +70,11 @@ class Owner(Protocol):
 class OwnedOptions(Options):
     """Options, and the table of their jobs: a slot for that in each job would cost more."""
 
-    __slots__ = ("line", "owner")
+    __slots__ = ("line", "owner", "roster")
 
     owner: Owner
     line: Any  # Of its key, once it has joined one. A key's hash may change while its job waits.
+    roster: Any  # The `Roster` of the scope or map that owns its job, or None.
 
 
 class Work(Timer):
@@ -374,3 +375,10 @@ class Occurrence(Work, TiedTimer):
 
 def job_of(work: Work) -> Job[Any]:
     return work.job if type(work) is Occurrence else work  # type: ignore[return-value]
+
+
+def on_stop_of(work: Work) -> str:
+    """The `on_stop` rule that applies to `work`: its option, or else its trigger's default."""
+    if not isinstance(work, Job) or type(work._timing) is Series:
+        return "drop"
+    return work._options.on_stop or ("flush" if type(work._timing) is Debounce else "wait")

@@ -163,6 +163,8 @@ class Progress:
         """
         table, job, work = self._table, attempt.job, attempt.work
         kind: EventKind | None = "cancelled" if otherwise is CANCELLED else None
+        if (roster := job._options.roster) is not None and roster.is_closed:
+            attempt.is_last = True
         goes_again = deadline is not None and not attempt.is_last
         attempt.next_number, attempt.known_slot_at = next_number, attempt.slot_at
         if type(work) is Occurrence:

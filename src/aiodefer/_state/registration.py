@@ -12,6 +12,7 @@ from .attempt import calling_attempt
 from .job import Job, Occurrence, OwnedOptions
 from .keys import standing_of
 from .requests import Requests
+from .roster import hand_over
 from .series import Series
 from .states import (
     DRAINING,
@@ -155,10 +156,14 @@ class Registration:
     def _enter_indexes(self, job: Job[Any], always_fits: bool) -> tuple[Job[Any], object]:
         """Returns `job` or the one that stands for it, and what the others have released."""
         table, options, timing = self._table, job._options, job._timing
+        if (roster := options.roster) is not None:
+            roster.check_open(job)
         merge_into, kept, withdrawn, updated, passes_on_pause = self._resolve(job)
         if kept is not None:
+            hand_over(kept, roster)
             return kept, None
         if (old := merge_into or updated) is not None:
+            hand_over(old, roster)
             replaced = old._callback, old._args, old._context, old._options, old._outcome
             self._change_options(old, options)
             if type(timing) is Debounce:
@@ -176,6 +181,8 @@ class Registration:
             table.keys.join(options.key, job, first_call)
         if options.tag is not None:
             table.tags.add(options.tag, job)
+        if roster is not None:
+            roster.jobs[job] = None
         return job, released
 
     def _resolve(self, job: Job[Any]) -> Resolution[Job[Any]]:

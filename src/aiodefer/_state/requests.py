@@ -161,6 +161,13 @@ class Requests:
         self.follow_up_without_loop()
         return bool(released) and None not in released
 
+    def cancel_tag(self, tag: Hashable, interrupt: bool) -> int:
+        table = self._table
+        with table.lock:
+            released = [self.withdraw(job, interrupt) for job in table.tags.jobs_of(tag)]
+        self.follow_up_without_loop()
+        return sum(each is not None for each in released)
+
     def follow_up_without_loop(self) -> None:
         """Do a dispatcher's part for the cancellations that found none."""
         table = self._table
@@ -181,6 +188,8 @@ class Requests:
         """Needs the lock. None if the job was not cancelled, or else what it released."""
         table = self._table
         may_be_quiet = type(job._timing) is not Series and job._options.limit is None
+        if job._options.roster in table.waiters.signals:
+            may_be_quiet = False  # Its scope or map is waiting, and has to hear of this.
         try:
             if may_be_quiet and (released := table.end_quietly(job, PENDING, CANCELLED)):
                 if not job._options.is_plain:

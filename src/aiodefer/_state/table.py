@@ -156,12 +156,16 @@ class JobTable:
             self.paused.pop(job, None)
         if options.tag is not None:
             self.tags.remove(options.tag, job)
+        if options.roster is not None:
+            options.roster.remove(job)
         if options.key is not None and (line := options.line) is not None:
             line.remove(job)
             self._pass_key_on(line)
 
     def close_attempt(self, attempt: Attempt) -> None:
         attempt.is_over = True
+        if (roster := attempt.job._options.roster) in self.waiters.signals:
+            self.waiters.notify(roster)
         if attempt.is_in_thread:
             self.lingering.add(attempt)
             if type(attempt.work) is Occurrence:

@@ -69,6 +69,8 @@ class Waiters:
     def notify_ended(self, job: Job[Any]) -> None:
         if job in self.signals:
             self.notify(job)
+        if (roster := job._options.roster) in self.signals:
+            self.notify(roster)
         with self._lock:
             if (
                 (future := self.futures.get(job)) is None
