@@ -19,8 +19,8 @@ LAYERS = """
     durable._settings durable._results durable._borrowed durable._worker durable._calls
     durable._decorators durable._tasks durable._codec durable._checks
     durable._store durable._rules durable
-    __init__ testing _manual_clock _scheduler _intake _loop _state _options _policy timers _runtime
-    _callbacks _clock _lock _log _checks _errors
+    __init__ testing _manual_clock _scheduler _map _scope _scheduling _intake _loop _state _options
+    _policy timers _runtime _callbacks _clock _lock _log _checks _errors
 """.split()  # noqa: SIM905
 
 MODULES = {

@@ -28,6 +28,7 @@ from ._policy import (
     parse_trigger,
 )
 from ._scheduler import Scheduler
+from ._scope import Scope
 from ._state.events import JobEvent
 from ._state.job import Job
 from ._state.run import Run, current_run
@@ -57,6 +58,7 @@ __all__ = [
     "Scheduler",
     "SchedulerClosedError",
     "SchedulerFullError",
+    "Scope",
     "Snooze",
     "Statistics",
     "StopReport",
