@@ -12,13 +12,15 @@ import pytest
 SOURCE = Path(__file__).parents[1] / "src" / "aiodefer"
 
 # Top down. A module may import from its own folder, and from those after it.
+# A module belongs to the longest name here that it begins with.
 LAYERS = """
     __main__ dashboard _cli integrations
-    durable.__init__ durable._current durable._scheduler durable._admin durable._lifetime
-    durable._capture durable._bulk
-    durable._settings durable._results durable._borrowed durable._worker durable._calls
-    durable._decorators durable._tasks durable._codec durable._checks
-    durable._store durable._rules durable
+    durable.__init__ durable.steps durable._current durable._scheduler durable._admin
+    durable._lifetime durable._capture durable._bulk durable._settings durable._results
+    durable._borrowed durable._worker durable._steps.replay durable._steps.audit durable._calls
+    durable._decorators durable._tasks durable._codec durable._checks durable._steps.gather
+    durable._store durable._steps durable._store.statements durable._store.sql
+    durable._rules.entries durable._steps.rules durable._rules durable._steps.row durable
     __init__ testing _manual_clock _scheduler _map _scope _scheduling _intake _loop _state _options
     _policy timers _runtime _callbacks _clock _lock _log _checks _errors
 """.split()  # noqa: SIM905
@@ -44,7 +46,7 @@ def imports_of(module):
 
 
 def layer_of(module):
-    return next(n for n, layer in enumerate(LAYERS) if f"{module}.".startswith(f"{layer}."))
+    return LAYERS.index(max((x for x in LAYERS if f"{module}.".startswith(f"{x}.")), key=len))
 
 
 def test_there_is_no_import_circle():

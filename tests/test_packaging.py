@@ -29,8 +29,9 @@ PUBLIC_NAMES = {
     "aiodefer.dashboard": "dashboard",
     "aiodefer.durable": """
         DurableScheduler JobFailedError StoreError StoreStatistics StoredJob StoredRun
-        TaskStatistics WorkerInfo Tasks current_jobs resource
+        TaskStatistics WorkerInfo Tasks current_jobs resource StepFailedError StoredStep steps
     """,
+    "aiodefer.durable.steps": "gather receive run sleep",
     "aiodefer.integrations.aiohttp": "get_jobs get_scheduler setup",
     "aiodefer.integrations.fastapi": "JobsDep SchedulerDep get_jobs get_scheduler lifespan",
     "aiodefer.integrations.opentelemetry": "tracing",

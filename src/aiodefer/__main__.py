@@ -113,7 +113,7 @@ def _build_parser() -> argparse.ArgumentParser:
     history.add_argument("--key", help="only with this key")
     history.add_argument(
         "--outcome",
-        choices=["succeeded", "failed", "snoozed", "interrupted", "lapsed", "expired"],
+        choices=["succeeded", "failed", "snoozed", "suspended", "interrupted", "lapsed", "expired"],
         help="only these",
     )
 

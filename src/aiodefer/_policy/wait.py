@@ -8,15 +8,19 @@ from typing import Literal, TypeAlias
 
 from .limit import Budget, Limit
 
-WaitReason: TypeAlias = Literal[
-    "pause", "time", "retry", "snooze", "unreadable", "key", "hold", "limit", "unserved", "capacity"
-]
+WaitReason: TypeAlias = (
+    Literal["pause", "time", "retry", "snooze", "sleep", "signal", "children", "unreadable"]
+    | Literal["key", "hold", "limit", "unserved", "capacity"]
+)
 
 _SENTENCES: dict[WaitReason, str] = {
     "pause": "It is paused, or its task or its scheduler is.",
     "time": "It is not due{until}.",
     "retry": "Its last attempt failed, and it is not tried again{until}.",
     "snooze": "Its last attempt snoozed it{until}.",
+    "sleep": "It sleeps at a step{until}.",
+    "signal": "It waits for a signal{until}.",
+    "children": "It waits for its children to end.",
     "unreadable": "A worker could not read it, and no other tries{until}.",
     "key": "It waits behind job {job_id}, which has the same key.",
     "hold": "A snooze holds its group of the limit {limit}{until}.",
@@ -31,8 +35,8 @@ class Wait:
     """One reason why a job has not started. `str(wait)` is a sentence.
 
     Attributes:
-        reason: `pause`, `time`, `retry`, `snooze`, `unreadable`, `key`, `hold`, `limit`,
-            `unserved` or `capacity`. Later releases may add others.
+        reason: `pause`, `time`, `retry`, `snooze`, `sleep`, `signal`, `children`, `unreadable`,
+            `key`, `hold`, `limit`, `unserved` or `capacity`. Later releases may add others.
         until: When the reason ends, in UTC, if that is known.
         job_id: For `key`, the job that has the key.
         limit: For `hold` and `limit`, the limit's name.

@@ -25,6 +25,7 @@ EventKind: TypeAlias = Literal[
     "retrying",
     "skipped",
     "snoozed",
+    "suspended",
 ]
 
 
@@ -35,7 +36,8 @@ class JobEvent:
     Attributes:
         kind: `"scheduled"`, `"cancelled"` or `"expired"` for the job. For each attempt
             `"started"`, then `"succeeded"`, `"retrying"`, `"snoozed"` or `"failed"` unless it is
-            interrupted. `"skipped"` for a slot that was not run.
+            interrupted. `"skipped"` for a slot that was not run. An attempt at a stored job
+            that waits at a step ends with `"suspended"`.
         job: The job, as it is now.
         error: The attempt's error, for `"retrying"` and `"failed"`.
         run: The attempt, for the events of one.

@@ -11,7 +11,7 @@ from aiodefer._policy.timescales import END_OF_TIME, Micros
 from ._views import Cursor, Selection
 
 STATES = ("pending", "running", "failed", "paused")
-OUTCOMES = ("succeeded", "failed", "snoozed", "interrupted", "lapsed", "expired")
+OUTCOMES = ("succeeded", "failed", "snoozed", "suspended", "interrupted", "lapsed", "expired")
 
 _MAX_LENGTH = 1000
 _NUMBER = r"-?[0-9]{1,19}"

@@ -7,6 +7,7 @@ try:
 except ImportError as error:
     raise _missing_extra("aiodefer.durable", "pydantic", "durable") from error
 
+from . import steps
 from ._current import current_jobs, resource
 from ._decorators import Tasks
 from ._results import JobFailedError
@@ -14,18 +15,23 @@ from ._rules.figures import TaskStatistics, WorkerInfo
 from ._rules.row import StoredJob, StoreStatistics
 from ._rules.runs import StoredRun
 from ._scheduler import DurableScheduler
+from ._steps.replay import StepFailedError
+from ._steps.row import StoredStep
 from ._store.base import StoreError
 
 __all__ = [
     "DurableScheduler",
     "JobFailedError",
+    "StepFailedError",
     "StoreError",
     "StoreStatistics",
     "StoredJob",
     "StoredRun",
+    "StoredStep",
     "TaskStatistics",
     "Tasks",
     "WorkerInfo",
     "current_jobs",
     "resource",
+    "steps",
 ]

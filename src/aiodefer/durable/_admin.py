@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Concatenate, Literal, ParamSpec, TypeAlias, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, TypeAlias, TypeVar
 
 from aiodefer._clock import Clock, to_clock
 from aiodefer._errors import KeyConflictError
@@ -25,6 +25,8 @@ from ._rules.row import LISTED_STATES, Row, RowState, StoredJob, StoreStatistics
 from ._rules.runs import RunFilter, RunOutcome, RunRow
 from ._rules.status import DUE, PENDING, RUNNING, Status
 from ._rules.steering import Pause, Resume, RunNow
+from ._steps.row import StepRow
+from ._steps.tables import read_steps
 from ._store.base import PATIENCE, Store, StoreError
 from ._store.reads import counts, jobs, runs, series, workers
 from ._store.reads.counts import StepTally, TimeSpans
@@ -52,6 +54,7 @@ __all__ = [
     "RunRow",
     "SeriesNote",
     "Status",
+    "StepRow",
     "StoreFigures",
     "TaskFigures",
     "TimeSpans",
@@ -209,6 +212,10 @@ class Admin:
         found = await self._read(lambda each: describe_jobs(each, each.with_ids(ids, args)()))
         return found[0] if found else None
 
+    async def steps(self, id: int, max_length: int | None = None) -> list[StepRow]:
+        """A job's steps, in the order in which they were reached. Values may be cut short."""
+        return await self._read(read_steps, id, max_length) if abs(id) <= MAX_INTEGER else []
+
     async def series(self, limit: int) -> tuple[list[JobDetails], set[int], set[int]]:
         """Some series, the troubled first, and the ids of the orphaned and of the failing ones."""
 
@@ -298,14 +305,14 @@ class Admin:
         delay_of: Callable[[int], float],
     ) -> list[bool | KeyConflictError]:
         def to_change(row: Row) -> Change[bool]:
+            job: dict[str, Any] = {"id": row.id, "key": row.key, "parent_id": row.parent_id}
             if action == "retry":
-                return Revive(id=row.id, key=row.key, delay=delay_of(row.id))
+                return Revive(**job, delay=delay_of(row.id))
             if action in ("delete", "remove"):
-                return Delete(id=row.id, key=row.key, wanted=wanted, interrupt=action == "remove")
+                return Delete(**job, wanted=wanted, interrupt=action == "remove")
             if action in ("cancel", "interrupt"):
-                interrupt = action == "interrupt"
-                return CancelOne(id=row.id, key=row.key, wanted=wanted, interrupt=interrupt)
-            return _STEERING[action](id=row.id, key=row.key)
+                return CancelOne(**job, wanted=wanted, interrupt=action == "interrupt")
+            return _STEERING[action](**job)
 
         def commit(store: Store) -> list[bool | KeyConflictError]:
             # A change locks its job's key first, and so must know it.

@@ -125,7 +125,7 @@ class Bulk:
         characters, pause_at = 0, time.monotonic() + _SLICE
         try:
             for row in self._rows:
-                args = row if type(row) is tuple else _to_arguments(row)
+                args = row if type(row) is tuple else to_arguments(row)
                 payload = self._bound.encode(args)
                 if self._key_of is not None:
                     check_text(key := self._key_of(*args), "the key")
@@ -178,7 +178,7 @@ class Bulk:
         raise error
 
 
-def _to_arguments(row: object) -> tuple[Any, ...]:
+def to_arguments(row: object) -> tuple[Any, ...]:
     if isinstance(row, str | bytes | bytearray) or not isinstance(row, Sequence):
         raise TypeError(
             f"each row must be a tuple of the task's arguments, not {show(row)}; for one "

@@ -78,9 +78,9 @@ class CallChecker:
     def __init__(self, tasks: TaskRegistry, middleware: Iterable[object]) -> None:
         self._tasks = tasks
         # Tracing middleware notes where a job comes from, for the worker that will run it.
-        self._note_origin: Callable[[], str | None] = lambda: None
+        self.note_origin: Callable[[], str | None] = lambda: None
         for each in middleware:
-            self._note_origin = getattr(each, "_note_origin", self._note_origin)
+            self.note_origin = getattr(each, "_note_origin", self.note_origin)
 
     def bind(self, function: object) -> BoundTask:
         """The task that a function, a stand-in or a `partial` of either stands for."""
@@ -139,7 +139,7 @@ class CallChecker:
             max_lateness=to_lateness(max_lateness),
             priority=task.priority if priority is None else check_priority(priority),
             tag=tag,
-            trace=self._note_origin(),
+            trace=self.note_origin(),
             limit_group=None if args is None else dump_group(task.limit, args),
         )
 
@@ -177,5 +177,5 @@ def _unknown_task(name: str) -> RegisteredTask:
     return build_task(name, _unknown_function, TaskOptions(), {})
 
 
-def _unknown_function(*args: JsonValue, **kwargs: JsonValue) -> None:
+def _unknown_function(*args: JsonValue, **kwargs: JsonValue) -> JsonValue:
     """The signature of a task that only other processes know."""

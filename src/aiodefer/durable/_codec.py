@@ -23,11 +23,11 @@ from ._unset import with_needed_fields_set
 MAX_PAYLOAD = 1024 * 1024
 
 _CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+_SIGNAL = TypeAdapter[Any](Any, config=ConfigDict(**_CONFIG, ser_json_inf_nan="constants"))
 
 _ANNOTATE_PARAMETER = (
     "annotate the parameter with the value's type, or pass a value of the annotated type"
 )
-_ANNOTATE_RESULT = "annotate the task with the type that it returns"
 
 
 NO_KEYWORDS: Mapping[str, Any] = MappingProxyType({})
@@ -47,15 +47,19 @@ class Codec:
 
     Args:
         name: The task's name, for messages.
+        what: Whether the function is a task's or a step's, for messages about its result.
         scope: The local names where the task was declared, which a string annotation may use.
     """
 
-    def __init__(self, name: str, function: Callable[..., Any], scope: Mapping[str, Any]) -> None:
+    def __init__(
+        self, name: str, function: Callable[..., Any], scope: Mapping[str, Any], what: str = "task"
+    ) -> None:
         self._name = name
+        self._what = what
         self._function = function
         self._signature = _signature_of(function)
         self._globals = _globals_of(function)
-        mentioned = re.findall(r"\w+", str(self._signature))
+        mentioned = re.findall(r"\w+", str(self._signature)) if scope else ()
         self._locals = {word: scope[word] for word in mentioned if word in scope}
         self._adapters: dict[_Shape, TypeAdapter[tuple[Any, ...]]] = {}
         self._result_adapter: TypeAdapter[tuple[Any, ...]] | None = None
@@ -112,8 +116,8 @@ class Codec:
             payload, (restored,) = _round_trip(self._adapter_of_result(), (value,))
         except ValueError as error:
             raise TypeError(
-                f"{show(value)} does not fit the task's return annotation, or pydantic cannot "
-                f"write it as JSON: {_first_problem(error)}"
+                f"{show(value)} does not fit the {self._what}'s return annotation, or pydantic "
+                f"cannot write it as JSON: {first_problem(error)}"
             ) from None
         if len(payload) > MAX_PAYLOAD:
             raise ValueError(
@@ -121,9 +125,10 @@ class Codec:
                 "elsewhere and return its id"
             )
         if restored != value:
+            annotate = f"annotate the {self._what} with the type that it returns"
             raise TypeError(
                 f"{show(value)} would come back from JSON as {show(restored)}; "
-                f"{why_changed(value, restored) or _ANNOTATE_RESULT}"
+                f"{why_changed(value, restored) or annotate}"
             )
         return payload[1:-1].decode()
 
@@ -131,9 +136,10 @@ class Codec:
         try:
             return self._adapter_of_result().validate_json(f"[{payload}]")[0]
         except ValueError as error:
+            remedy = ", or read it with history()" if self._what == "task" else ""
             raise TypeError(
-                f"the stored result does not fit task {self._name!r}: {_first_problem(error)}; "
-                "make its return annotation accept it, or read it with history()"
+                f"the stored result does not fit {self._what} {self._name!r}: "
+                f"{first_problem(error)}; make its return annotation accept it{remedy}"
             ) from None
 
     def _adapter_of_result(self) -> TypeAdapter[tuple[Any, ...]]:
@@ -154,11 +160,11 @@ class Codec:
 
     def _build_adapter(self, kinds: tuple[Any, ...], verb: str) -> TypeAdapter[tuple[Any, ...]]:
         try:
-            return TypeAdapter(tuple[kinds], config=_CONFIG)  # type: ignore[valid-type]
+            return adapter_of_value(kinds[0]) if verb == "returns" else _new_adapter(kinds)
         except Exception as error:
             hint = self._decorator_hint() if verb == "takes" else ""
             raise TypeError(
-                f"task {self._name!r} {verb} {show(kinds)}, which pydantic cannot store as "
+                f"{self._what} {self._name!r} {verb} {show(kinds)}, which pydantic cannot store as "
                 f"JSON; use plain types, dataclasses or models, or pass an id{hint}"
             ) from error
 
@@ -206,8 +212,8 @@ class Codec:
         except Exception as error:
             raise TypeError(
                 f"the annotation {show(annotation)} of {what} of "
-                f"task {self._name!r} cannot be resolved: {error}; import it at the top of the "
-                "module, outside `if TYPE_CHECKING`"
+                f"{self._what} {self._name!r} cannot be resolved: {error}; import it at the top "
+                "of the module, outside `if TYPE_CHECKING`"
             ) from None
         return hints["it"]
 
@@ -222,7 +228,41 @@ class Codec:
         return problem["msg"]
 
 
-def _first_problem(error: ValueError) -> str:
+def _new_adapter(kinds: tuple[Any, ...]) -> TypeAdapter[tuple[Any, ...]]:
+    return TypeAdapter(tuple[kinds], config=_CONFIG)  # type: ignore[valid-type]
+
+
+_shared_adapter = functools.lru_cache(maxsize=1024)(_new_adapter)
+
+
+def adapter_of_value(kind: Any) -> TypeAdapter[tuple[Any, ...]]:
+    """The adapter for a list of one such value. Each call of a step needs one, so it is shared."""
+    try:
+        hash(kind)
+    except TypeError:  # `Annotated` can hold anything.
+        return _new_adapter((kind,))
+    return _shared_adapter((kind,))
+
+
+def encode_signal(value: object) -> str:
+    """A signal's value as JSON. Only its receiver knows the type to restore it to."""
+    try:
+        payload = _SIGNAL.dump_json(value, by_alias=True)
+        _SIGNAL.validate_json(payload)
+    except ValueError as error:
+        raise TypeError(
+            f"the signal's value {show(value)} cannot be stored: {first_problem(error)}; pass what "
+            "pydantic can write as JSON"
+        ) from None
+    if len(payload) > MAX_PAYLOAD:
+        raise ValueError(
+            f"the signal's value takes {len(payload):,} bytes as JSON, and the limit is 1 MiB; "
+            "store the data elsewhere and send its id"
+        )
+    return payload.decode()
+
+
+def first_problem(error: ValueError) -> str:
     return error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
 
 
@@ -242,6 +282,8 @@ def _round_trip(
 
 
 def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    if inspect.isbuiltin(function) and not getattr(function, "__text_signature__", None):
+        return inspect.signature(lambda *args, **kwargs: None)  # Such as `time.time`.
     if sys.version_info >= (3, 14):
         from annotationlib import Format
 

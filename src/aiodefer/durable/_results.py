@@ -209,17 +209,23 @@ def conclude(id: int, lookup: JobLookup, seen: Row | None, tasks: TaskRegistry) 
     known = row or run or seen
     if (state := lookup.ending(seen)) is None or known is None:
         raise no_such_job(id)
-    job = f"stored job {id} ({known.name!r})"
     is_by_run = run is not None and run.is_final
     if state == "succeeded":
         return tasks.result_of(run) if run is not None and is_by_run else None
+    if state == "expired" and not is_by_run:
+        raise JobExpiredError(f"stored job {id} ({known.name!r}) had no slot left")
+    error = row.last_error if row is not None and row.state == "failed" else run and run.error
+    raise error_of_ending(id, known.name, state, error)
+
+
+def error_of_ending(id: int, name: str, state: str, error: str | None) -> AiodeferError:
+    """What `result` raises for a job that has ended in this state, other than by success."""
+    job = f"stored job {id} ({name!r})"
     if state == "expired":
-        why = "was later than its max_lateness" if is_by_run else "had no slot left"
-        raise JobExpiredError(f"{job} {why}")
+        return JobExpiredError(f"{job} was later than its max_lateness")
     if state == "failed":
-        error = row.last_error if row is not None and row.state == "failed" else run and run.error
-        raise JobFailedError(f"{job} has failed: {error or 'its error was not kept'}")
-    raise JobCancelledError(
+        return JobFailedError(f"{job} has failed: {error or 'its error was not kept'}")
+    return JobCancelledError(
         f"{job} was cancelled, replaced or deleted; or a 0.1 worker ran it, and left no record"
     )
 

@@ -25,15 +25,19 @@ from ._bulk import Bulk, OwnCommits
 from ._calls import CallChecker, CallOptions, NamedTask, NoOptions, refuse_options
 from ._capture import Capture, CapturedRows
 from ._checks import check_flag, check_id, check_sought_key, check_task_name, check_text
+from ._codec import encode_signal
 from ._decorators import TaskDecorators, Tasks, registries_of
 from ._lifetime import Lifetime
 from ._results import no_such_job
+from ._rules.entries import Request
 from ._rules.figures import TaskStatistics, WorkerInfo
-from ._rules.requests import Cancel, Change, Enqueue
+from ._rules.requests import Cancel, Change
 from ._rules.row import LISTED_STATES, StoredJob, StoreStatistics
 from ._rules.runs import RUN_OUTCOMES, RunFilter, RunOutcome, StoredRun
 from ._rules.steering import Pause, Resume, RunNow
 from ._settings import check_after, check_on_error, to_queues, to_states, to_timeout
+from ._steps.row import StoredStep
+from ._steps.rules import SendSignal, to_stored_step
 from ._store.url import StoreFactory, StoreUrl, to_store_factory, to_test_store
 from ._worker.lifespan import check_lifespan
 from ._worker.reports import OnStoredError, ResultReporter
@@ -169,7 +173,7 @@ class DurableScheduler(TaskDecorators):
         enqueue = self._calls.to_enqueue(when, task, args, options)
         if (captured := self._captured_rows(when)) is not None:
             return self._tasks.snapshot(captured.store(enqueue))
-        return self._tasks.snapshot(await self._send(enqueue, connection))
+        return self._tasks.snapshot(await self._request(enqueue, connection))
 
     def schedule_blocking(
         self,
@@ -191,7 +195,7 @@ class DurableScheduler(TaskDecorators):
         enqueue = self._calls.to_enqueue(when, task, args, options)
         if (captured := self._captured_rows(when)) is not None:
             return self._tasks.snapshot(captured.store(enqueue))
-        return self._tasks.snapshot(self._send_blocking(enqueue, connection))
+        return self._tasks.snapshot(self._request_blocking(enqueue, connection))
 
     async def schedule_many(
         self,
@@ -238,14 +242,16 @@ class DurableScheduler(TaskDecorators):
             connection: As for `schedule`. The answer is as of the call, not of the commit.
         """
         request = _to_cancel(key, interrupt)
-        return self._captures("cancel", key=key) or bool(await self._send(request, connection))
+        return self._captures("cancel", key=key) or bool(await self._request(request, connection))
 
     def cancel_blocking(
         self, key: str, *, interrupt: bool = False, connection: object = None
     ) -> bool:
         """`cancel` for sync code, in any thread, and for a sync `connection`."""
         request = _to_cancel(key, interrupt)
-        return self._captures("cancel", key=key) or bool(self._send_blocking(request, connection))
+        return self._captures("cancel", key=key) or bool(
+            self._request_blocking(request, connection)
+        )
 
     async def cancel_all(self, tag: str, *, interrupt: bool = False) -> int:
         """`cancel` each live job with this tag, a chunk at a time.
@@ -261,7 +267,37 @@ class DurableScheduler(TaskDecorators):
         action: Action = "interrupt" if check_flag(interrupt, "interrupt") else "cancel"
         if self._captures("cancel_all", tag=tag):
             return 1
-        return await self._admin.change_many(action, await self._admin.ids_of(wanted), wanted)
+        # A parent goes before its children, or the end of the last would wake it.
+        ids = sorted(await self._admin.ids_of(wanted))
+        return await self._admin.change_many(action, ids, wanted)
+
+    async def send(
+        self, key: str, name: str, value: object = None, *, connection: object = None
+    ) -> bool:
+        """Give a signal to the key's eldest live job, for its `steps.receive`, now or later.
+
+        Returns False if there is no such job, if it has a signal of this name already, or if its
+        `receive` has timed out.
+
+        Args:
+            connection: As for `schedule`. On PostgreSQL, True is then provisional: a signal that
+                is too late at the commit is dropped, with a warning.
+        """
+        request = _to_signal(key, name, value)
+        is_captured = self._captures("send", name=name, args=(value,), key=key)
+        return is_captured or await self._request(request, connection) is not None
+
+    def send_blocking(
+        self, key: str, name: str, value: object = None, *, connection: object = None
+    ) -> bool:
+        """`send` for sync code, in any thread, and for a sync `connection`."""
+        request = _to_signal(key, name, value)
+        is_captured = self._captures("send", name=name, args=(value,), key=key)
+        return is_captured or self._request_blocking(request, connection) is not None
+
+    async def steps(self, id: int) -> list[StoredStep]:
+        """A job's saved steps, in the order in which it reached them. They go with its row."""
+        return list(map(to_stored_step, await self._admin.steps(check_id(id))))
 
     async def pause(self, key: str) -> bool:
         """Let this key's job start no run until `resume`. False if the key has no live job."""
@@ -272,7 +308,10 @@ class DurableScheduler(TaskDecorators):
         return await self._lifetime.writer.call(Resume(key=check_sought_key(key)))
 
     async def run_now(self, key: str) -> bool:
-        """Make a one-shot job due now, or add a run to a series. False if a run is unfinished."""
+        """Make a one-shot job due now, add a run to a series, or end a `steps.sleep`.
+
+        False if a run is unfinished, or the job waits for a signal or for children.
+        """
         return await self._lifetime.writer.call(RunNow(key=check_sought_key(key)))
 
     async def pause_task(self, name: str) -> None:
@@ -473,12 +512,13 @@ class DurableScheduler(TaskDecorators):
     ) -> None:
         await self._lifetime.leave_block(self.stop, has_failed=error is not None)
 
-    async def _send(self, request: Enqueue | Cancel, connection: object) -> Any:
+    async def _request(self, request: Request, connection: object) -> Any:
         if connection is None:
-            return await self._lifetime.writer.call(request)
+            change: Change[Any] = request
+            return await self._lifetime.writer.call(change)
         return await self._lifetime.borrower.call(request, connection)
 
-    def _send_blocking(self, request: Enqueue | Cancel, connection: object) -> Any:
+    def _request_blocking(self, request: Request, connection: object) -> Any:
         if connection is None:
             change: Change[Any] = request
             return self._lifetime.writer.call_blocking(change)
@@ -539,3 +579,8 @@ class DurableScheduler(TaskDecorators):
 
 def _to_cancel(key: str, interrupt: bool) -> Cancel:
     return Cancel(key=check_sought_key(key), interrupt=check_flag(interrupt, "interrupt"))
+
+
+def _to_signal(key: str, name: str, value: object) -> SendSignal:
+    check_text(name, "a signal's name")
+    return SendSignal(key=check_sought_key(key), name=name, value=encode_signal(value))

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from aiodefer._callbacks import leaves
 from aiodefer._checks import show
 from aiodefer._errors import missing_extra
 from aiodefer._loop.middleware import Middleware
@@ -69,8 +70,8 @@ class _Tracing:
                         span.record_exception(error)
                     _mark_as_failed(span, type(error))
                 raise
-            except BaseException:
-                outcome = "interrupted"
+            except BaseException as error:  # A step that waits leaves its task by such a one.
+                outcome = getattr(next(leaves(error)), "_outcome", "interrupted")
                 raise
             finally:
                 if run._attempt.is_timed_out and outcome != "failed":

@@ -4,7 +4,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from aiodefer.durable._rules.requests import Cancel, Enqueue, RequestBatch
+from aiodefer.durable._rules.entries import Request
+from aiodefer.durable._rules.requests import RequestBatch
 from aiodefer.durable._store.thread import StoreThread
 
 from .base import CallerTransaction, Joiner, another_database
@@ -23,16 +24,14 @@ class Borrower:
         self._joiner = _JOINERS[writer.store.database](writer, reader)
         self.prepare = self._joiner.prepare
 
-    async def call(
-        self, request: Enqueue | Cancel, connection: object, *, is_blocking: bool = False
-    ) -> Any:
+    async def call(self, request: Request, connection: object, *, is_blocking: bool = False) -> Any:
         async with self.join(connection, is_blocking=is_blocking) as transaction:
             answers = await transaction.apply(RequestBatch(requests=[request]))
         if answers.refusal is not None:
             raise answers.refusal
         return answers.results[0]
 
-    def call_blocking(self, request: Enqueue | Cancel, connection: object) -> Any:
+    def call_blocking(self, request: Request, connection: object) -> Any:
         try:
             self.call(request, connection, is_blocking=True).send(None)
         except StopIteration as end:

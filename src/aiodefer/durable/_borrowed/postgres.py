@@ -17,8 +17,11 @@ from typing import Any, NamedTuple
 
 from aiodefer._policy.timescales import Micros, seconds_to_micros, to_micros
 from aiodefer.durable._rules.entries import Entry, foresee, to_entry
-from aiodefer.durable._rules.requests import Answers, Cancel, Enqueue, RequestBatch
+from aiodefer.durable._rules.requests import Answers, Enqueue, RequestBatch
 from aiodefer.durable._rules.row import Row, row_from_columns
+from aiodefer.durable._steps.row import StepRow, digest_of
+from aiodefer.durable._steps.rules import SendSignal
+from aiodefer.durable._steps.tables import STEP_COLUMNS
 from aiodefer.durable._store.base import Store, StoreError
 from aiodefer.durable._store.layout import SCHEMA_VERSION
 from aiodefer.durable._store.postgres.statements import (
@@ -57,6 +60,9 @@ _POST = f"""WITH new AS (
         SELECT (entry->>0)::bigint, entry->>1, entry->>2
         FROM json_array_elements(:entries::text::json) AS entry
     ) SELECT {_NOTIFY}"""
+_STEPS = f"""SELECT json_build_array({STEP_COLUMNS})::text FROM @aiodefer_steps
+    WHERE job_id = ANY(ARRAY(SELECT json_array_elements_text(:ids::text::json)::bigint))
+    AND digest IN (:step::text, :signal::text)"""
 _HAVE_ENDED = """SELECT id FROM json_array_elements_text(:ids::json) AS id
     WHERE pg_visible_in_snapshot(id::xid8, pg_current_snapshot())"""
 
@@ -149,7 +155,7 @@ class PostgresTransaction(CallerTransaction):
 
     async def apply(self, change: RequestBatch) -> Answers:
         requests = [
-            replace(each, called_at=self.now) if isinstance(each, Enqueue) else each
+            replace(each, called_at=self.now) if isinstance(each, Enqueue | SendSignal) else each
             for each in change.requests
         ]
         match requests:
@@ -166,20 +172,31 @@ class PostgresTransaction(CallerTransaction):
         self._store.check_version(int(version))
         return original._replace(id=int(id))
 
-    async def _post(self, requests: Sequence[Enqueue | Cancel]) -> Answers:
+    async def _post(self, requests: Sequence[Any]) -> Answers:
         [(text,)] = await self._execute(_LOOK_UP, {"keys": [each.key for each in requests]})
         version, ids, (jobs, entries) = json.loads(text)
         self._store.check_version(version)
         rows = [row_from_columns([job[column] for column in Row._fields]) for job in jobs]
         requests = [replace(each, id=id) for each, id in zip(requests, ids, strict=True)]
         batch = RequestBatch(requests=requests)
-        answers, wake_at = foresee(batch, rows, map(Entry._make, entries), self.now)
+        signal = requests[0] if isinstance(requests[0], SendSignal) else None  # It comes alone.
+        steps = [] if signal is None else await self._find_steps(rows, signal.name)
+        answers, wake_at = foresee(batch, rows, steps, map(Entry._make, entries), self.now)
+        if signal is not None:
+            if (job := answers.results[0]) is None:
+                return answers  # That is final, so nothing may be settled later.
+            requests = [replace(signal, promised_to=(job.id, job.name))]
         if answers.refusal is None:
             # A job that waits for its key now may be free to run by the time of the commit.
             times = [each.due_at for each in answers.results if isinstance(each, Row)]
             entries = [to_entry(each) for each in requests]
             await self._write(_POST, min(times, default=wake_at), {"entries": entries})
         return answers
+
+    async def _find_steps(self, jobs: Sequence[Row], name: str) -> list[StepRow]:
+        digests = {"step": digest_of(name), "signal": digest_of(name, "signal")}
+        found = await self._execute(_STEPS, {"ids": [row.id for row in jobs], **digests})
+        return [StepRow._make(json.loads(text)) for (text,) in found]
 
     async def _write(self, sql: str, wake_at: Micros | None, values: Mapping[str, object]) -> Any:
         """Run a statement that gives `_NOTIFY` and then other columns, and return those."""

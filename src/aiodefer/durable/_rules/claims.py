@@ -4,16 +4,18 @@
        ^                | ^ |  --> failed       no attempt is left, three leases have lapsed,
        +----------------+ +-+                   or the row is damaged or stays unreadable
     a retry, a release,    a renewal; or a lapse,
-    a snooze, a new slot   and another claim
+    a snooze, a wait,      and another claim
+    a new slot
 
-Each claim raises the row's token. A worker writes only through `_leased_row`, which finds nothing
+Each claim raises the row's token. A worker writes only through `leased_row`, which finds nothing
 once the token has moved on: that is the fence.
 
 Most rows need none of these rules, and the store claims and ends them with statements of its own:
 see `plain_claim` and `ClaimResult.is_plain`.
 """
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from enum import Enum
@@ -21,13 +23,14 @@ from typing import NamedTuple, TypeAlias
 
 from aiodefer._policy.snooze import Snooze
 from aiodefer._policy.timescales import SECOND, Micros, seconds_to_micros, to_micros
+from aiodefer.durable._steps.row import ChildEnd, StepRow
 
 from .notes import Notes, describe, format_traceback
 from .row import MAX_LAPSES, Row
 from .rowset import RowSet
 from .runs import RunOutcome, RunRow
 from .series import advance, catch_up, release, trigger_of
-from .status import is_snoozed
+from .status import has_begun_slot
 from .steering import end_extra_run
 
 # A row that a worker cannot read may be a newer deploy's, so it is offered again for this long.
@@ -41,8 +44,9 @@ class Outcome(Enum):
     SUCCEEDED = "it ran to its end"
     FAILED = "it raised or timed out, or its leases keep lapsing"
     SNOOZED = "it asked to be called again later"
+    SUSPENDED = "it waits at a step"
     DAMAGED = "its row holds what no version of aiodefer writes"
-    UNREADABLE = "its arguments or its trigger mean nothing to this worker"
+    UNREADABLE = "its arguments, its trigger or a saved step mean nothing to this worker"
     EXPIRED = "it was later than its max_lateness"
     RELEASED = "it never began"
     INTERRUPTED = "it was cut short, through no fault of its own"
@@ -55,6 +59,7 @@ _IN_HISTORY: dict[Outcome, RunOutcome] = {
     Outcome.SUCCEEDED: "succeeded",
     Outcome.FAILED: "failed",
     Outcome.SNOOZED: "snoozed",
+    Outcome.SUSPENDED: "suspended",
     Outcome.DAMAGED: "failed",
     Outcome.UNREADABLE: "failed",
     Outcome.EXPIRED: "expired",
@@ -76,6 +81,10 @@ class ClaimResult(NamedTuple):
     retry_in: float | None = None
     snooze: Snooze | None = None
     progress: str | None = None  # The run's last report, if it made any.
+    until: Micros | None = None  # When a wait ends by itself.
+    forgotten: Sequence[StepRow] = ()  # The failed steps that the next attempt must try again.
+    answer: str | None = None  # What a child returned, as JSON, for its parent.
+    needs_rules: bool = False  # The job has steps or signals, which its claim may not show.
 
     @classmethod
     def of_error(cls, claim: Row, outcome: Outcome, error: Exception) -> "ClaimResult":
@@ -83,9 +92,13 @@ class ClaimResult(NamedTuple):
 
     @property
     def is_bare_success(self) -> bool:
-        """Whether a one-shot job has succeeded, with no result to keep."""
-        is_bare = self.value is None and self.ended_at is not None and self.claim.series is None
-        return self.outcome is Outcome.SUCCEEDED and is_bare
+        """Whether a one-shot job has succeeded, with no result to keep and no step to delete."""
+        return (
+            self.outcome is Outcome.SUCCEEDED
+            and self.value is self.answer is self.claim.series is None
+            and self.ended_at is not None
+            and not self.needs_rules
+        )
 
     @property
     def is_plain(self) -> bool:
@@ -96,7 +109,10 @@ class ClaimResult(NamedTuple):
         """Whether a failed attempt will be retried, given the row that `record_result` returned."""
         if after is None or after.state != "pending":
             return False
-        return after.attempts == self.claim.attempts
+        # A saved step takes the earlier lapses off both counts.
+        return after.attempts > 0 and (
+            after.attempts - after.lapses == self.claim.attempts - self.claim.lapses
+        )
 
 
 class NewJob(NamedTuple):
@@ -113,6 +129,7 @@ class NewJob(NamedTuple):
     tag: str | None
     trace: str | None
     limit_group: str | None
+    parent_id: int | None
 
     @property
     def visible_at(self) -> Micros:
@@ -125,7 +142,7 @@ Candidate: TypeAlias = NewJob | Row
 def plain_claim(
     job: NewJob, now: Micros, lease: Micros, worker: str, budget: str | None = None
 ) -> Row:
-    """The row that `claim_row` would make of a new job, but for `is_awaited`."""
+    """The row that `claim_row` would make of a new job, but for what no worker reads."""
     return Row(
         job.id,
         job.name,
@@ -145,6 +162,7 @@ def plain_claim(
         trace=job.trace,
         limit_group=job.limit_group,
         budget=budget,
+        parent_id=job.parent_id,
     )
 
 
@@ -176,7 +194,7 @@ def claim_row(rows: RowSet, row: Row, lease: Micros, worker: str, budget: str | 
     if row.is_leased:
         rows.runs.append((RunRow.of(row, "lapsed", rows.now), False))
     row = _about_to_run(row, rows)
-    is_new_slot = row.series is not None and not row.attempts and row.snoozed_until is None
+    is_new_slot = row.series and not (row.attempts or row.snoozed_until or row.has_steps)
     claim = row._replace(
         progress=None if is_new_slot else row.progress,
         state="cancelled" if row.state == "cancelled" else "running",
@@ -187,6 +205,8 @@ def claim_row(rows: RowSet, row: Row, lease: Micros, worker: str, budget: str | 
         worker=worker,
         started_at=rows.now,
         budget=budget,
+        waits_for=None,
+        waits_on=None,
     )
     return rows.put(claim)
 
@@ -205,8 +225,7 @@ def _about_to_run(row: Row, rows: RowSet) -> Row:
     if row.series is not None and not row.is_extra_run:
         with suppress(Exception):  # The worker will find it unreadable, and say why.
             trigger = trigger_of(row, rows.declared)
-            # Like a retry, a snoozed attempt keeps its slot.
-            begun = row._replace(attempts=row.attempts or int(is_snoozed(row, trigger)))
+            begun = row._replace(attempts=row.attempts or int(has_begun_slot(row, trigger)))
             row = catch_up(begun, trigger, rows.now)._replace(attempts=row.attempts)
     return row
 
@@ -219,29 +238,40 @@ def end_of_snooze(rows: RowSet, snooze: Snooze) -> Micros:
 def is_too_late(claim: Row, now: Micros) -> bool:
     if claim.max_lateness is None or now - claim.due_at <= claim.max_lateness:
         return False
-    return not Notes.of(claim).was_interrupted
+    return not (claim.has_steps or Notes.of(claim).was_interrupted)
 
 
 def renew(rows: RowSet, claim: Row, lease: Micros) -> bool:
-    if (row := _leased_row(rows, claim)) is not None:
+    if (row := leased_row(rows, claim)) is not None:
         rows.put(row._replace(visible_at=rows.now + lease))
     return row is not None
 
 
 def record_progress(rows: RowSet, claim: Row, progress: str) -> None:
-    if (row := _leased_row(rows, claim)) is not None:
-        rows.put(row._replace(progress=progress))
+    if (row := leased_row(rows, claim)) is not None:
+        rows.put(_with_progress(row, progress))
+
+
+def _with_progress(row: Row, progress: str | None) -> Row:
+    """`row` with a run's report, unless its progress is counting its children."""
+    is_kept = progress is None or row.waits_for == "children"
+    return row if is_kept else row._replace(progress=progress)
 
 
 def record_result(rows: RowSet, result: ClaimResult) -> Row | None:
     """Record `result`. Returns the row afterwards, or None if the result came too late."""
-    row = _leased_row(rows, result.claim)
+    row = leased_row(rows, result.claim)
     if row is None:
         # Only this result can have failed the row under this token: its commit went unanswered.
         row = rows.get(result.claim.id)
         is_repeat = row is not None and (row.token, row.state) == (result.claim.token, "failed")
         return row if is_repeat else None
-    after = _apply(rows, row._replace(progress=result.progress or row.progress), result)
+    for step in result.forgotten:
+        if step.kind == "gather":  # It keeps its children, so that only the failed run again.
+            rows.put_step(step._replace(value=None))
+        else:
+            rows.drop_step(step)
+    after = _apply(rows, _with_progress(row, result.progress), result)
     _add_to_history(rows, result, row, after)
     return after
 
@@ -265,16 +295,24 @@ def _add_to_history(rows: RowSet, result: ClaimResult, before: Row, after: Row) 
         is_final=is_over and after.state != "cancelled",
     )
     rows.runs.append((run, run.is_final and (before.is_awaited or result.value is not None)))
+    if run.is_final and before.parent_id is not None:
+        ending = run.outcome if run.outcome == "succeeded" or run.outcome == "expired" else "failed"
+        value = result.answer or result.last_error
+        rows.child_ends[before.id] = ChildEnd(before.parent_id, before.id, ending, value)
 
 
 def _apply(rows: RowSet, row: Row, result: ClaimResult) -> Row:
     outcome = result.outcome
+    if outcome is not Outcome.SUSPENDED and row.waits_for is not None:
+        row = row._replace(waits_for=None, waits_on=None)
     if outcome in UNFINISHED or outcome is Outcome.UNREADABLE:
         return _put_back(rows, row, result)
     # A one-shot job has had the attempt that `run_now` allowed it.
     row = row._replace(snoozed_until=None, run_now_at=row.run_now_at if row.series else None)
     if result.snooze is not None:
-        return _snooze(rows, row, result.snooze)
+        return _come_back(rows, row, end_of_snooze(rows, result.snooze))
+    if result.until is not None:
+        return _come_back(rows, row, max(rows.now, result.until if row.waits_for else 0))
 
     if not row.is_damaged:  # Its stand-ins must not pass for its own values at the next claim.
         earlier = Notes.of(row).error or None if outcome is Outcome.EXPIRED else None
@@ -291,16 +329,16 @@ def _apply(rows: RowSet, row: Row, result: ClaimResult) -> Row:
     return rows.delete(row)
 
 
-def _snooze(rows: RowSet, row: Row, snooze: Snooze) -> Row:
+def _come_back(rows: RowSet, row: Row, until: Micros) -> Row:
+    """Make the row pending until then, after a snooze or at a wait. No attempt is used."""
     if row.is_withdrawn:
         return rows.delete(row._replace(state="cancelled"))
     row = Notes(False, None, Notes.of(row).error).onto(row)
     row = row._replace(state="pending", slot_at=row.slot, attempts=row.attempts - 1)
-    until = end_of_snooze(rows, snooze)
     return rows.put(row._replace(due_at=until, snoozed_until=until))
 
 
-def _leased_row(rows: RowSet, claim: Row) -> Row | None:
+def leased_row(rows: RowSet, claim: Row) -> Row | None:
     """The row of `claim` as it is now, unless the claim has ended or been taken over."""
     row = rows.get(claim.id)
     return row if row is not None and row.token == claim.token and row.is_leased else None
@@ -341,6 +379,10 @@ def _offer_again(rows: RowSet, row: Row, error: str) -> Row:
 
 def _end_slot(rows: RowSet, row: Row, *, ran: bool) -> Row:
     try:
+        if row.has_step_rows:
+            rows.clear_steps(row)
+            name, args = row.call if row.next_call is None else json.loads(row.next_call)
+            row = row.without_steps()._replace(name=name, args=args)
         if row.is_extra_run:
             return rows.put_or_forget(end_extra_run(row, trigger_of(row, rows.declared), rows.now))
         return rows.put_or_forget(advance(row, trigger_of(row, rows.declared), rows.now, ran=ran))

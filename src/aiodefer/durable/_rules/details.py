@@ -59,4 +59,5 @@ class JobDetails(NamedTuple):
         row = self.row
         if row.max_lateness is None or row.state != "pending" or row.series is not None:
             return None
-        return None if Notes.of(row).was_interrupted else row.due_at + row.max_lateness
+        has_begun = row.has_steps or Notes.of(row).was_interrupted
+        return None if has_begun else row.due_at + row.max_lateness

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from datetime import datetime
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from aiodefer._checks import check_choice
 from aiodefer._errors import KeyConflictError
@@ -17,11 +17,17 @@ from aiodefer._policy import Debounce, Recurring
 from aiodefer._policy.conflict import ON_CONFLICT
 from aiodefer._policy.stored import from_text
 from aiodefer._policy.timescales import Micros
+from aiodefer.durable._steps.row import StepRow
+from aiodefer.durable._steps.rules import SendSignal
 
 from .notes import describe
-from .requests import Answers, Cancel, Change, Enqueue, RequestBatch
+from .requests import Answers, Cancel, Change, Enqueue, RequestBatch, StepKey
 from .row import DAMAGED, MAX_ID, Row, row_from_columns, to_storable
 from .rowset import RowSet
+
+# What a caller's transaction can ask for.
+Request: TypeAlias = Enqueue | Cancel | SendSignal
+_KINDS: dict[type, str] = {Enqueue: "schedule", Cancel: "cancel", SendSignal: "send"}
 
 # The task of a failed job that stands for an entry which could not be used.
 _UNUSABLE_NAME = "aiodefer.outbox"
@@ -39,7 +45,7 @@ class Entry(NamedTuple):
 class Committed(Change[None]):
     """Applies a request from the outbox. Its caller has gone, so a refusal becomes a failed job."""
 
-    request: Enqueue | Cancel
+    request: Request
 
     @property
     def whole_keys(self) -> tuple[str, ...]:
@@ -48,6 +54,9 @@ class Committed(Change[None]):
     @property
     def new_rows(self) -> int:
         return self.request.new_rows
+
+    def wanted_steps(self, rows: RowSet) -> Iterable[StepKey]:
+        return self.request.wanted_steps(rows)
 
     def apply(self, rows: RowSet) -> None:
         try:
@@ -80,7 +89,7 @@ class Unusable(Change[None]):
         rows.warn(rows.put(row), f"is kept as failed: {error}")
 
 
-def to_entry(request: Enqueue | Cancel) -> Entry:
+def to_entry(request: Request) -> Entry:
     assert request.id is not None
     assert request.key is not None
     members = {
@@ -91,7 +100,7 @@ def to_entry(request: Enqueue | Cancel) -> Entry:
     }
     if isinstance(request, Enqueue):
         members["when"] = _dump_when(request.when)
-    kind = "schedule" if isinstance(request, Enqueue) else "cancel"
+    kind = _KINDS[type(request)]
     return Entry(request.id, request.key, json.dumps({kind: members}, ensure_ascii=False))
 
 
@@ -104,15 +113,22 @@ def to_change(entry: Entry) -> Committed | Unusable:
 
 
 def foresee(
-    change: RequestBatch, stored: Iterable[Row], entries: Iterable[Entry], now: Micros
+    change: RequestBatch,
+    stored: Iterable[Row],
+    steps: Iterable[StepRow],
+    entries: Iterable[Entry],
+    now: Micros,
 ) -> tuple[Answers, Micros | None]:
     """What `change` would answer if it were settled now, and when its work would be claimable.
 
     Args:
         stored: The unfailed rows with the change's keys, or the ends of each key.
+        steps: Those of their steps and signals that the change wants.
         entries: The entries with those keys that the caller can see: committed, or its own.
     """
     rows = RowSet(stored, change.keys, now, 0, count(MAX_ID))
+    for step in steps:
+        rows.put_step(step)
     for entry in sorted(entries):
         to_change(entry).apply(rows)
     answers = change.apply(rows)
@@ -122,13 +138,15 @@ def foresee(
     return answers, rows.close().wake_at
 
 
-def _to_request(entry: Entry) -> Enqueue | Cancel:
+def _to_request(entry: Entry) -> Request:
     if to_storable(entry.key) != entry.key:
         raise ValueError("its key is not UTF-8")
     [(kind, members)] = json.loads(entry.request).items()
-    check_choice(kind, "its kind", ("schedule", "cancel"))
+    check_choice(kind, "its kind", _KINDS.values())
     if kind == "cancel":
         return Cancel(id=entry.id, key=entry.key, **members)
+    if kind == "send":
+        return _to_signal(entry, **members)
     when = _load_when(members.pop("when"), members["series"])
     request = Enqueue(id=entry.id, key=entry.key, when=when, **members)
     check_choice(request.on_conflict, "on_conflict", ON_CONFLICT)
@@ -137,6 +155,17 @@ def _to_request(entry: Entry) -> Enqueue | Cancel:
     if trial.is_damaged:
         raise ValueError((trial.last_error or "").removeprefix(DAMAGED))
     return request
+
+
+def _to_signal(entry: Entry, name: str, value: str, called_at: int, promised_to: Any) -> SendSignal:
+    id, task = promised_to
+    return SendSignal(
+        key=entry.key,
+        name=to_storable(name),
+        value=to_storable(value),
+        called_at=int(called_at),
+        promised_to=(int(id), to_storable(task)),
+    )
 
 
 def _dump_when(when: float | datetime | Debounce | Recurring) -> object:

@@ -37,6 +37,11 @@ def add_header(keywords: Sequence[str], values: str) -> str:
     return f"{_HEADER}{json.dumps(keywords)}}}{rest}"
 
 
+def with_header(payload: str) -> str:
+    """The payload of the same call, which no older release will run."""
+    return payload if payload.startswith(_HEADER) else add_header((), payload)
+
+
 def split_header(payload: str) -> tuple[tuple[str, ...], str]:
     """A payload's keywords, and the JSON list of its values. A damaged header stays in the list."""
     if not payload.startswith(_HEADER):

@@ -4,11 +4,12 @@ A change that refuses does so before it touches a row, so the rest of its batch 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Generic, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from aiodefer._checks import show
 from aiodefer._errors import KeyConflictError
@@ -24,13 +25,17 @@ from .series import advance, begin_series, known_trigger, rebase, recheck, reope
 
 T = TypeVar("T")
 
+# A step's job and its digest.
+StepKey: TypeAlias = tuple[int, str]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Change(ABC, Generic[T]):
-    """Locks its `keys`, and the row `id` if it has one."""
+    """Locks its `keys`, and any rows `id` and `parent_id`, the parent of the job `id`."""
 
     key: str | None
     id: int | None = None
+    parent_id: int | None = None
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -45,6 +50,14 @@ class Change(ABC, Generic[T]):
     def new_rows(self) -> int:
         """The most ids that it can need."""
         return 0
+
+    @property
+    def needs_arguments(self) -> bool:
+        return True
+
+    def wanted_steps(self, rows: RowSet) -> Iterable[StepKey]:
+        """The steps of the locked jobs that must be read into `rows.steps` before `apply`."""
+        return ()
 
     @abstractmethod
     def apply(self, rows: RowSet) -> T: ...
@@ -84,7 +97,7 @@ class Enqueue(Change[Row]):
             self.on_conflict,
             is_debounce,
             holders,
-            _standing,
+            partial(_standing, for_debounce=is_debounce),
             _mention,
             self._can_continue,
         )
@@ -95,6 +108,8 @@ class Enqueue(Change[Row]):
                     "has given way to a series with other arguments, since both have their task's "
                     "name as their key; if these are two series, give each a key of its own",
                 )
+        if updated is not None and updated.has_steps:
+            return rows.put(self._with_options(updated).with_next_call((self.name, self.args)))
         if updated is not None:
             return rows.put(self._with_options(updated)._replace(name=self.name, args=self.args))
         if kept is not None:
@@ -182,7 +197,9 @@ class Enqueue(Change[Row]):
         assert isinstance(self.when, Debounce)
         assert burst.first_call_at is not None
         # The token goes on counting, or a worker from an earlier claim could pass for a new one.
-        row = self._to_row(rows, burst.id)._replace(token=burst.token, is_paused=burst.is_paused)
+        row = self._to_row(rows, burst.id)._replace(
+            token=burst.token, is_paused=burst.is_paused, has_signals=burst.has_signals
+        )
         if burst.attempts:
             return row  # Its burst has had a run, so this call begins another.
         began = (burst.first_call_at - rows.now) / SECOND
@@ -247,7 +264,11 @@ class Declare(Enqueue):
         elif old.is_leased:  # That run does this slot.
             assert isinstance(self.when, Recurring)
             old = advance(old, self.when, now, ran=True)
-        return self._with_options(old)._replace(id=new.id, name=new.name, key=new.key)
+        elif old.has_steps:  # They go with the old row, so the slot begins again.
+            old = old._replace(due_at=min(old.due_at, now))
+        return self._with_options(old.without_steps())._replace(
+            id=new.id, name=new.name, key=new.key
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -295,7 +316,7 @@ class RequestBatch(Change[Answers]):
     """Several requests, as far as the first that is refused."""
 
     key: None = None
-    requests: Sequence[Enqueue | Cancel]
+    requests: Sequence[Change[Any]]
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -308,6 +329,9 @@ class RequestBatch(Change[Answers]):
     @property
     def new_rows(self) -> int:
         return sum(request.new_rows for request in self.requests)
+
+    def wanted_steps(self, rows: RowSet) -> Iterable[StepKey]:
+        return [key for request in self.requests for key in request.wanted_steps(rows)]
 
     def apply(self, rows: RowSet) -> Answers:
         results: list[Any] = []
@@ -418,14 +442,17 @@ class Rebase(Change[Micros]):
 def rebased(row: Row, now: Micros, declared: Declared) -> Row:
     """`rebase` for any row. One that is unreadable is left for its claim to report."""
     with suppress(Exception):
-        if not (row.is_damaged or row.is_extra_run):
+        if not (row.is_damaged or row.is_extra_run or row.has_steps):
             return rebase(row, trigger_of(row, declared), now)
     return row
 
 
-def _standing(row: Row) -> Standing:
+def _standing(row: Row, *, for_debounce: bool = False) -> Standing:
     if row.series is not None:
         return Standing.SERIES
+    if row.has_steps and not row.is_withdrawn:
+        # It is unfinished even while it runs, and takes no other arguments even while it waits.
+        return Standing.RUNNING if for_debounce else Standing.PENDING
     if row.first_call_at is not None:
         return Standing.RUNNING_DEBOUNCE if row.is_leased else Standing.PENDING_DEBOUNCE
     return Standing.RUNNING if row.is_leased else Standing.PENDING

@@ -1,5 +1,6 @@
 """A job as the store holds it, and the snapshot that users see."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -26,6 +27,8 @@ from .payloads import Arguments, load_progress
 RowState: TypeAlias = Literal["pending", "running", "failed", "cancelled", "finished"]
 # The states of the jobs that `jobs()` lists by default, and that can be changed.
 LISTED_STATES: tuple[RowState, ...] = ("pending", "running", "failed")
+
+WaitsFor: TypeAlias = Literal["sleep", "signal", "children"]
 
 MAX_LAPSES = 3
 # Ids from here up are never drawn. They are damage, or stand in for one that is yet to be drawn.
@@ -75,6 +78,13 @@ class Row(NamedTuple):
     snoozed_until: Micros | None = None
     failed_at: Micros | None = None
     progress: str | None = None
+    has_steps: bool = False
+    has_signals: bool = False
+    waits_for: WaitsFor | None = None
+    waits_on: str | None = None
+    next_call: str | None = None
+    parent_id: int | None = None
+    parent_step: str | None = None
 
     @property
     def slot(self) -> Micros:
@@ -116,6 +126,23 @@ class Row(NamedTuple):
         return self.state == "cancelled" or not self.may_retry
 
     @property
+    def has_step_rows(self) -> bool:
+        return self.has_steps or self.has_signals
+
+    @property
+    def call(self) -> tuple[str, str]:
+        return self.name, self.args
+
+    def with_next_call(self, call: tuple[str, str]) -> "Row":
+        """The row of a series that keeps its task and arguments for this slot, and no longer."""
+        return self._replace(next_call=None if call == self.call else json.dumps(call))
+
+    def without_steps(self) -> "Row":
+        return self._replace(
+            has_steps=False, has_signals=False, waits_for=None, waits_on=None, next_call=None
+        )
+
+    @property
     def is_damaged(self) -> bool:
         return self.last_error is not None and self.last_error.startswith(DAMAGED)
 
@@ -134,15 +161,15 @@ class Row(NamedTuple):
 _TIMES = range(START_OF_TIME, END_OF_TIME + seconds_to_micros(2 * MAX_SECONDS))
 _COUNTS = range(2**62)
 _RANGES = {
-    "id": range(-(2**63), 2**63),
+    **dict.fromkeys(("id", "parent_id"), range(-(2**63), 2**63)),
     **dict.fromkeys(("due_at", "visible_at", "first_call_at", "slot_at", "started_at"), _TIMES),
     **dict.fromkeys(("token", "attempts", "runs", "max_lateness"), _COUNTS),
     "lapses": range(2**30),
     "priority": range(-MAX_PRIORITY, MAX_PRIORITY + 1),
     **dict.fromkeys(("run_now_at", "snoozed_until", "failed_at"), _TIMES),
 }
-_FLAGS = ("may_retry", "is_behind", "is_awaited", "is_paused", "must_interrupt")
-_STATES = get_args(RowState)
+_FLAGS = {name for name, default in Row._field_defaults.items() if isinstance(default, bool)}
+_CHOICES = {"state": get_args(RowState), "waits_for": get_args(WaitsFor)}
 # For each column: its name, its range if it holds a number, and whether it may be null.
 _COLUMNS = [
     (name, _RANGES.get(name), name == "key" or Row._field_defaults.get(name, ...) is None)
@@ -166,8 +193,8 @@ def row_from_columns(values: Sequence[object]) -> Row:
             is_sound = type(value) is int and value in numbers
         elif name in _FLAGS:
             is_sound, fields[index] = value in (0, 1), value != 0
-        elif name == "state":
-            is_sound = value in _STATES
+        elif name in _CHOICES:
+            is_sound = value in _CHOICES[name]
         else:
             is_sound = type(value) is str and to_storable(value) == value
         if not is_sound:
@@ -189,7 +216,7 @@ def _stand_in(name: str, value: object) -> object:
         return "pending"
     if name in ("id", "due_at", "visible_at"):
         return 0
-    if name in _RANGES or name in _FLAGS:
+    if name in _RANGES or name in _FLAGS or name in _CHOICES:
         return Row._field_defaults[name]
     if isinstance(value, bytes):
         value = value.decode(errors="backslashreplace")
@@ -214,7 +241,8 @@ class StoredJob:
             values if this process does not know the task, or if they no longer fit it.
         state: `pending`, `running` or `failed`; `cancelled` while the run of a removed job goes on;
             or `expired` for a series that had no slot left when it was scheduled.
-        due_at: When its current or next attempt is due, in UTC.
+        due_at: When its current or next attempt is due, in UTC. The last instant of the year 9999
+            while it waits for children, or for a signal with no timeout.
         attempts: How many attempts have begun. For a series, those of the current slot.
         last_error: The type and message of the last failure, and of its causes.
         tag: Its tag, if it has one.

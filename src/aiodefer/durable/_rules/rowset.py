@@ -16,7 +16,8 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from aiodefer._policy.stored import NONE_DECLARED, Declared
-from aiodefer._policy.timescales import Micros, seconds_to_micros
+from aiodefer._policy.timescales import END_OF_TIME, Micros, seconds_to_micros
+from aiodefer.durable._steps.row import ChildEnd, StepRow
 
 from .row import SAME_ARGS, Row
 from .runs import RunRow
@@ -70,6 +71,11 @@ class RowSet:
         self.warnings: list[tuple[Row, str]] = []
         # The attempts that have ended, and whether `result` may ask for each.
         self.runs: list[tuple[RunRow, bool]] = []
+        # The steps that a change has asked for or has saved, by their job's id and their digest.
+        self.steps: dict[tuple[int, str], StepRow] = {}
+        self.changed_steps: set[tuple[int, str]] = set()
+        self.cleared: dict[int, Row] = {}  # The jobs whose steps and signals must all go.
+        self.child_ends: dict[int, ChildEnd] = {}  # Of the children whose runs have ended them.
         self._tick = tick
         self._spare_ids = iter(spare_ids)
         self._before = {row.id: row for row in rows}
@@ -89,6 +95,10 @@ class RowSet:
 
     def get(self, id: int) -> Row | None:
         return self._rows.get(id)
+
+    def before_and_after(self) -> Iterator[tuple[Row, Row | None]]:
+        """Each row as it was locked, and as it is now."""
+        return ((row, self._rows.get(id)) for id, row in self._before.items())
 
     def with_key(self, key: str | None, *, ends_only: bool = False) -> list[Row]:
         """The unfailed rows with this key, eldest first."""
@@ -122,7 +132,7 @@ class RowSet:
         return self.put(row)
 
     def delete(self, row: Row) -> Row:
-        self._rows.pop(row.id, None)
+        self.clear_steps(self._rows.pop(row.id, row))
         self._index_by_key(row, is_indexed=False)
         return row
 
@@ -145,6 +155,31 @@ class RowSet:
         self.remove(row._replace(must_interrupt=True))
         self._must_wake |= row.is_leased
 
+    def put_step(self, step: StepRow) -> None:
+        self.steps[step.job_id, step.digest] = step
+        self.changed_steps.add((step.job_id, step.digest))
+
+    def drop_step(self, step: StepRow) -> None:
+        self.steps.pop((step.job_id, step.digest), None)
+        self.changed_steps.add((step.job_id, step.digest))
+
+    def clear_steps(self, row: Row) -> None:
+        """Have a job's steps and signals deleted, and its children cancelled."""
+        if row.has_step_rows:
+            self.cleared[row.id] = row
+
+    def end_wait(self, row: Row, step: StepRow) -> Row:
+        """Save the answer of a wait, and wake the job if that is the wait which it is in."""
+        self.put_step(step)
+        return self.wake(row) if row.waits_on == step.mark else row
+
+    def wake(self, row: Row) -> Row:
+        """End a job's wait. One whose task is still leaving is due as soon as it has left."""
+        row = row._replace(waits_for=None, waits_on=None)
+        if row.state == "pending" and row.due_at > self.now:
+            row = row._replace(due_at=self.now, snoozed_until=self.now)
+        return self.put(row)
+
     def warn(self, row: Row, text: str) -> None:
         self.warnings.append((row, text))
 
@@ -156,8 +191,7 @@ class RowSet:
         for row in self._rows.values():
             before = self._before.get(row.id)
             if not row.is_leased and (row is not before or row.key in self._ids_by_key):
-                # Only a claim changes a row without its key's lock, and it meets only heads.
-                is_head = row.key not in self._ids_by_key or row.id in heads
+                is_head = row.id in heads if row.key in self._ids_by_key else _was_head(before)
                 claimable = row.state == "pending" and is_head and not row.awaits_resume
                 visible_at = self._hidden_until.get(row.id, row.due_at)
                 row = row._replace(
@@ -167,7 +201,7 @@ class RowSet:
                     budget=None,  # If it was parked, the next claim judges it afresh.
                     failed_at=self._failed_at(row, before),
                 )
-                if claimable and row != before:
+                if claimable and row != before and (visible_at < END_OF_TIME or not row.waits_for):
                     opened.append(row)
             if before is None:
                 added.append(row)
@@ -187,3 +221,8 @@ class RowSet:
         index = bisect_left(ids, row.id)
         was_indexed = index < len(ids) and ids[index] == row.id
         ids[index : index + was_indexed] = [row.id] * is_indexed
+
+
+def _was_head(row: Row | None) -> bool:
+    """Whether a row is first of its key, for a claim or a child's end, which lock no key."""
+    return row is None or row.key is None or row.visible_at is not None or row.budget is not None

@@ -10,7 +10,7 @@ from aiodefer._state.states import JobState
 from .row import Row, StoredJob
 
 RunOutcome: TypeAlias = Literal[
-    "succeeded", "failed", "snoozed", "interrupted", "lapsed", "expired"
+    "succeeded", "failed", "snoozed", "suspended", "interrupted", "lapsed", "expired"
 ]
 RUN_OUTCOMES: tuple[str, ...] = get_args(RunOutcome)
 
@@ -87,7 +87,8 @@ class StoredRun:
         name: The name of its task.
         key: The job's key, if it has one.
         attempt: From 1. An interrupted attempt is repeated under the same number.
-        outcome: `succeeded`, `failed`, `snoozed`, `interrupted`, `lapsed` or `expired`.
+        outcome: `succeeded`, `failed`, `snoozed`, `suspended`, `interrupted`, `lapsed` or
+            `expired`.
         slot_at: The slot of a series, or when a one-shot job was first due.
         started_at: When it was claimed. None if a 0.1 worker claimed it.
         ended_at: When it ended, or when its lease was found to have lapsed.

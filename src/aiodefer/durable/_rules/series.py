@@ -84,7 +84,7 @@ def begin_series(row: Row, trigger: Recurring, now: Micros) -> Row:
 def recheck(row: Row, trigger: Recurring, now: Micros) -> Row:
     """`row`, waiting for the slot that is next by the code that is declared now."""
     is_waiting = row.state == "pending" and not (row.attempts or row.is_behind or row.is_extra_run)
-    if trigger._code is None or not is_waiting or row.slot <= now:
+    if trigger._code is None or not is_waiting or row.has_steps or row.slot <= now:
         return row
     slots = _cursor(row, trigger, now)
     slots.revise()

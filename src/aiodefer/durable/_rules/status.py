@@ -10,7 +10,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from aiodefer._policy import Limit, Recurring
-from aiodefer._policy.timescales import Micros, seconds_to_micros, to_datetime
+from aiodefer._policy.timescales import END_OF_TIME, Micros, seconds_to_micros, to_datetime
 from aiodefer._policy.wait import Wait, list_waits
 
 from .limits import SharedBudget
@@ -56,7 +56,7 @@ def status_of(row: Row, now: Micros) -> Status:
 
 
 def is_snoozed(row: Row, trigger: Recurring | None) -> bool:
-    """Whether the row's last attempt raised `Snooze`.
+    """Whether the row's last attempt raised `Snooze`, or left at a wait.
 
     Older releases leave no mark of a snooze. For their rows only a first attempt's can be told: it
     has moved the due time further than any jitter, or with no error to show for it.
@@ -68,6 +68,11 @@ def is_snoozed(row: Row, trigger: Recurring | None) -> bool:
     if trigger is not None:
         return row.due_at - row.slot > seconds_to_micros(trigger.jitter)
     return row.series is None and row.last_error is None and row.due_at > row.slot
+
+
+def has_begun_slot(row: Row, trigger: Recurring | None) -> bool:
+    """Whether the row's next attempt goes on with a slot, which it keeps however late it is."""
+    return bool(row.attempts) or row.has_steps or is_snoozed(row, trigger)
 
 
 class Surroundings(NamedTuple):
@@ -119,7 +124,9 @@ def key_holder(rows: Sequence[Row]) -> Row | None:
 def _own_waits(row: Row, trigger: Recurring | None, status: Status, now: Micros) -> Iterator[Wait]:
     if status is Status.NOT_DUE:
         until = to_datetime(row.due_at)
-        if is_snoozed(row, trigger):
+        if row.waits_for is not None:
+            yield Wait(row.waits_for, until if row.due_at < END_OF_TIME else None)
+        elif is_snoozed(row, trigger):
             yield Wait("snooze", until)
         else:
             yield Wait("retry" if row.attempts > row.lapses else "time", until)

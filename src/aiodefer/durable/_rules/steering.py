@@ -4,17 +4,18 @@ A run that `run_now` adds to a series borrows the row: `due_at` and `attempts` a
 `slot_at` stays where the series is. `run_now_at` marks it until the run and its retries are over.
 """
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from aiodefer._policy import Recurring
 from aiodefer._policy.timescales import Micros
 
-from .requests import Change
+from .requests import Change, StepKey
 from .row import Row
 from .rowset import RowSet
 from .series import _cursor, _wait_for, known_trigger, trigger_of, wait_at
-from .status import is_snoozed
+from .status import has_begun_slot
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,14 +40,24 @@ class Resume(Change[bool]):
 
 @dataclass(frozen=True, kw_only=True)
 class RunNow(Change[bool]):
-    """Makes the key's first pending job due now, or adds a run to its series."""
+    """Makes the key's first pending job due now, ends its sleep, or adds a run to its series."""
 
     @property
     def whole_keys(self) -> tuple[str, ...]:
         return ()
 
+    def wanted_steps(self, rows: RowSet) -> Iterable[StepKey]:
+        return [(row.id, row.waits_on) for row in _targets(self, rows) if row.waits_on]
+
     def apply(self, rows: RowSet) -> bool:
         row = next((row for row in _targets(self, rows) if row.state == "pending"), None)
+        if row is not None and row.waits_for is not None:
+            sleep = rows.steps.get((row.id, row.waits_on or ""))
+            if row.waits_for != "sleep" or sleep is None:
+                return False
+            row = rows.end_wait(row, sleep.ended("succeeded", rows.now))
+            if row.series is not None:
+                return True
         if row is None or (row.series is not None and _has_unfinished_run(row, rows)):
             return False
         if row.series is not None and row.due_at <= rows.now and not row.is_paused:
@@ -101,9 +112,9 @@ def _resume_attempt(row: Row, rows: RowSet) -> Row:
 
 
 def _has_unfinished_run(row: Row, rows: RowSet) -> bool:
-    if row.is_leased or row.attempts or row.run_now_at is not None:
+    if row.is_leased or row.run_now_at is not None:
         return True
-    return is_snoozed(row, known_trigger(row, rows.declared))
+    return has_begun_slot(row, known_trigger(row, rows.declared))
 
 
 def _after_pause(row: Row, rows: RowSet) -> Row:

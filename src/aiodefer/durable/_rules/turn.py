@@ -66,6 +66,8 @@ class TurnReply(NamedTuple):
         after_now: The same time after `now` was read. Due times count from this one, so that
             leases and due times both err on the safe side.
         has_met_suspect: As in `Starts`, and so is `should_claim_again`.
+        passed_over: The jobs whose results seemed plain, but need the general rules, because a
+            signal has come for them. They are still leased.
     """
 
     recorded: list[Row | None]
@@ -78,6 +80,7 @@ class TurnReply(NamedTuple):
     after_now: float
     has_met_suspect: bool = False
     should_claim_again: bool = False
+    passed_over: Collection[int] = ()
 
 
 class StoreReplacedError(Exception):

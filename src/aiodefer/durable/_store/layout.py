@@ -86,8 +86,8 @@ class Layout(NamedTuple):
         statements = [] if "aiodefer_schema" in present else [*self.first_release]
         if self.columns[0].path not in present:
             # If the jobs were dropped and these were not, they would pass for the new store's.
-            leftovers = [name for name in ("aiodefer_store", "aiodefer_runs") if name in present]
-            statements += [f"DELETE FROM {name}" for name in leftovers]
+            leftovers = ("aiodefer_store", "aiodefer_runs", "aiodefer_steps", "aiodefer_children")
+            statements += [f"DELETE FROM {name}" for name in leftovers if name in present]
         statements += [
             f"CREATE TABLE {table.name} {table.body}"
             for table in self.tables

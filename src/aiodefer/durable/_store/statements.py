@@ -280,12 +280,15 @@ class Statements(ABC):
     @abstractmethod
     def insert_copies(
         self, original: Row, payloads: Sequence[str], groups: Sequence[str | None]
-    ) -> None:
-        """Store a keyless job for each of `payloads`, with the matching one of any `groups`."""
+    ) -> Answer[Sequence[int]]:
+        """Store a keyless job for each payload, in the matching one of any `groups`. Gives ids."""
 
     @abstractmethod
     def end_plain(self, results: Sequence[ClaimResult], *, listed: bool) -> Answer[set[int]]:
-        """Record results that are all `is_plain`, and give the ids of the jobs that ended."""
+        """Record results that are all `is_plain`, and give the ids of the jobs that ended.
+
+        A job that has steps or signals is passed over.
+        """
 
     @abstractmethod
     def lookup_by_id(self, values: str) -> str:

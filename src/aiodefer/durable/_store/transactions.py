@@ -8,7 +8,8 @@ from aiodefer._policy.slots import warn_of_rebase
 from aiodefer._policy.timescales import SECOND
 from aiodefer.durable._rules.limits import task_digest
 from aiodefer.durable._rules.requests import Change, Enqueue, Rebase, rebased
-from aiodefer.durable._rules.rowset import RowSet, Writes
+from aiodefer.durable._rules.rowset import RowSet
+from aiodefer.durable._steps.tables import cancel_children, load_steps, write_rows
 
 from .base import Store
 from .sql import known
@@ -34,12 +35,16 @@ def apply_changes(
         more_ids: The ids of further rows to lock, which may be at neither end of a key.
     """
     keys = {key for change in changes for key in change.keys}
-    ids = {change.id for change in changes if change.id is not None}.union(more_ids)
+    named = (id for change in changes for id in (change.id, change.parent_id))
+    ids = {id for id in named if id is not None}.union(more_ids)
     new_rows = sum(change.new_rows for change in changes)
-    locked = statements.lock(ids, keys, {key for change in changes for key in change.whole_keys})
+    whole_keys = {key for change in changes for key in change.whole_keys}
+    needs_arguments = any(change.needs_arguments for change in changes)
+    locked = statements.lock(ids, keys, whole_keys, "all" if needs_arguments else "small")
     spare_ids = statements.new_ids(new_rows) if new_rows else known(())
     now = statements.now()
     rows = RowSet(locked(), keys, now(), statements.tick, spare_ids(), statements.context.declared)
+    load_steps(statements, rows, (key for each in changes for key in each.wanted_steps(rows)))
     results: list[Any] = []
     for change in changes:
         try:
@@ -47,16 +52,10 @@ def apply_changes(
         except KeyConflictError as refusal:
             results.append(refusal.with_traceback(None))
     writes = write_rows(statements, rows)
+    cancel_children(statements, rows.cleared)
     is_one_job = len(writes.opened) == 1 and not writes.must_wake_all
     statements.wake_workers(writes.wake_at, writes.opened[0].name if is_one_job else None)
     return results
-
-
-def write_rows(statements: Statements, rows: RowSet) -> Writes:
-    writes = rows.close()
-    statements.write(writes.added, writes.updated, writes.deleted)
-    statements.warnings += rows.warnings
-    return writes
 
 
 def insert_copies(

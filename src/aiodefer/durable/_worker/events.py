@@ -29,11 +29,11 @@ class EventReporter:
     def note_end(self, claim: Row, run: Run, duration: float) -> None:
         self._ended[claim.id, claim.token] = run, duration
 
-    def note_recorded(self, results: Sequence[ClaimResult], rows: Sequence[Row | None]) -> None:
+    def note_recorded(self, recorded: Sequence[tuple[ClaimResult, Row | None]]) -> None:
         """Queue the events of recorded results. A row is None if its result came too late."""
         if not self._ended:
             return
-        for result, row in zip(results, rows, strict=True):
+        for result, row in recorded:
             claim = result.claim
             ended = self._ended.pop((claim.id, claim.token), None)
             if ended is None or (kind := _kind_of(result, row)) is None:
@@ -54,8 +54,9 @@ class EventReporter:
 def _kind_of(result: ClaimResult, row: Row | None) -> EventKind | None:
     if result.outcome is Outcome.SUCCEEDED:
         return "succeeded"
-    if result.outcome is Outcome.SNOOZED:
-        return "snoozed" if row is not None and row.state == "pending" else None
+    if result.outcome in (Outcome.SNOOZED, Outcome.SUSPENDED):
+        kind: EventKind = "snoozed" if result.outcome is Outcome.SNOOZED else "suspended"
+        return kind if row is not None and row.state == "pending" else None
     if result.outcome is Outcome.FAILED:
         return "retrying" if result.is_retried(row) else "failed"
     return None

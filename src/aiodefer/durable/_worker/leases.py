@@ -188,7 +188,10 @@ class LeaseTable:
         self._anchor = reply.now, reply.after_now
         self._must_declare = False
         for lease in self._recording:
-            self.results.pop(lease, None)
+            if lease.claim.id in reply.passed_over and lease in self.results:
+                self.results[lease] = self.results[lease]._replace(needs_rules=True)
+            else:
+                self.results.pop(lease, None)
         if turn.reports:
             for lease, progress in self._reporting.items():
                 lease.stored_progress = progress

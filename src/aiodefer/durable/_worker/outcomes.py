@@ -71,13 +71,28 @@ def details_of(lease: Lease, declared: Declared) -> KeptDetails:
 
 
 def judge(
-    lease: Lease, task: RegisteredTask, result: AttemptResult, ended_at: Micros | None
+    lease: Lease, task: RegisteredTask, ended_at: Micros | None, result: AttemptResult
 ) -> ClaimResult:
     """The result of a claim whose attempt has ended."""
     if result.ending is not Ending.SUCCEEDED:
         return _judge_trouble(lease, task, result)._replace(ended_at=ended_at)
+    if lease.claim.parent_id is not None:
+        return _judge_child(lease.claim, task, result.value)._replace(ended_at=ended_at)
     value = _to_json(lease.claim, task, result.value) if task.keep_result else None
     return ClaimResult(lease.claim, Outcome.SUCCEEDED, ended_at, value)
+
+
+def _judge_child(claim: Row, task: RegisteredTask, value: object) -> ClaimResult:
+    """A child that has returned. Its parent needs the value, so one that cannot be stored fails."""
+    try:
+        answer = task.codec.encode_result(value)
+    except BaseException as raised:
+        if is_fatal(raised):
+            raise
+        error = TypeError(f"its result cannot be stored for its parent: {describe(raised)}")
+        return ClaimResult.of_error(claim, Outcome.FAILED, error)
+    kept = answer if task.keep_result else None
+    return ClaimResult(claim, Outcome.SUCCEEDED, value=kept, answer=answer)
 
 
 def _to_json(claim: Row, task: RegisteredTask, value: object) -> str:

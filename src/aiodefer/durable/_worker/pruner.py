@@ -1,13 +1,15 @@
-"""Decides when a worker prunes the history, without waiting for the store."""
+"""Decides when a worker prunes the history and audits the steps, without waiting for the store."""
 
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import partial
 from logging import DEBUG, WARNING
 from math import inf
 
 from aiodefer._log import logger
 from aiodefer._policy.timescales import Micros, seconds_to_micros
+from aiodefer.durable._steps.audit import AUDIT_INTERVAL, Audit
 from aiodefer.durable._store.base import Store
 from aiodefer.durable._store.pruning import Pruning
 from aiodefer.durable._store.thread import Call, StoreThread
@@ -22,7 +24,7 @@ _PAUSE_FACTOR = 9
 
 
 class Pruner:
-    """Runs one pass at a time on the store's thread, a step between turns.
+    """Prunes the store, and audits its steps, on the store's thread and between turns.
 
     Args:
         is_paced: False under a virtual clock, which waits until all is done.
@@ -35,37 +37,72 @@ class Pruner:
         wake: Callable[[], None],
         is_paced: bool,
     ) -> None:
-        self._thread = thread
         history, keep_failed = settings.history, settings.keep_failed
         self._history = None if history is None else seconds_to_micros(history)
         self._keep_failed = None if keep_failed is None else seconds_to_micros(keep_failed)
-        self._wake = wake
-        self._pause_factor = _PAUSE_FACTOR if is_paced else 0
         tenth = min(inf if each is None else each for each in (history, keep_failed)) / 10
         self._interval = min(max(tenth, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
-        self._pass_at = -inf  # On the worker's clock.
-        self._resume_at = -inf  # On the real clock.
+        self._is_paced = is_paced
+        self._pass_at = self._audit_at = -inf  # On the worker's clock.
         self._runs: Counter[str] = Counter()
-        self._pruning: Pruning | None = None
-        self._call: Call[bool] | None = None
-        self._has_failed = False
+        self._store, self._audit = thread.store, Audit()
+        chore = partial(_Chore, thread, wake, _PAUSE_FACTOR if is_paced else 0)
+        self._pruning = chore("The history could not be pruned, and grows until it is: %s")
+        self._auditing = chore("The jobs that wait for children could not be checked: %s")
 
     def is_idle(self) -> bool:
-        return self._pruning is None
+        return self._pruning.is_idle() and self._auditing.is_idle()
 
     def note_turn(self, ended: Iterable[str], now: float, stored_now: Micros) -> None:
         """Count the runs that a turn has recorded, by task, and begin a pass if one is due."""
         self._runs.update(ended)
-        if self._pruning is not None:
+        if not self._pruning.is_idle():
             return
         if self._pass_at <= now:
             self._pass_at = now + self._interval
             self._runs.clear()
-            self._pruning = Pruning(stored_now, self._history, self._keep_failed)
+            self._pruning.begin(Pruning(stored_now, self._history, self._keep_failed).step)
         elif busy := [name for name, runs in self._runs.items() if runs >= _RUNS_BETWEEN_PASSES]:
             for name in busy:
                 del self._runs[name]
-            self._pruning = Pruning(stored_now, self._history, names=busy)
+            self._pruning.begin(Pruning(stored_now, self._history, names=busy).step)
+
+    def step(self, now: float, may_go_on: bool) -> float:
+        """Go on with both. Returns the real seconds until the next step, or until a wake."""
+        if self._audit_at <= now and may_go_on:
+            self._audit_at = now + AUDIT_INTERVAL
+            if self._auditing.is_idle():
+                audit = self._audit.run(self._store)
+                self._auditing.begin(lambda store: next(audit, False))
+        until_audit = self._audit_at - now if self._is_paced and may_go_on else inf
+        return min(self._pruning.step(may_go_on), self._auditing.step(may_go_on), until_audit)
+
+
+class _Chore:
+    """Long work on the store's thread, one short step at a time.
+
+    Args:
+        complaint: Logged with the error, if a step fails.
+    """
+
+    def __init__(
+        self, thread: StoreThread, wake: Callable[[], None], pause_factor: int, complaint: str
+    ) -> None:
+        self._thread = thread
+        self._wake = wake
+        self._pause_factor = pause_factor
+        self._complaint = complaint
+        self._resume_at = -inf  # On the real clock.
+        self._work: Callable[[Store], bool] | None = None
+        self._call: Call[bool] | None = None
+        self._has_failed = False
+
+    def is_idle(self) -> bool:
+        return self._work is None
+
+    def begin(self, work: Callable[[Store], bool]) -> None:
+        """Begin a pass. `work` takes one step, and says whether there is more to do."""
+        self._work = work
 
     def step(self, may_go_on: bool) -> float:
         """Go on with the pass. Returns the real seconds until the next step, or until a wake."""
@@ -75,20 +112,20 @@ class Pruner:
             call, self._call = self._call, None
             may_go_on = self._has_more(call) and may_go_on
         if not may_go_on:
-            self._pruning = None
-        if self._pruning is None:
+            self._work = None
+        if self._work is None:
             return inf
         if (pause := self._resume_at - time.monotonic()) > 0:
             return pause
-        call = Call(self._prune, self._wake)
+        call = Call(self._take_step, self._wake)
         self._thread.submit(call)
         self._call = call
         return inf
 
-    def _prune(self, store: Store) -> bool:
-        assert self._pruning is not None
+    def _take_step(self, store: Store) -> bool:
+        assert self._work is not None
         began = time.monotonic()
-        has_more = self._pruning.step(store)
+        has_more = self._work(store)
         ended = time.monotonic()
         self._resume_at = ended + (ended - began) * self._pause_factor
         return has_more
@@ -99,7 +136,7 @@ class Pruner:
         except Exception as error:
             # A single failure is most likely an outage, which the worker reports.
             level = WARNING if self._has_failed else DEBUG
-            logger.log(level, "The history could not be pruned, and grows until it is: %s", error)
+            logger.log(level, self._complaint, error)
             self._has_failed = True
             return False
         self._has_failed &= has_more  # Only a whole pass shows that it works again.

@@ -56,8 +56,8 @@ class ResultReporter:
             log(INFO, claim, "was withdrawn before its run could end, and will not run again")
         elif row.state == "failed" and row.is_withdrawn and outcome in _UNRUN:
             log(WARNING, claim, f"is kept as failed: {row.last_error}")
-        elif outcome is Outcome.SNOOZED:
-            log(DEBUG, claim, "has snoozed")
+        elif outcome in (Outcome.SNOOZED, Outcome.SUSPENDED):
+            log(DEBUG, claim, "has snoozed" if outcome is Outcome.SNOOZED else "waits at a step")
         elif error is None:
             log(INFO, claim, "was released, and will run again")
         elif outcome is Outcome.UNREADABLE and row.state == "pending":

@@ -24,6 +24,7 @@ from aiodefer.durable._rules.claims import ClaimResult, Outcome
 from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.rowset import WAKE_ALL
 from aiodefer.durable._rules.turn import StoreReplacedError, Turn, TurnReply
+from aiodefer.durable._steps.replay import Replay
 from aiodefer.durable._store.base import StoreError
 from aiodefer.durable._store.thread import Call, StoreThread
 from aiodefer.durable._store.turn.turn import take_turn
@@ -92,7 +93,7 @@ class Worker:
             keeps_history=settings.history is not None,
         )
         self._pruner = Pruner(thread, settings, lambda: self.wake(), not self._is_virtual)
-        self._calls: dict[Lease, _LeasedAttempt] = {}
+        self._calls: dict[Lease, LeasedAttempt] = {}
         self._ended: deque[Lease] = deque()
         self._displaced = DisplacedSlots(self._tasks.triggers)
         self._events = EventReporter(reporter.events, tasks)
@@ -177,7 +178,7 @@ class Worker:
                 self._end_run(self._ended.popleft(), ended_at)
             if self._in_flight is None:
                 self._consider_a_turn(now)
-            until_pruning = self._pruner.step(self._table.is_claiming and not self._failures)
+            until_pruning = self._pruner.step(now, self._table.is_claiming and not self._failures)
             beat_at = inf if self._failures else self.heartbeat.step(now, len(self._calls))
             self._events.deliver()
             self._warn_of_standstill()
@@ -262,7 +263,10 @@ class Worker:
         for claim, is_renewed in zip(turn.renewals, reply.renewed, strict=True):
             if is_renewed:
                 self._displaced.note_running(claim, reply.now)
-        for result, row in zip(turn.results, reply.recorded, strict=True):
+        recorded = list(zip(turn.results, reply.recorded, strict=True))
+        if reply.passed_over:
+            recorded = [each for each in recorded if each[0].claim.id not in reply.passed_over]
+        for result, row in recorded:
             if result.claim.series is not None:
                 self._displaced.note_ended(result, row, reply.now)
             if row is not None and result.outcome is _SUCCEEDED:
@@ -274,7 +278,7 @@ class Worker:
                 )
             except Exception as error:
                 log(ERROR, result.claim, f"ended as {result.outcome.name}, unreported", error)
-        self._events.note_recorded(turn.results, reply.recorded)
+        self._events.note_recorded(recorded)
         notify_waiters(result.claim.id for result in turn.results)
         self._pruner.note_turn([r.claim.name for r in turn.results], reply.after_now, reply.now)
         self._begin_runs(gained, reply.now)
@@ -336,7 +340,7 @@ class Worker:
                 elif isinstance(admitted := admit(lease.claim, self._tasks, now), ClaimResult):
                     self._table.end(lease, admitted)
                 else:
-                    (task, (args, kwargs)), call = admitted, _LeasedAttempt(self, lease)
+                    (task, (args, kwargs)), call = admitted, LeasedAttempt(self, lease)
                     function = partial(task.function, **kwargs) if kwargs else task.function
                     jobs.append(self.runner.prepare(call, task.name, function, args, task.timeout))
                     calls[lease] = call
@@ -345,7 +349,7 @@ class Worker:
         if calls:
             self._start_together(calls, jobs)
 
-    def _start_together(self, calls: dict[Lease, "_LeasedAttempt"], jobs: list[Job[Any]]) -> None:
+    def _start_together(self, calls: dict[Lease, "LeasedAttempt"], jobs: list[Job[Any]]) -> None:
         attempts = self.runner.admit(jobs, wants_runs=bool(self._reporter.events.listeners))
         if not attempts:
             self.stop_claiming()
@@ -363,7 +367,7 @@ class Worker:
             return  # An exit fell between its start and its entry here, and it has lapsed.
         if call.run is not None and not lease.is_void:
             self._events.note_end(lease.claim, call.run, call.duration)
-        result = judge(lease, self._tasks.by_name[lease.claim.name], call.result(), ended_at)
+        result = call.judge(ended_at)
         if not self._table.end(lease, result):
             report_ignored(result)
 
@@ -395,10 +399,10 @@ class Worker:
             log(WARNING, lease.claim, f"was interrupted, because {reason}")
 
 
-class _LeasedAttempt(KeptAttempt):
+class LeasedAttempt(KeptAttempt):
     """The part of a worker that a run calls, from its task or thread."""
 
-    __slots__ = ("_began_at", "_lease", "_worker", "duration")
+    __slots__ = ("_began_at", "_lease", "_replay", "_worker", "duration")
 
     def __init__(self, worker: Worker, lease: Lease) -> None:
         super().__init__(lease.claim.attempts)
@@ -406,6 +410,22 @@ class _LeasedAttempt(KeptAttempt):
         self._began_at = inf
         self._worker = worker
         self._lease = lease
+        self._replay: Replay | None = None
+
+    def replay(self) -> Replay:
+        """The run's steps. Most runs have none, so this is made on demand."""
+        if self._replay is None:
+            lease = self._lease
+            self._replay = Replay(lease.claim, self._worker._thread, lambda: lease.is_void)
+        return self._replay
+
+    def judge(self, ended_at: Micros | None) -> ClaimResult:
+        """The result of the claim, once the run has ended."""
+        task = self._worker._tasks.by_name[self._lease.claim.name]
+        if self._replay is None:
+            return judge(self._lease, task, ended_at, self.result())
+        plainly = partial(judge, self._lease, task, ended_at)
+        return self._replay.conclude(self.result(), plainly)._replace(ended_at=ended_at)
 
     @property
     def subject(self) -> Subject:

@@ -275,7 +275,7 @@ BEGIN
     -- With no join, the primary key gives the rows in order of id, which is the order of all locks.
     WITH ended AS (
         DELETE FROM aiodefer_jobs WHERE id = ANY(ids) AND state IN ('running', 'cancelled')
-        AND token = tokens[width_bucket(id, ids)]
+        AND token = tokens[width_bucket(id, ids)] AND NOT (has_steps OR has_signals)
         RETURNING id, token, name, key, attempts, slot_at, due_at, started_at, worker, state,
             is_awaited
     ), recorded AS (
@@ -301,7 +301,7 @@ BEGIN
     SELECT CASE WHEN count(*) = cardinality(ids) THEN json_build_array(
         array_agg(due_at), array_agg(id), array_agg(name), array_agg(key), array_agg(args),
         array_agg(max_lateness), array_agg(first_call_at), array_agg(priority), array_agg(tag),
-        array_agg(trace), array_agg(limit_group)
+        array_agg(trace), array_agg(limit_group), array_agg(parent_id)
     ) END, array_agg(ctid) INTO claims, places FROM aiodefer_jobs
     WHERE id = ANY(ids) AND name <> ALL(limited) AND octet_length(args) BETWEEN 1 AND 4096
     AND state || '' = 'pending' AND token = 0 AND attempts = 0 AND lapses = 0 AND runs = 0

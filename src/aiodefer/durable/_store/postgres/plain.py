@@ -8,7 +8,6 @@ import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import partial
 from typing import Any, TypeAlias
 
 from aiodefer._clock import to_clock
@@ -21,7 +20,7 @@ from aiodefer.durable._rules.starts import rank_of
 from aiodefer.durable._rules.turn import Turn, TurnReply
 from aiodefer.durable._store.base import Store, StoreError
 from aiodefer.durable._store.sql import to_json
-from aiodefer.durable._store.turn.turn import find_repeats
+from aiodefer.durable._store.turn.turn import find_passed_over, find_repeats
 
 from .notify import Wake
 from .statements import stripes_of, to_array, to_end_arrays
@@ -116,12 +115,14 @@ def take_plain_turn(store: Store, call: CallFunction, turn: Turn) -> TurnReply |
     now, gone, renewed, to_interrupt, columns, needs_rules, next_visible = answer
     jobs = sorted(map(NewJob, *columns), key=rank_of) if columns else []
     recorded: list[Row | None] = list(ended)
-    if len(gone) < len(ended):
-        recorded = [row if row.id in gone else None for row in ended]
+    passed_over = {row.id for row in ended}.difference(gone) if len(gone) < len(ended) else set()
+    if passed_over:
+        recorded = [None if row.id in passed_over else row for row in ended]
         # The turn has committed, so its claims must reach the worker even if this read fails.
         store.outbox = "settled"  # Nothing in it bears on runs that have ended.
-        with suppress(StoreError):
-            recorded = store.read(partial(find_repeats, turn=turn, recorded=recorded, now=now))
+        with suppress(StoreError), store.transaction(write=False) as statements:
+            passed_over = find_passed_over(statements, turn, recorded)
+            recorded = find_repeats(statements, turn, recorded, now)
     renewed_ids = set(renewed)
     return TurnReply(
         recorded=recorded,
@@ -133,4 +134,5 @@ def take_plain_turn(store: Store, call: CallFunction, turn: Turn) -> TurnReply |
         before_now=before_now,
         after_now=after_now,
         should_claim_again=needs_rules,
+        passed_over=passed_over,
     )

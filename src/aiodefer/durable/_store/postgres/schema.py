@@ -133,6 +133,35 @@ WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000)"""
     expires_at bigint NOT NULL
 )""",
         ),
+        Table(
+            "aiodefer_steps",
+            """(
+    job_id bigint NOT NULL,
+    digest text COLLATE "C" NOT NULL,
+    name text NOT NULL,
+    kind text NOT NULL,
+    state text NOT NULL,
+    number bigint NOT NULL,
+    token bigint NOT NULL,
+    started_at bigint NOT NULL,
+    ended_at bigint,
+    until bigint,
+    plan_size bigint NOT NULL,
+    error text,
+    value text,
+    PRIMARY KEY (job_id, digest)
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000)""",
+        ),
+        Table(
+            "aiodefer_children",
+            """(
+    parent_id bigint NOT NULL,
+    child_id bigint NOT NULL,
+    outcome text NOT NULL,
+    value text,
+    PRIMARY KEY (parent_id, child_id)
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000)""",
+        ),
     ],
     columns=[
         Column("worker", "text"),
@@ -149,6 +178,13 @@ WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000)"""
         Column("snoozed_until", "bigint"),
         Column("failed_at", "bigint"),
         Column("progress", "text"),
+        Column("has_steps", "boolean NOT NULL DEFAULT false"),
+        Column("has_signals", "boolean NOT NULL DEFAULT false"),
+        Column("waits_for", "text"),
+        Column("waits_on", "text"),
+        Column("next_call", "text"),
+        Column("parent_id", "bigint"),
+        Column("parent_step", "text"),
         Column("task_limit", "text", "aiodefer_tasks"),
         Column("opened_at", "bigint", "aiodefer_waitlists"),
         Column("max_concurrency", "bigint", "aiodefer_workers"),
@@ -196,6 +232,8 @@ WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000)"""
             "(left(key, 500)) WHERE key IS NOT NULL AND state = 'failed'",
         ),
         Index("aiodefer_jobs_failed", "(coalesce(failed_at, 0), id) WHERE state = 'failed'"),
+        Index("aiodefer_jobs_children", "(parent_id) WHERE parent_id IS NOT NULL"),
+        Index("aiodefer_steps_gathers", "(job_id) WHERE kind = 'gather' AND state = 'waiting'"),
         Index("aiodefer_jobs_paused", "(due_at, id) WHERE is_paused"),
         Index("aiodefer_runs_ended", "(ended_at, job_id, token) WHERE is_listed"),
         Index(

@@ -224,9 +224,15 @@ class PostgresStatements(Statements):
 
     def insert_copies(
         self, original: Row, payloads: Sequence[str], groups: Sequence[str | None]
-    ) -> None:
+    ) -> Answer[Sequence[int]]:
         sql = INSERT_COPIES.replace("@", "").replace(":path", "current_setting('search_path')")
-        self.ask(sql, original=original._asdict(), payloads=payloads, groups=groups)
+        found = self.ask(
+            f"WITH new AS ({sql} RETURNING id) SELECT json_agg(id ORDER BY id) FROM new",
+            original=original._asdict(),
+            payloads=payloads,
+            groups=groups,
+        )
+        return lambda: found()[0][0]
 
     def end_plain(self, results: Sequence[ClaimResult], *, listed: bool) -> Answer[set[int]]:
         ids, tokens, ends = to_end_arrays(results)

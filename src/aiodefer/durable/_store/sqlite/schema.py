@@ -112,6 +112,35 @@ SQLITE = Layout(
     expires_at INTEGER NOT NULL
 )""",
         ),
+        Table(
+            "aiodefer_steps",
+            """(
+    job_id INTEGER NOT NULL,
+    digest TEXT NOT NULL,
+    name TEXT NOT NULL,
+    kind TEXT NOT NULL,
+    state TEXT NOT NULL,
+    number INTEGER NOT NULL,
+    token INTEGER NOT NULL,
+    started_at INTEGER NOT NULL,
+    ended_at INTEGER,
+    until INTEGER,
+    plan_size INTEGER NOT NULL,
+    error TEXT,
+    value TEXT,
+    PRIMARY KEY (job_id, digest)
+)""",
+        ),
+        Table(
+            "aiodefer_children",
+            """(
+    parent_id INTEGER NOT NULL,
+    child_id INTEGER NOT NULL,
+    outcome TEXT NOT NULL,
+    value TEXT,
+    PRIMARY KEY (parent_id, child_id)
+)""",
+        ),
     ],
     columns=[
         Column("worker", "TEXT"),
@@ -128,6 +157,13 @@ SQLITE = Layout(
         Column("snoozed_until", "INTEGER"),
         Column("failed_at", "INTEGER"),
         Column("progress", "TEXT"),
+        Column("has_steps", "INTEGER NOT NULL DEFAULT 0"),
+        Column("has_signals", "INTEGER NOT NULL DEFAULT 0"),
+        Column("waits_for", "TEXT"),
+        Column("waits_on", "TEXT"),
+        Column("next_call", "TEXT"),
+        Column("parent_id", "INTEGER"),
+        Column("parent_step", "TEXT"),
         Column("task_limit", "TEXT", "aiodefer_tasks"),
         Column("opened_at", "INTEGER", "aiodefer_waitlists"),
         Column("max_concurrency", "INTEGER", "aiodefer_workers"),
@@ -163,6 +199,8 @@ SQLITE = Layout(
         Index("aiodefer_waitlists_task", "(task, visible_at)"),
         Index("aiodefer_jobs_failed_key", "(key) WHERE key IS NOT NULL AND state = 'failed'"),
         Index("aiodefer_jobs_failed", "(coalesce(failed_at, 0), id) WHERE state = 'failed'"),
+        Index("aiodefer_jobs_children", "(parent_id) WHERE parent_id IS NOT NULL"),
+        Index("aiodefer_steps_gathers", "(job_id) WHERE kind = 'gather' AND state = 'waiting'"),
         Index("aiodefer_jobs_paused", "(due_at) WHERE is_paused"),
         Index("aiodefer_runs_ended", "(ended_at, job_id, token) WHERE is_listed"),
         Index(

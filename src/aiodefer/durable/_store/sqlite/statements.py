@@ -63,6 +63,7 @@ _LAPSED = f"""SELECT visible_at AS since, id AS wanted
     ORDER BY 1, 2 LIMIT :limit"""
 _IS_NEW = f"""{IS_NEW} AND typeof(due_at) = 'integer' AND typeof(args) = 'text'
     AND typeof(max_lateness) <> 'real' AND typeof(first_call_at) <> 'real'
+    AND typeof(parent_id) IN ('null', 'integer')
     AND 'blob' NOT IN (typeof(key), typeof(tag), typeof(trace), typeof(limit_group))"""
 _IF_SMALL = f"CASE WHEN {_ARGS_SIZE} <= {SMALL_ARGS} THEN args ELSE '' END AS args"
 _WAITING_ROWS = f"""SELECT {_IS_NEW} AS is_new, {NEW_COLUMNS.replace("args", _IF_SMALL)}
@@ -78,7 +79,8 @@ _FIRST_PARKED = f"""SELECT CAST(job.priority AS integer) AS priority,
 _STILL_LEASED = f"""FROM (
         SELECT json_extract(value, '$[0]') AS wanted, json_extract(value, '$[1]') AS claimed,
             json_extract(value, '$[2]') AS ended_at FROM json_each(:ends)
-    ) CROSS JOIN aiodefer_jobs ON id = wanted WHERE token = claimed AND {IS_LEASED}"""
+    ) CROSS JOIN aiodefer_jobs ON id = wanted WHERE token = claimed AND {IS_LEASED}
+    AND NOT (has_steps OR has_signals)"""
 _LAST_IDS = f"""SELECT last_id, max(
     coalesce((SELECT max(id) FROM aiodefer_jobs WHERE id < {MAX_ID}), 0),
     coalesce((SELECT max(job_id) FROM aiodefer_runs WHERE job_id < {MAX_ID}), 0)
@@ -217,13 +219,14 @@ class SqliteStatements(Statements):
 
     def insert_copies(
         self, original: Row, payloads: Sequence[str], groups: Sequence[str | None]
-    ) -> None:
+    ) -> Answer[Sequence[int]]:
         own, copies = "value, :limit_group", list[object](payloads)
         if groups:
             own = "json_extract(value, '$[0]'), json_extract(value, '$[1]')"
             copies = list(zip(payloads, groups, strict=True))
-        first_id = self.new_ids(len(payloads))()[0]
-        self.ask(_COPY.format(own), **original._asdict(), first_id=first_id, copies=copies)
+        ids = self.new_ids(len(payloads))
+        self.ask(_COPY.format(own), **original._asdict(), first_id=ids()[0], copies=copies)
+        return ids
 
     def end_plain(self, results: Sequence[ClaimResult], *, listed: bool) -> Answer[set[int]]:
         ends = json.dumps([(each.claim.id, each.claim.token, each.ended_at) for each in results])

@@ -11,9 +11,9 @@ from aiodefer.durable._rules.row import SAME_ARGS, Row
 from aiodefer.durable._rules.rowset import RowSet, Writes
 from aiodefer.durable._rules.starts import Starts, choose_starts, rank_of
 from aiodefer.durable._rules.turn import Turn
+from aiodefer.durable._steps.tables import write_rows
 from aiodefer.durable._store.sql import Answer, known
 from aiodefer.durable._store.statements import Statements
-from aiodefer.durable._store.transactions import write_rows
 
 from . import limits
 

@@ -19,6 +19,7 @@ from aiodefer.durable._rules.rowset import WAKE_ALL, RowSet
 from aiodefer.durable._rules.runs import RunRow
 from aiodefer.durable._rules.starts import Starts
 from aiodefer.durable._rules.turn import StoreReplacedError, Turn, TurnReply
+from aiodefer.durable._steps.tables import cancel_children
 from aiodefer.durable._store.base import Store
 from aiodefer.durable._store.sql import RUN_COLUMNS, Answer, known
 from aiodefer.durable._store.statements import Statements
@@ -45,6 +46,7 @@ def _take_by_the_rules(store: Store, turn: Turn) -> TurnReply:
     is_plain = _is_plain(turn)
     ids = [] if is_plain else [row.id for row in (*ended, *turn.renewals)]
     ids += [row.id for row, _ in turn.reports]
+    ids += {row.parent_id for row in ended if row.parent_id is not None}
     keys = {row.key for row in ended if row.key is not None}
     with store.transaction() as statements:
         locked = statements.lock(ids, keys, (), "small")
@@ -65,11 +67,15 @@ def _take_by_the_rules(store: Store, turn: Turn) -> TurnReply:
             recorded = [row if row.id in gone_ids else None for row in ended]
         else:
             recorded = [record_result(rows, result) for result in turn.results]
+        passed_over = find_passed_over(statements, turn, recorded) if is_plain else ()
         recorded = find_repeats(statements, turn, recorded, rows.now)
         renewed = [renew(rows, row, turn.lease) for row in turn.renewals]
         for row, progress in turn.reports:
             record_progress(rows, row, progress)
         writes = write_with_history(statements, rows, turn)
+        if cancelled := cancel_children(statements, rows.cleared):  # So that none is claimed.
+            opened = [row for row in writes.opened if row.id not in cancelled]
+            writes = writes._replace(deleted=[*writes.deleted, *cancelled], opened=opened)
         if writes.must_wake_all:
             statements.wake_workers(WAKE_ALL)
 
@@ -93,6 +99,7 @@ def _take_by_the_rules(store: Store, turn: Turn) -> TurnReply:
         after_now=after_now,
         has_met_suspect=starts.has_met_suspect,
         should_claim_again=starts.should_claim_again,
+        passed_over=passed_over,
     )
 
 
@@ -100,6 +107,14 @@ def _were_most_unusual(starts: Starts) -> bool:
     """Whether most of the jobs that a turn met needed the general rules, as the next's may too."""
     usual = sum(job.budget is None for job in starts.new)
     return 2 * usual < len(starts.claims) + len(starts.parked)
+
+
+def find_passed_over(statements: Statements, turn: Turn, recorded: list[Row | None]) -> set[int]:
+    """The jobs that a plain statement has not ended, although their claims still hold."""
+    results = zip(turn.results, recorded, strict=True)
+    tokens = {result.claim.id: result.claim.token for result, row in results if row is None}
+    found = statements.with_ids(tokens.keys(), "none")()
+    return {row.id for row in found if row.is_leased and row.token == tokens[row.id]}
 
 
 def find_repeats(
