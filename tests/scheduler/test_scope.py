@@ -223,6 +223,36 @@ async def test_a_job_passes_to_the_latest_caller(scheduler, log, when, options):
     assert scheduler.jobs() == []
 
 
+@pytest.mark.parametrize("on_conflict", ["keep", "update"])
+async def test_a_declared_series_is_a_scopes_for_one_start_only(clock, on_conflict):
+    scheduler = Scheduler(clock=clock)
+    scheduler.scheduled(Every(9), key="k")(noop)
+    async with scheduler, scheduler.scope() as scope:
+        await scope.schedule(Every(9), noop, key="k", on_conflict=on_conflict)
+    async with scheduler:
+        assert [job.key for job in scheduler.jobs()] == ["k"]
+
+
+@pytest.mark.parametrize(("seconds", "ends"), [(2, ["finished"]), (20, [])])
+async def test_the_run_of_a_series_that_was_cancelled_earlier_is_awaited(
+    scheduler, clock, caplog, seconds, ends
+):
+    ended = []
+
+    async def beat():
+        await clock.sleep(seconds)
+        ended.append("finished")
+
+    async with scheduler.scope(timeout=5) as scope:
+        series = await scope.schedule(Every(60), beat)
+        await clock.advance(60)
+        assert series.cancel()
+    assert ended == ends
+    await clock.advance(60)
+    assert ended == ends
+    assert ("1 cancelled at its timeout" in caplog.text) == (not ends)
+
+
 async def test_a_refused_call_moves_no_job(scheduler):
     async with scheduler.scope() as first, scheduler.scope() as second:
         job = await first.schedule(9, noop, key="k")

@@ -1,6 +1,7 @@
 """The live jobs that one scope or map owns, and what becomes of them when it is left."""
 
 from collections import deque
+from copy import copy
 from typing import Any
 
 import anyio
@@ -34,7 +35,9 @@ class Roster:
         # For a map: the jobs that have ended, until its consumer takes them.
         self.ended: deque[Job[Any]] | None = deque() if keeps_ended else None
         self.was_opened = self.is_closed = False
-        self._runs: list[Attempt] = []  # Those that were in progress when it cancelled their jobs.
+        self._runs: list[
+            Attempt
+        ] = []  # Those that were in progress when their jobs were cancelled.
 
     def open(self, kind: str) -> None:
         if self.was_opened:
@@ -59,6 +62,8 @@ class Roster:
             del self.jobs[job]
             if self.ended is not None and job._has_ended():
                 self.ended.append(job)
+            if type(job._timing) is Series and job._has_ended() and not self.is_closed:
+                self._runs = [run for run in self._runs if not run.is_over] + attempts_of(job)
 
     def live_jobs(self) -> list[Job[Any]]:
         """Soonest first."""
@@ -129,9 +134,11 @@ class Roster:
 
 def hand_over(job: Job[Any], roster: Roster | None) -> None:
     """Pass a job that has a key to another scope, or to none. Needs the lock."""
-    options = job._options
-    if (old := options.roster) is roster:
+    if (old := job._options.roster) is roster:
         return
+    if type(job._timing) is Series:  # A declared one shares its options with those of later starts.
+        job._options = copy(job._options)
+    options = job._options
     if roster is not None:
         roster.jobs[job] = None
     # The shortcut for `is_key_alone` merges a call into a job without looking at its roster.
