@@ -210,7 +210,7 @@ class Nowhere(tzinfo):
     ("call", "options", "kind", "words"),
     [
         ((1, unregistered), {}, ValueError, "unregistered is not a registered task"),
-        ((1, functools.partial(takes_int, 1)), {}, ValueError, "no partial"),
+        ((1, functools.partial(unregistered)), {}, ValueError, "not a registered task"),
         ((1, "takes_int"), {}, TypeError, "must be a function"),
         ((takes_int, 1), {}, TypeError, "the time comes first"),
         ((1, takes_int), {}, TypeError, "missing a required argument: 'n'"),

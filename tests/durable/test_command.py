@@ -58,6 +58,8 @@ def test_jobs_prints_a_table_with_control_characters_escaped(db, run):
             "priority": 0,
             "paused": False,
             "trigger": None,
+            "kwargs": {},
+            "progress": None,
         }
     ]
 

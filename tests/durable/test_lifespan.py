@@ -168,36 +168,108 @@ async def test_a_start_that_is_cancelled_cancels_the_entering(deploy, log):
     assert log == ["cancelled"]
 
 
-async def test_a_lifespan_that_dies_ends_the_claims_and_is_not_silent(deploy, clock, caplog):
+@pytest.mark.parametrize("is_by_error", [True, False])
+async def test_a_lifespan_that_dies_stops_the_worker_first_and_is_not_silent(
+    deploy, clock, caplog, log, is_by_error
+):
     must_fail = anyio.Event()
 
-    async def fail():
+    async def fail(group):
         await must_fail.wait()
-        raise OSError("connection lost")
+        if is_by_error:
+            raise OSError("connection lost")
+        group.cancel_scope.cancel()
 
     @asynccontextmanager
     async def fragile():
         async with anyio.create_task_group() as group:
-            group.start_soon(fail)
-            yield
+            group.start_soon(fail, group)
+            try:
+                yield
+            finally:
+                log.append("closed")
 
     async def use():
         async with jobs:
+            await clock.advance(0)
             must_fail.set()
-            await eventually(lambda: "claims no more jobs" in caplog.text)
-            await jobs.schedule(0, jobs.task("work")(lambda: None))
-            await clock.advance(5)
+            await eventually(lambda: "its worker has stopped" in caplog.text)
             assert await jobs.workers() == []
 
+    async def work():
+        try:
+            await clock.sleep(100)
+        finally:
+            log.append("interrupted")
+
     jobs = deploy(lifespan=fragile)
-    with pytest.RaisesGroup(OSError):
+    await jobs.schedule(0, jobs.task("work")(work))
+    with pytest.RaisesGroup(OSError) if is_by_error else pytest.raises(RuntimeError):
         await use()
-    assert await jobs.count("pending") == 1
+    assert log == ["interrupted", "closed"]
+    assert [(job.state, job.attempts) for job in await jobs.jobs()] == [("pending", 0)]
+
+
+async def test_a_task_of_the_lifespan_can_stop_the_worker(deploy, log):
+    async def watchdog():
+        await eventually(lambda: log)
+        await jobs.stop()
+
+    @asynccontextmanager
+    async def watched():
+        async with anyio.create_task_group() as group:
+            group.start_soon(watchdog)
+            yield
+        log.append("left")
+
+    async with deploy(lifespan=watched) as jobs:
+        log.append("started")
+        await eventually(lambda: "left" in log)
+
+
+async def test_a_stop_cancels_the_entering(deploy, log):
+    @asynccontextmanager
+    async def slow():
+        try:
+            is_entering.set()
+            await anyio.sleep_forever()
+        finally:
+            log.append("cancelled")
+        yield
+
+    async def stop():
+        await is_entering.wait()
+        await jobs.stop()
+        log.append("stopped")
+
+    jobs, is_entering = deploy(lifespan=slow), anyio.Event()
+    async with anyio.create_task_group() as group:
+        group.start_soon(stop)
+        async with jobs:
+            assert await jobs.workers() == []
+    assert log == ["cancelled", "stopped"]
+
+
+@pytest.mark.parametrize(*ONE_LOOP)
+async def test_a_cancelled_stop_cancels_a_lifespan_that_hangs(deploy, log):
+    @asynccontextmanager
+    async def hanging():
+        yield
+        try:
+            scope.cancel()
+            await anyio.sleep_forever()
+        finally:
+            log.append("cancelled")
+
+    async with deploy(lifespan=hanging) as jobs:
+        with anyio.CancelScope() as scope:
+            await jobs.stop()
+    assert log == ["cancelled"]
 
 
 async def test_a_lifespan_cannot_start_its_own_scheduler(deploy):
     jobs = deploy(lifespan=lambda: jobs)
-    with pytest.raises(RuntimeError, match="starts or stops its own DurableScheduler"):
+    with pytest.raises(RuntimeError, match="cannot start its own DurableScheduler"):
         async with jobs:
             pass
 
@@ -208,5 +280,4 @@ async def test_starts_and_stops_in_many_tasks_enter_it_once_at_a_time(deploy, op
     await asyncio.gather(jobs.start(), jobs.start())
     await asyncio.gather(jobs.stop(), jobs.start(), jobs.start())
     await asyncio.gather(jobs.stop(), jobs.stop())
-    await asyncio.gather(jobs.start(), jobs.stop())
-    assert log == ["entered", "left"] * 3
+    assert log == ["entered", "left"] * 2

@@ -47,6 +47,16 @@ def build_doomed():
     return DurableScheduler(os.environ["URL"], tasks=[tasks], lifespan=opened)
 
 
+def build_stuck():
+    @asynccontextmanager
+    async def opened():
+        signal.raise_signal(signal.SIGTERM)
+        await asyncio.Event().wait()
+        yield
+
+    return DurableScheduler(os.environ["URL"], tasks=[tasks], lifespan=opened)
+
+
 def needs_settings(settings): ...
 
 
@@ -66,6 +76,10 @@ def test_the_worker_runs_what_a_factory_returns(work, workers, factory):
     build().schedule_blocking(0, use)
     assert work(factory)[0] == 0
     assert [event[:2] for event in workers.events()] == [("used", "True"), ("closed", "True")]
+
+
+def test_a_signal_ends_a_worker_whose_lifespan_is_still_entering(work):
+    assert work("build_stuck")[0] == 0
 
 
 def test_the_worker_exits_when_its_lifespan_dies(work):

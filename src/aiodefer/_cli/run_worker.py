@@ -9,7 +9,8 @@ import re
 import signal
 import sys
 import traceback
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from functools import partial
 
 import anyio
@@ -63,8 +64,14 @@ def _prepare(
 
 
 async def _work_until_signalled(jobs: DurableScheduler) -> None:
-    signalled = _catch_first_signal()
-    async with jobs:
+    signalled, starting = asyncio.Event(), anyio.CancelScope()
+    _catch_first_signal(signalled.set, starting.cancel)
+    async with AsyncExitStack() as started:
+        with starting:  # A lifespan may be waiting for a database that is down.
+            await started.enter_async_context(jobs)
+        if starting.cancelled_caught:
+            logger.info("Stopped before it had started")
+            return
         logger.info("Started %r", jobs)
         while not (signalled.is_set() or jobs._admin.has_lost_lifespan):
             with anyio.move_on_after(_LIFESPAN_CHECK_INTERVAL):
@@ -82,14 +89,15 @@ async def _work_until_signalled(jobs: DurableScheduler) -> None:
     logger.info("Stopped")
 
 
-def _catch_first_signal() -> asyncio.Event:
-    loop, signalled = asyncio.get_running_loop(), asyncio.Event()
+def _catch_first_signal(*callbacks: Callable[[], None]) -> None:
+    loop = asyncio.get_running_loop()
     numbers = (signal.SIGTERM, signal.SIGINT)
 
     def on_signal(*_: object) -> None:
         for number in numbers:
             signal.signal(number, signal.SIG_DFL)  # A second one ends the process at once.
-        loop.call_soon_threadsafe(signalled.set)
+        for callback in callbacks:
+            loop.call_soon_threadsafe(callback)
 
     for number in numbers:
         if sys.platform == "win32":
@@ -97,7 +105,6 @@ def _catch_first_signal() -> asyncio.Event:
         else:
             # This wakes the loop, whichever thread is hit.
             loop.add_signal_handler(number, on_signal)
-    return signalled
 
 
 def _name(claims: list[Subject]) -> str:
@@ -129,6 +136,7 @@ def _load(target: str) -> object:
         inspect.signature(found).bind()
     except TypeError as error:
         raise CommandError(
-            f"{target} must take no arguments ({error}); name a function that calls it"
+            f"{target} is not a DurableScheduler, and a function that gives one must take no "
+            f"arguments ({error}); name a function that calls it"
         ) from None
     return found()

@@ -335,7 +335,7 @@ class Admin:
 
     @property
     def has_lost_lifespan(self) -> bool:
-        """Whether the worker's lifespan has ended before the stop, so that it claims no more."""
+        """Whether the worker's lifespan has ended before the stop, and stopped the worker."""
         return self._lifetime().has_lost_lifespan()
 
     def running(self) -> list[Subject]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import Literal, NamedTuple
 
 import anyio
@@ -98,6 +99,9 @@ class Lifetime:
     def has_lost_lifespan(self) -> bool:
         return self._lifespan is not None and self._lifespan.is_lost
 
+    def _is_in_lifespan(self) -> bool:
+        return self._lifespan is not None and self._lifespan.is_around_caller()
+
     def declare(self, declaration: Declare) -> None:
         """Store a series that was declared after the worker's start."""
         if self.is_started() and self.settings.is_worker:
@@ -112,8 +116,11 @@ class Lifetime:
     async def start(self) -> AsyncExitStack:
         """Open the store and start any worker. Returns what its task must close on trio."""
         stops, opened = self._stops, AsyncExitStack()
-        if self._lifespan is not None:
-            self._lifespan.check_caller()
+        if self._is_in_lifespan():
+            raise RuntimeError(
+                "a lifespan cannot start its own DurableScheduler, which is waiting for it; open "
+                "only what the tasks use in it, and start the scheduler elsewhere"
+            )
         while self._entering is not None:
             await self._entering.wait()
         if self.is_started() or self.capture is not None:
@@ -125,12 +132,13 @@ class Lifetime:
         self._entering = entering = Latch()
         try:
             await self._wait_for_last_stop()
+            if self._stops != stops:
+                return opened
             self._lifespan = lifespan = LifespanTask(self.settings.lifespan)
             async with opened:
                 opened.push_async_callback(lifespan.close)
                 opened.push_async_callback(lifespan.leave)
-                await lifespan.enter()
-                has_started = await self._open(opened, stops, lifespan)
+                has_started = await lifespan.enter() and await self._open(opened, stops, lifespan)
                 return opened.pop_all() if has_started else opened
         finally:
             self._entering = None
@@ -146,7 +154,7 @@ class Lifetime:
     async def _open(
         self, opened: AsyncExitStack, stops: int, lifespan: LifespanTask | None
     ) -> bool:
-        """Returns False if another task has started or stopped the scheduler in the meantime."""
+        """Returns False if it has been started or stopped meanwhile, or has lost its lifespan."""
         writer = self.writer
         await writer.call(lambda store: store.check())
         await self.borrower.prepare()
@@ -161,7 +169,7 @@ class Lifetime:
             home = Home(self._jobs, lifespan)
             worker = Worker(self.settings, self._tasks, writer, self._reporter, generation, home)
             await worker.heartbeat.begin()
-        if self.is_started() or self._stops != stops:
+        if self.is_started() or self._stops != stops or self.has_lost_lifespan():
             if worker is not None:
                 worker.resign()
             return False
@@ -179,17 +187,13 @@ class Lifetime:
             )
         self._driver = driver = WorkerDriver(worker, writer, self.settings.clock)
         if lifespan is not None:
-            lifespan.when_lost(worker.resign)
+            lifespan.on_lost = partial(driver.stop, "cancel", None)
         await driver.open()
         opened.push_async_callback(driver.close)
         return True
 
     async def stop(self, mode: Literal["drain", "cancel"], timeout: float | None) -> None:
-        if self._lifespan is not None:
-            self._lifespan.check_caller()
-        driver = self._own_driver()
-        # A start that is under way leaves its own lifespan, once it has found this stop.
-        lifespan = None if driver is None or self._entering else self._lifespan
+        driver, lifespan, entering = self._own_driver(), self._lifespan, self._entering
         self._started_in = None
         self._stops += 1
         try:
@@ -197,7 +201,10 @@ class Lifetime:
                 if driver is not None:
                     await driver.stop(mode, timeout)
             finally:
-                if lifespan is not None:
+                if lifespan is not None and entering is not None:
+                    lifespan.cancel_entering()  # That start leaves it, once it finds this stop.
+                    await lifespan.until_left()
+                elif lifespan is not None and driver is not None:
                     await lifespan.leave()
             for thread in (self.writer, self.reader):
                 with suppress(StoreError):
