@@ -7,7 +7,7 @@ EXTRAS := trio,uvloop,fastapi,aiohttp,prometheus,durable,postgres,rrule,opentele
 # The tests and the benchmark start hundreds of processes, which would each compile the source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo dashboard test lint bench
+.PHONY: demo dashboard install test lint bench
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/quickstart.py
@@ -15,6 +15,9 @@ demo: $(VENV)/.base
 # A made-up shop on SQLite. ARGS="--port 8001" moves it.
 dashboard: $(VENV)/.dashboard
 	$(BIN)/python examples/lively_shop.py $(ARGS)
+
+# What the tests and the linters need.
+install: $(VENV)/.test
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)

@@ -1,6 +1,8 @@
 import asyncio
 import gc
+import os
 import sys
+from contextlib import closing
 
 import pytest
 from hypothesis import HealthCheck, given, settings, strategies
@@ -13,6 +15,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# A loop in debug mode notes where each callback and future was made. Its checks need none of that.
+asyncio.constants.DEBUG_STACK_DEPTH = 1
 
 
 def eager_loop():
@@ -58,6 +63,11 @@ def is_a_repeat(item):
     if any(mark.args[0] == "anyio_backend" for mark in item.iter_markers("parametrize")):
         return False  # It has chosen its loops.
     kind, loop = params.get("build", params.get("db")), params.get("anyio_backend")
+    if item.get_closest_marker("rules_only"):
+        # On a manual clock a store meets uvloop just as it meets asyncio, whose host they share.
+        if (kind, loop) == ("sqlite", "uvloop"):
+            return True
+        kind = kind or params.get("timers")
     return loop is not None and kind in list(LOOPS_FOR) and loop not in LOOPS_FOR[kind]
 
 
@@ -78,3 +88,26 @@ def cluster():
         )
     with Cluster() as cluster:
         yield cluster
+
+
+@pytest.fixture(scope="session")
+def postgres_url(request):
+    return os.environ.get("AIODEFER_TEST_POSTGRES") or request.getfixturevalue("cluster").url()
+
+
+@pytest.fixture(scope="session")
+def postgres_stock(postgres_url):
+    from .durable.databases import PostgresStock
+
+    with closing(PostgresStock(postgres_url)) as stock:
+        yield stock
+
+
+@pytest.fixture(scope="session")
+def empty_sqlite_store(tmp_path_factory):
+    """The bytes of its file."""
+    from .durable.databases import Sqlite
+
+    database = Sqlite(tmp_path_factory.mktemp("empty") / "jobs.db")
+    database.create_store()
+    return database.path.read_bytes()

@@ -29,6 +29,7 @@ def errors():
 @pytest.fixture(params=[*TIMERS, "sqlite", "postgres"])
 def build(request, clock, errors, caplog):
     """Builds backends on the manual clock: in memory on each timer structure, and on each store."""
+    request.applymarker(pytest.mark.existing_store)
     db = None if request.param in TIMERS else request.getfixturevalue(request.param)
     in_memory = []
 

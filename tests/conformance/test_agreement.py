@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from aiodefer import Cron, Debounce, Every, KeyConflictError, Retry, current_run
 from aiodefer.testing import ManualClock
 
-from ..durable.databases import Sqlite
+from ..durable.databases import IN_MEMORY, Sqlite
 from ..durable.support import START, elapsed
 from .backends import Memory, Stored
 
@@ -112,7 +112,7 @@ async def play(steps, build):
 @settings(max_examples=30, phases=[Phase.generate])  # Shrinking would take minutes.
 @given(st.lists(st.tuples(call, pause), min_size=8, max_size=12))
 def test_a_store_agrees_with_memory(steps):
-    with TemporaryDirectory() as directory:
+    with TemporaryDirectory(dir=IN_MEMORY) as directory:
         db = Sqlite(f"{directory}/jobs.db")
         stored = anyio.run(play, steps, lambda **options: Stored(db, **options))
     assert stored == anyio.run(play, steps, Memory)

@@ -4,7 +4,7 @@ from aiodefer import Debounce, KeyConflictError, Retry, current_run
 
 from ..durable.support import at
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.rules_only]
 
 STEADY = Retry(3, backoff=10, factor=1, randomize=False)
 

@@ -9,7 +9,7 @@ from aiodefer import Debounce, Every, Limit, Retry, SchedulerClosedError, curren
 
 from ..durable.support import START
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.rules_only]
 
 request_id = ContextVar("request_id", default=None)
 

@@ -17,7 +17,7 @@ from ..dashboard.support import Page, client_of
 from ..durable.conftest import run  # noqa: F401
 from ..durable.support import ONE_LOOP, at
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.rules_only]
 
 LATER = 1000
 ROOM = 40

@@ -9,7 +9,7 @@ from aiodefer import Every, Retry
 from ..durable.support import at
 from ..scheduler.support import messages
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.rules_only]
 
 
 async def test_a_datetime_runs_at_that_instant_in_any_zone(jobs, clock, log):

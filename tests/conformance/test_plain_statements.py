@@ -13,6 +13,7 @@ from aiodefer.durable._store import statements
 from aiodefer.durable._store.turn.turn import Turn, take_turn
 from aiodefer.durable._store.url import to_store_factory
 
+from ..durable.functions import open_store
 from ..durable.support import START, elapsed
 
 NOW = to_micros(START)
@@ -65,6 +66,16 @@ MISHAPS = [
 def new_turn(keeps_history, **changes):
     idle = Turn(0, seconds_to_micros(30), "w", keeps_history, ["a", "b"], look_ahead=SECOND)
     return idle._replace(limits={"b": Limit("b", concurrency=50, by=str)}, **changes)
+
+
+def add_due_jobs(store, traits):
+    """One job for each of the traits. Their ids count from 1, and the first is the oldest."""
+    rows = [
+        Row(id, "a", None, "[]", "pending", NOW - 99 + id, NOW - 99 + id)._replace(**trait)
+        for id, trait in enumerate(traits, 1)
+    ]
+    with store.transaction() as transaction:
+        transaction.write(rows, ())
 
 
 def claim_next(store, turn):
@@ -159,6 +170,35 @@ def test_the_functions_agree_with_the_rules(
     leave_all_to_the_rules(monkeypatch, functions)
     assert play(postgres, clock, keeps_history, with_suspect, room=1) == fast
     assert functions.claimed == functions.ended == []
+
+
+def test_the_turn_of_the_other_jobs_is_not_spent_on_finding_a_suspect(postgres, functions, clock):
+    with closing(open_store(postgres.url, clock)) as store:
+        add_due_jobs(store, [{"lapses": 2}, {}, {}])
+        reply = take_turn(store, new_turn(True, room=2, suspects=False))
+    assert [claim.id for claim in reply.claims] == [2, 3]
+    assert functions.claimed == []
+
+
+@pytest.mark.parametrize(
+    ("oldest", "expected"),
+    [
+        # `aiodefer_next_tasks_v1` needs only the store's first jobs.
+        ({}, [1, 2, 3]),
+        # It has to ask each task for its own.
+        ({"name": "unknown"}, [2, 3, 4]),
+        ({"priority": -1}, [2, 3, 4]),
+    ],
+    ids=str,
+)
+def test_the_functions_claim_the_oldest_jobs_of_several_tasks(
+    postgres, functions, clock, oldest, expected
+):
+    with closing(open_store(postgres.url, clock)) as store:
+        add_due_jobs(store, [oldest, *({"name": name} for name in "cacca")])
+        reply = take_turn(store, new_turn(True, names=["a", "c"], room=3))
+    assert [claim.id for claim in reply.claims] == expected
+    assert functions.claimed == reply.claims
 
 
 @pytest.mark.anyio

@@ -11,7 +11,7 @@ from aiodefer.testing import ManualClock
 from ..durable.support import START, at
 from ..scheduler.support import messages
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.rules_only]
 
 YEAR = 365 * 86_400
 

@@ -8,7 +8,7 @@ from aiodefer import Cron, Every, KeyConflictError, Limit, Retry, Snooze, curren
 
 from ..durable.support import at
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.rules_only]
 
 
 async def test_queued_jobs_keep_their_order_through_retries_and_delays(jobs, clock, log):

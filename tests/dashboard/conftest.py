@@ -25,6 +25,7 @@ async def site(request, kind, clock):  # noqa: F811
     if kind == "memory":
         scheduler = Scheduler(**options)
     else:
+        request.applymarker(pytest.mark.existing_store)
         url = request.getfixturevalue(kind).url
         scheduler = DurableScheduler(url, lease=3600, poll_interval=600, **options)
     site = Site(scheduler, clock)

@@ -1,6 +1,8 @@
 import os
 import uuid
 from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import psycopg
 import pytest
@@ -11,7 +13,7 @@ from aiodefer.testing import ManualClock
 
 from . import released
 from .bouncer import Bouncer, find_pgbouncer
-from .databases import Postgres, Sqlite
+from .databases import IN_MEMORY, Postgres, Sqlite
 from .functions import FunctionSpy
 from .relay import Relay
 from .support import START, Workers
@@ -23,10 +25,13 @@ def skip_for_want_of(reason):
 
 @pytest.fixture
 def postgres(request):
-    server = os.environ.get("AIODEFER_TEST_POSTGRES") or request.getfixturevalue("cluster").url()
-    database = Postgres(server, f"test_{uuid.uuid4().hex}")
-    yield database
-    database.drop()
+    if request.node.get_closest_marker("existing_store"):
+        with request.getfixturevalue("postgres_stock").lend() as database:
+            yield database
+    else:
+        database = Postgres(request.getfixturevalue("postgres_url"), f"test_{uuid.uuid4().hex}")
+        yield database
+        database.drop()
 
 
 @pytest.fixture
@@ -57,8 +62,14 @@ def functions(monkeypatch):
 
 
 @pytest.fixture
-def sqlite(tmp_path):
-    return Sqlite(tmp_path / "jobs.db")
+def sqlite(request):
+    if request.node.get_closest_marker("existing_store"):
+        with TemporaryDirectory(dir=IN_MEMORY, ignore_cleanup_errors=True) as directory:
+            database = Sqlite(Path(directory, "jobs.db"))
+            database.path.write_bytes(request.getfixturevalue("empty_sqlite_store"))
+            yield database
+    else:
+        yield Sqlite(request.getfixturevalue("tmp_path") / "jobs.db")
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

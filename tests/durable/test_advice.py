@@ -16,7 +16,7 @@ from aiodefer.durable import DurableScheduler, _results
 
 from .support import ONE_LOOP, eventually, recorder
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store]
 
 REPEATED = datetime(2030, 10, 27, 2, 30, tzinfo=ZoneInfo("Europe/Berlin"))
 

@@ -1,6 +1,7 @@
 """The runs that one turn claims begin together."""
 
 import asyncio
+from contextlib import contextmanager
 
 import pytest
 
@@ -8,7 +9,23 @@ from aiodefer import current_run
 
 from .support import ONE_LOOP, at, recorder
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store, pytest.mark.parametrize(*ONE_LOOP)]
+
+
+@contextmanager
+def task_factory(factory):
+    loop = asyncio.get_running_loop()
+    loop.set_task_factory(factory)
+    try:
+        yield
+    finally:
+        loop.set_task_factory(None)
+
+
+def name_of_run(coroutine):
+    """The name of the job that a new task's coroutine is to run, if any."""
+    attempt = coroutine.cr_frame.f_locals.get("attempt")
+    return attempt and attempt.job.name
 
 
 async def test_each_run_of_a_mixed_batch_keeps_its_place_and_its_own_options(jobs, clock, errors):
@@ -40,18 +57,33 @@ async def test_a_run_that_gets_no_task_fails_alone(jobs, clock, errors):
         await jobs.schedule(at(1), task, number)
 
     def factory(loop, coroutine, **options):
-        attempt = coroutine.cr_frame.f_locals.get("attempt")
-        if attempt is not None and attempt.job.name == "refused":
+        if name_of_run(coroutine) == "refused":
             raise OSError("no task for this one")
         return asyncio.Task(coroutine, loop=loop, **options)
 
-    loop = asyncio.get_running_loop()
     async with jobs:
-        loop.set_task_factory(factory)
-        try:
+        with task_factory(factory):
             await clock.advance(1)
-        finally:
-            loop.set_task_factory(None)
 
     assert runs == [(1, 0), (1, 2)]
     assert [(job.name, type(error)) for job, error in errors] == [("refused", OSError)]
+
+
+async def test_a_timeout_counts_from_the_start_of_its_own_run(jobs, clock, errors):
+    blocking, _ = recorder(jobs, clock, "blocking")
+    timed, runs = recorder(jobs, clock, "timed", takes=60, timeout=5)
+    for task in (blocking, timed):
+        await jobs.schedule(at(1), task)
+
+    def factory(loop, coroutine, **options):
+        """Blocks the loop as the run's first step does in an eager task, which 3.11 lacks."""
+        if name_of_run(coroutine) == "blocking":
+            clock.jump(3)
+        return asyncio.Task(coroutine, loop=loop, **options)
+
+    async with jobs:
+        with task_factory(factory):
+            await clock.advance(8.5)
+        assert (runs, errors) == ([(4,)], [])
+        await clock.advance(0.5)
+        assert [(job.name, type(error)) for job, error in errors] == [("timed", TimeoutError)]

@@ -7,7 +7,7 @@ from aiodefer.durable._store.turn.turn import take_turn
 
 from .support import ONE_LOOP, at, recorder
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store, pytest.mark.parametrize(*ONE_LOOP)]
 
 
 async def test_the_oldest_jobs_go_first_whatever_their_tasks(deploy, clock):

@@ -9,7 +9,7 @@ from aiodefer import Every, Retry, current_run
 
 from .support import ONE_LOOP, at, elapsed, eventually, recorder
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store, pytest.mark.parametrize(*ONE_LOOP)]
 
 TIMES = ["due_at", "visible_at", "max_lateness", "first_call_at", "slot_at"]
 NUMBERS = [*TIMES, "token", "attempts", "lapses", "runs"]

@@ -10,7 +10,7 @@ from aiodefer import Cron, Every, Limit, Retry, Snooze, Wait, current_run
 
 from .support import ONE_LOOP, at, eventually, recorder
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store, pytest.mark.parametrize(*ONE_LOOP)]
 
 
 @pytest.fixture

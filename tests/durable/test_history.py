@@ -12,7 +12,7 @@ from aiodefer.durable import DurableScheduler, StoredRun
 
 from .support import ONE_LOOP, at, eventually, recorder
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store, pytest.mark.parametrize(*ONE_LOOP)]
 
 DAY = 86_400
 

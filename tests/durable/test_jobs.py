@@ -11,7 +11,7 @@ from aiodefer.durable import DurableScheduler, StoredJob
 
 from .support import at, elapsed, eventually, recorder
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store]
 
 
 async def test_jobs_run_at_their_time_and_leave_no_row(db, jobs, clock):

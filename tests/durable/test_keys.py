@@ -11,7 +11,7 @@ from aiodefer.durable import DurableScheduler, StoreError
 
 from .support import ONE_LOOP, at, elapsed, eventually, recorder
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store]
 
 
 def failing(jobs, clock):

@@ -11,7 +11,7 @@ from aiodefer.durable._store.turn.turn import take_turn
 
 from .support import ONE_LOOP, elapsed, eventually, recorder
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store]
 
 
 def orphan(db, lapses):

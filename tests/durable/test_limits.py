@@ -16,7 +16,7 @@ from aiodefer.durable._store.statements import Statements
 from ..scheduler.support import Gate
 from .support import ONE_LOOP, PATIENCE, at, elapsed, eventually, recorder
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store, pytest.mark.parametrize(*ONE_LOOP)]
 
 ONE = Limit("one", concurrency=1)
 HOURLY = Limit("hourly", rate=1, per=3600)

@@ -11,7 +11,7 @@ from aiodefer.durable import DurableScheduler
 
 from .support import ONE_LOOP, elapsed
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store, pytest.mark.parametrize(*ONE_LOOP)]
 
 CONCURRENCY, RATE, PER = 2, 3, 10
 LIMIT = Limit("host", concurrency=CONCURRENCY, rate=RATE, per=PER, by=lambda group, number: group)

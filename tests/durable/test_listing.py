@@ -14,7 +14,7 @@ from aiodefer.durable._store.url import to_store_factory
 
 from .support import ONE_LOOP, at, elapsed, recorder
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store, pytest.mark.parametrize(*ONE_LOOP)]
 
 
 @pytest.fixture

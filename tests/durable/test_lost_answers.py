@@ -96,6 +96,28 @@ def test_a_turn_in_one_call_is_applied_once_though_it_is_sent_again(relayed, fun
     assert relayed.execute("SELECT job_id, outcome FROM aiodefer_runs") == [(1, "succeeded")]
 
 
+def test_a_repeated_result_is_recognised_though_the_outbox_has_filled(
+    postgres, functions, clock, monkeypatch
+):
+    def fill_the_outbox_and_read(work):
+        postgres.execute("INSERT INTO aiodefer_outbox VALUES (9, 'k', '{}')")
+        return read(work)
+
+    with closing(open_store(postgres.url, clock)) as store:
+        commit_changes(store, [new_job()] * 2)
+        [claim] = take_turn(store, new_turn(room=1)).claims
+        turn = new_turn(results=[success(claim, clock)])
+        take_turn(store, turn)  # Its answer is lost.
+
+        read = store.read
+        monkeypatch.setattr(store, "read", fill_the_outbox_and_read)
+        reply = take_turn(store, turn._replace(room=1))
+    assert [row and row.id for row in reply.recorded] == [1]
+    assert [row.id for row in reply.claims] == [2]
+    assert [row.id for row in functions.claimed] == [1, 2]
+    assert postgres.execute("SELECT id FROM aiodefer_outbox") == [(9,)]
+
+
 @pytest.mark.parametrize(*ONE_LOOP)
 async def test_a_connection_that_died_while_idle_is_replaced(postgres, functions, clock, caplog):
     sessions = f"FROM pg_stat_activity WHERE application_name = '{postgres.schema}'"

@@ -9,7 +9,7 @@ from aiodefer.durable import DurableScheduler
 
 from .support import ONE_LOOP, recorder
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store, pytest.mark.parametrize(*ONE_LOOP)]
 
 
 @pytest.fixture

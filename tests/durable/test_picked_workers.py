@@ -13,7 +13,7 @@ from aiodefer.durable._worker import driver, worker
 
 from .support import ONE_LOOP, PATIENCE, eventually
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store, pytest.mark.parametrize(*ONE_LOOP)]
 
 HOUR = 3600
 

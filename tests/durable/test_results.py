@@ -16,7 +16,7 @@ from aiodefer.durable._store.base import Store
 
 from .support import ONE_LOOP, PATIENCE, eventually, recorder
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store]
 
 WITH_AND_WITHOUT_HISTORY = pytest.mark.parametrize("history", [86_400, None])
 

@@ -6,7 +6,7 @@ import pytest
 
 from .support import eventually
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store]
 
 
 async def test_a_claim_does_not_begin_once_its_lease_may_be_over(deploy, clock, db):

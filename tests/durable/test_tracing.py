@@ -11,7 +11,7 @@ from aiodefer.integrations.opentelemetry import tracing
 from .callers import connect
 from .support import ONE_LOOP, recorder
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store, pytest.mark.parametrize(*ONE_LOOP)]
 
 
 @pytest.mark.parametrize("is_borrowed", [False, True], ids=["own", "borrowed"])

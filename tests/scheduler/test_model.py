@@ -250,6 +250,7 @@ class Machine(RuleBasedStateMachine):
             assert getattr(counts, state) == states[state]
 
 
+@pytest.mark.rules_only
 @pytest.mark.parametrize("timers", TIMERS)
 def test_the_scheduler_agrees_with_the_model(anyio_backend, timers):
     with start_blocking_portal(*anyio_backend) as portal:
