@@ -6,7 +6,7 @@ from aiodefer import Cron, Debounce, Every, Retry, current_run
 
 from .support import ONE_LOOP, elapsed, eventually, recorder
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store, pytest.mark.rules_only]
 
 
 async def end_worker(db, jobs, how):

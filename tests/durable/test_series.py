@@ -11,7 +11,7 @@ from aiodefer.durable._store.transactions import commit_changes
 
 from .support import ONE_LOOP, START, at, elapsed, recorder
 
-pytestmark = [pytest.mark.anyio, pytest.mark.existing_store]
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store, pytest.mark.rules_only]
 
 
 def declare(jobs, clock, trigger, *, takes=0, runs=None, **options):
