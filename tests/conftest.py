@@ -19,6 +19,8 @@ settings.load_profile("seeded")
 # A loop in debug mode notes where each callback and future was made. Its checks need none of that.
 asyncio.constants.DEBUG_STACK_DEPTH = 1
 
+gc.set_threshold(20_000)  # At the default of 700, it runs many times in each import and each test.
+
 
 def eager_loop():
     loop = asyncio.new_event_loop()
@@ -55,7 +57,6 @@ def pytest_collection_finish():
     # Many tests collect garbage. Walking every module and test each time would take minutes.
     gc.collect()
     gc.freeze()
-    gc.set_threshold(20_000)  # At the default of 700, it runs many times in each test.
 
 
 def is_a_repeat(item):

@@ -23,9 +23,15 @@ def skip_for_want_of(reason):
     (pytest.fail if os.environ.get("AIODEFER_TEST_NO_SKIP") == "1" else pytest.skip)(reason)
 
 
+def wants_existing_store(request):
+    """A test can decline its module's marker, with `existing_store(False)`."""
+    marker = request.node.get_closest_marker("existing_store")
+    return marker is not None and marker.args != (False,)
+
+
 @pytest.fixture
 def postgres(request):
-    if request.node.get_closest_marker("existing_store"):
+    if wants_existing_store(request):
         with request.getfixturevalue("postgres_stock").lend() as database:
             yield database
     else:
@@ -63,7 +69,7 @@ def functions(monkeypatch):
 
 @pytest.fixture
 def sqlite(request):
-    if request.node.get_closest_marker("existing_store"):
+    if wants_existing_store(request):
         with TemporaryDirectory(dir=IN_MEMORY, ignore_cleanup_errors=True) as directory:
             database = Sqlite(Path(directory, "jobs.db"))
             database.path.write_bytes(request.getfixturevalue("empty_sqlite_store"))

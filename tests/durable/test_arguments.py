@@ -23,7 +23,7 @@ from .support import ONE_LOOP, START
 if TYPE_CHECKING:
     from fractions import Fraction
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store, pytest.mark.parametrize(*ONE_LOOP)]
 
 ID = UUID(int=7)
 
@@ -244,6 +244,7 @@ class Nowhere(tzinfo):
         ((Cron("@daily", tz=Nowhere()), takes_anything), {}, TypeError, "IANA"),
     ],
 )
+@pytest.mark.existing_store(False)
 async def test_a_refused_call_stores_nothing(sqlite, call, options, kind, words):
     jobs = DurableScheduler(sqlite.url)
     for task in (takes_int, takes_anything, takes_secret, takes_unresolved, takes_a_scheduler):

@@ -12,7 +12,7 @@ from aiodefer.durable._borrowed.drivers import Link
 from .callers import EVERY_DRIVER, connect
 from .support import ONE_LOOP, at, recorder
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store]
 
 
 @pytest.fixture(autouse=True)

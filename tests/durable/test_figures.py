@@ -15,7 +15,7 @@ from aiodefer.durable._store.reads.counts import read_figures
 
 from .support import ONE_LOOP, at, eventually, recorder
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store]
 
 
 async def by_name(jobs):
@@ -400,6 +400,7 @@ class TestTheCommand:
         assert "more than 600 s late: 'nightly' by " in err
         assert (await stats("--max-lateness", 10**6))[0] == (await stats())[0] == 0
 
+    @pytest.mark.existing_store(False)
     async def test_what_it_cannot_judge_fails_the_check(self, stats):
         status, _, err = await stats("--max-lateness", 600)
         assert (status, "no job store" in err) == (1, True)

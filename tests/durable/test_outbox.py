@@ -11,7 +11,7 @@ from aiodefer.durable import DurableScheduler
 from .callers import connect
 from .support import ONE_LOOP, at, eventually, recorder
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store]
 
 on_postgres = pytest.mark.parametrize("db", ["postgres"], indirect=True)
 one_loop = pytest.mark.parametrize(*ONE_LOOP)
