@@ -10,9 +10,14 @@ from ._checks import show
 
 
 class _GuardedLogger(logging.LoggerAdapter[logging.Logger]):
-    """Keeps a handler that fails on a job's error from cutting the job's bookkeeping short."""
+    """Keeps a handler that fails on a job's error from cutting the job's bookkeeping short.
+
+    A record that has a `Subject` among its arguments gets that subject's `extra`.
+    """
 
     def log(self, level: int, msg: object, *args: object, **options: Any) -> None:
+        if subject := next((each for each in args if type(each) is Subject), None):
+            options["extra"] = subject.extra
         handled = sys.exception()
         try:
             self.logger.log(level, msg, *args, stacklevel=2, **options)

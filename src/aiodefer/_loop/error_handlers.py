@@ -48,7 +48,7 @@ class ErrorHandlers:
     ) -> None:
         """Report that `failed`, which users know as `job`, has failed for good. Then `then`."""
         if on_error is None:
-            _log_failure(failed, error)
+            logger.error("%s failed", failed.subject, exc_info=error)
             then()
             return
         call = stand_in_for(failed)
@@ -97,19 +97,11 @@ class ErrorHandlers:
         discard(report.awaitable)
         call.is_over, call.task, call.run = True, None, None
         if raised is not None:
-            _log_failure(call, report.error)
+            logger.error("%s failed", call.subject, exc_info=report.error)
             if is_fatal(raised):
                 self._host.propagate(fatal_part(raised))
             elif not call.is_interrupted:
-                subject = call.subject
-                logger.error(
-                    "on_error failed for %s", subject, exc_info=raised, extra=subject.extra
-                )
+                logger.error("on_error failed for %s", call.subject, exc_info=raised)
         report.then()
         if self._table.phase is not OPEN or call.is_stopping:
             self._progress.note_task_end()
-
-
-def _log_failure(attempt: Attempt, error: Exception) -> None:
-    subject = attempt.subject
-    logger.error("%s failed", subject, exc_info=error, extra=subject.extra)

@@ -207,10 +207,7 @@ class Filing:
         if not self._progress.end_series(job, series.final_state):
             return
         if series.final_state is EXPIRED:
-            subject = job._subject()
-            logger.warning(
-                "%s expired: %r ended without a run", subject, series.trigger, extra=subject.extra
-            )
+            logger.warning("%s expired: %r ended without a run", job._subject(), series.trigger)
         self._table.events.deliver()
         self._progress.retire_if_done(job)
 

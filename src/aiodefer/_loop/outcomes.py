@@ -69,7 +69,7 @@ class Outcomes:
         if state is None:
             log_late_error(attempt, raised)  # An interrupt has come after all, and outranks it.
         elif state is PENDING:
-            logger.info("%s will be retried after %s", subject, show(error), extra=subject.extra)
+            logger.info("%s will be retried after %s", subject, show(error))
         elif _is_reported_elsewhere(attempt) or (is_exit and not attempt.is_timed_out):
             self._progress.note_reported(attempt)
         else:
@@ -81,7 +81,6 @@ class Outcomes:
                 "its lease and its key until it returns; have it check cancel_requested",
                 subject,
                 attempt.options.timeout,
-                extra=subject.extra,
             )
 
     def fail_series(self, job: Job[object], raised: BaseException) -> None:
@@ -100,14 +99,12 @@ class Outcomes:
         previous, failure = work._attempt, job._outcome
         if (lateness := self._progress.expire(work)) is None:
             return False
-        subject = job._subject(1 if previous is None else previous.next_number)
         logger.warning(
             "%s was dropped: it was %.3f s late, and max_lateness is %g s",
-            subject,
+            job._subject(1 if previous is None else previous.next_number),
             lateness,
             work._options.max_lateness,
             exc_info=failure.error if previous is not None and type(failure) is Failure else None,
-            extra=subject.extra,
         )
         self._table.events.deliver()
         if work is job:
@@ -143,7 +140,4 @@ def _timeout_error(attempt: Attempt, cause: BaseException | None) -> TimeoutErro
 def log_late_error(attempt: Attempt, error: BaseException | None) -> None:
     """For an error that comes when the attempt has its outcome already. From any thread."""
     if isinstance(error, Exception) and snooze_in(error) is None:
-        subject = attempt.subject
-        logger.error(
-            "%s raised after it was cut short", subject, exc_info=error, extra=subject.extra
-        )
+        logger.error("%s raised after it was cut short", attempt.subject, exc_info=error)

@@ -130,9 +130,7 @@ def wait_before_retry(
         if retry is not None and retry._allows(attempt, error):
             return retry._wait_after(attempt)
     except BaseException as raised:
-        logger.exception(
-            "the retry predicate of %s failed on %s", subject, show(error), extra=subject.extra
-        )
+        logger.exception("the retry predicate of %s failed on %s", subject, show(error))
         if is_fatal(raised):
             raise
     return None

@@ -173,7 +173,6 @@ def warn_of_displaced(subject: Subject, before: int, after: int) -> None:
             "if it hangs, give it a timeout, and if it is slow, a longer period",
             subject,
             after,
-            extra=subject.extra,
         )
 
 
@@ -183,5 +182,4 @@ def warn_of_rebase(subject: Subject, seconds: float) -> None:
         "been ahead; the series goes on from now",
         subject,
         timedelta(seconds=round(seconds)),
-        extra=subject.extra,
     )

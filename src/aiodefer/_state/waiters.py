@@ -84,8 +84,7 @@ class Waiters:
         except BaseException as error:  # A future contains only its callbacks' ordinary errors.
             if is_fatal(error):
                 raise
-            subject = job._subject()
-            logger.exception("a callback of the future of %s failed", subject, extra=subject.extra)
+            logger.exception("a callback of the future of %s failed", job._subject())
         finally:
             self._settling.discard(future)
             if future.done():  # Otherwise an exit came first, and the stop does it again.
