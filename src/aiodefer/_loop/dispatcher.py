@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from math import inf
 
+from anyio.lowlevel import checkpoint
+
 from aiodefer._clock import VirtualClock
-from aiodefer._runtime import Host, Signal
+from aiodefer._runtime import Signal
 from aiodefer._state.progress import Progress
 from aiodefer._state.table import WALL_CHECK_INTERVAL, JobTable
 
@@ -22,7 +24,6 @@ class Dispatcher:
         self,
         table: JobTable,
         progress: Progress,
-        host: Host,
         filing: Filing,
         runner: Runner,
         starter: Starter,
@@ -30,7 +31,6 @@ class Dispatcher:
         self._table = table
         self._inbox = table.inbox
         self._progress = progress
-        self._host = host
         self._filing = filing
         self._runner = runner
         self._starter = starter
@@ -46,7 +46,7 @@ class Dispatcher:
                 return
             deadline = self._next_deadline()
             if inbox.has_mail() or deadline <= monotonic():
-                await self._host.checkpoint()
+                await checkpoint()
             else:
                 await self._sleep(deadline, until)
                 # A virtual clock has reached `until` only once all that was due by then has run.
@@ -137,7 +137,7 @@ class Dispatcher:
         self.sleeps_until = deadline
         try:
             if not inbox.fall_asleep(bell, inf if is_stopping else deadline):
-                await self._host.checkpoint()
+                await checkpoint()
                 return
             if not self._is_virtual:
                 await bell.wait_for(min(deadline, until) - clock.monotonic())

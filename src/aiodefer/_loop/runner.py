@@ -8,6 +8,8 @@ from math import inf
 from threading import get_ident
 from typing import Any
 
+from anyio.lowlevel import checkpoint
+
 from aiodefer._callbacks import INLINE, TASK, THREAD, discard
 from aiodefer._checks import show
 from aiodefer._policy.limit import rank_of
@@ -148,7 +150,7 @@ class Runner:
             if self._host.is_unwinding() and not (attempt.is_interrupted or attempt.is_timed_out):
                 # The loop cancelled us and the dispatcher alike. Let the dispatcher go first, so
                 # that this counts as an interrupt, and not as a stray cancellation.
-                await self._host.checkpoint()
+                await checkpoint()
             self.finish(attempt, None, error)
         else:
             self.finish(attempt, value, None)

@@ -6,6 +6,7 @@ from math import inf
 from typing import NamedTuple
 
 import anyio
+from anyio.lowlevel import checkpoint
 
 from aiodefer._callbacks import fatal_part, is_fatal
 from aiodefer._clock import VirtualClock
@@ -62,7 +63,7 @@ class Session:
         self.admission = admission = Admission(table)
         self._filing = filing = Filing(table, admission, progress, outcomes, settings.timers)
         starter = Starter(table, admission, filing, runner, outcomes)
-        self._dispatcher = Dispatcher(table, progress, host, filing, runner, starter)
+        self._dispatcher = Dispatcher(table, progress, filing, runner, starter)
         self._stop = Stop(table, admission, progress, runner)
         self._unfollow: Callable[[], None] | None = None
         self._stop_times: list[float] = []  # When the drain gives up, by each request for a stop.
@@ -154,7 +155,7 @@ class Session:
         # Round again whenever another caller brings the deadline forward.
         while (stop_by := min(self._stop_times)) != NO_DRAIN:
             for _ in prepare(stop_by):
-                await self.host.checkpoint()
+                await checkpoint()
             await self._dispatcher.serve(
                 lambda: min(self._stop_times) != stop_by or is_done(),
                 stop_by,
@@ -165,7 +166,7 @@ class Session:
     async def _cancel(self) -> None:
         monotonic, serve = self._table.monotonic, self._dispatcher.serve
         for _ in self._cancel_in_steps():
-            await self.host.checkpoint()
+            await checkpoint()
         grace_ends = monotonic() + GRACE
         if self._after_runs is None:
             # A call of `on_error` is no job's run, so it gets half the grace before it is cut off.

@@ -114,8 +114,5 @@ class AsyncioHost(Host):
         with suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(function)
 
-    async def checkpoint(self) -> None:
-        await asyncio.sleep(0)
-
     def is_unwinding(self) -> bool:
         return self._task is not None and self._task.cancelling() > 0

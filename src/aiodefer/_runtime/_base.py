@@ -89,9 +89,9 @@ class Host(ABC):
         The caller keeps the task, and `main` does not return before it has ended.
         """
 
-    @abstractmethod
     def cancel(self, task: Task) -> None:
         """Cancel a spawned task in the runtime's own way."""
+        task.cancel()
 
     @abstractmethod
     def propagate(self, error: BaseException) -> None:
@@ -100,10 +100,6 @@ class Host(ABC):
     @abstractmethod
     def call_soon(self, function: Callable[[], None]) -> None:
         """Call `function` on the loop. From any thread."""
-
-    @abstractmethod
-    async def checkpoint(self) -> None:
-        """Give other tasks a turn."""
 
     def if_cancelled_early(self, task: Task, function: Callable[[], None]) -> None:  # noqa: B027
         """Call `function` if `task` is cancelled before its first step, and so never has one."""

@@ -8,6 +8,8 @@ from typing import Any
 import anyio
 import trio
 
+from aiodefer._callbacks import leaves
+
 from ._base import A, BaseSignal, Host, Task, TaskFunction
 
 
@@ -57,11 +59,9 @@ class TrioHost(Host):
         try:
             await self._outer.__aexit__(None, None, None)
         except BaseExceptionGroup as group:
-            error: BaseException = group
+            error = next(leaves(group))
         else:
             return
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
         raise error
 
     def spawn(self, function: TaskFunction[A], argument: A, context: Context, name: str) -> Task:
@@ -73,9 +73,6 @@ class TrioHost(Host):
         context.run(lambda: self._group.start_soon(scoped, name=name))
         return scope
 
-    def cancel(self, task: Task) -> None:
-        task.cancel()
-
     def propagate(self, error: BaseException) -> None:
         # In the outer group it cancels the body, whose exit then stops the runs in good order.
         async def reraise() -> None:
@@ -86,6 +83,3 @@ class TrioHost(Host):
     def call_soon(self, function: Callable[[], None]) -> None:
         with suppress(trio.RunFinishedError):
             self._token.run_sync_soon(function)
-
-    async def checkpoint(self) -> None:
-        await trio.lowlevel.checkpoint()
