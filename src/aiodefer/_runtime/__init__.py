@@ -7,20 +7,9 @@ from contextvars import Context
 from functools import partial
 
 from ._asyncio import AsyncioHost, AsyncioSignal
-from ._base import BaseSignal, Host, Task
-
-__all__ = [
-    "BaseSignal",
-    "Host",
-    "Latch",
-    "Signal",
-    "Task",
-    "adopt_context",
-    "call_on_loops",
-    "is_loop_running",
-    "new_host",
-    "trio_task",
-]
+from ._base import BaseSignal as BaseSignal
+from ._base import Host as Host
+from ._base import Task as Task
 
 
 def trio_task() -> object | None:
