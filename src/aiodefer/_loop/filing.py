@@ -9,7 +9,6 @@ from aiodefer._clock import VirtualClock
 from aiodefer._log import logger
 from aiodefer._policy.limit import rank_of
 from aiodefer._policy.slots import LONGEST_CLOCK_STEP, warn_of_displaced, warn_of_rebase
-from aiodefer._state.admission import Admission
 from aiodefer._state.deadlines import WallDeadline, awaited_instant, to_deadline
 from aiodefer._state.job import Job, Occurrence, Work, job_of
 from aiodefer._state.progress import Progress
@@ -27,15 +26,9 @@ class Filing:
     """Timelines by monotonic time, one for each priority; by wall time; and for a drain's flush."""
 
     def __init__(
-        self,
-        table: JobTable,
-        admission: Admission,
-        progress: Progress,
-        outcomes: Outcomes,
-        timers: Timeline[Work],
+        self, table: JobTable, progress: Progress, outcomes: Outcomes, timers: Timeline[Work]
     ) -> None:
         self._table = table
-        self._admission = admission
         self._progress = progress
         self._outcomes = outcomes
         self._is_virtual = isinstance(table.clock, VirtualClock)
@@ -105,7 +98,7 @@ class Filing:
             # Otherwise it was retimed, and so posted.
             if instant is not None and instant.timestamp() == entry[0]:
                 monotonic = self._passed(instant)
-                if self._admission.pin(work, awaited, monotonic):
+                if self._progress.pin(work, awaited, monotonic):
                     self._timers_of(work).arm(work, monotonic, work._id)
 
     def take_slot(self, job: Job[Any], series: Series[Occurrence]) -> None:

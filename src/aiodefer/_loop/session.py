@@ -61,10 +61,10 @@ class Session:
         limits = settings.max_concurrency, settings.max_threads
         self.runner = runner = Runner(table, progress, host, outcomes, *limits, settings.middleware)
         self.admission = admission = Admission(table)
-        self._filing = filing = Filing(table, admission, progress, outcomes, settings.timers)
+        self._filing = filing = Filing(table, progress, outcomes, settings.timers)
         starter = Starter(table, admission, filing, runner, outcomes)
         self._dispatcher = Dispatcher(table, progress, filing, runner, starter)
-        self._stop = Stop(table, admission, progress, runner)
+        self._stop = Stop(table, progress, runner)
         self._unfollow: Callable[[], None] | None = None
         self._stop_times: list[float] = []  # When the drain gives up, by each request for a stop.
         self._stoppers: list[Attempt] = []

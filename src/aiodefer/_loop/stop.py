@@ -9,7 +9,6 @@ from typing import Any
 from aiodefer._callbacks import TASK, THREAD
 from aiodefer._checks import MAX_SECONDS, printable
 from aiodefer._log import logger
-from aiodefer._state.admission import Admission
 from aiodefer._state.attempt import Attempt
 from aiodefer._state.deadlines import awaited_instant, to_monotonic
 from aiodefer._state.job import Job, Occurrence, Work, job_of, on_stop_of
@@ -48,11 +47,8 @@ class Fate(Enum):
 class Stop:
     """The rules of one stop, and the record of its losses."""
 
-    def __init__(
-        self, table: JobTable, admission: Admission, progress: Progress, runner: Runner
-    ) -> None:
+    def __init__(self, table: JobTable, progress: Progress, runner: Runner) -> None:
         self._table = table
-        self._admission = admission
         self._progress = progress
         self._runner = runner
         self._dropped: list[Job[Any]] = []
@@ -88,7 +84,7 @@ class Stop:
         rule = "wait" if work._attempt is not None else on_stop_of(work)
         if rule == "flush":
             if instant is not None:
-                self._admission.pin(work, deadline, due)
+                self._progress.pin(work, deadline, due)
             return Fate.FLUSHED
         if rule == "wait" and due <= self.deadline + _ROUNDING:
             return Fate.ON_TIME

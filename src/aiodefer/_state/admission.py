@@ -9,7 +9,6 @@ from aiodefer._policy import Limit
 from aiodefer.timers._timeline import Entry
 
 from .attempt import Attempt, Executor, new_attempt
-from .deadlines import WallDeadline
 from .events import new_attempt_event
 from .groups import Group
 from .job import Job, Occurrence, OwnedOptions, Work, job_of
@@ -140,16 +139,6 @@ class Admission:
                 job._attempt, job._state = attempt, RUNNING
                 table.counts[RUNNING] += 1
         return attempts
-
-    def pin(self, work: Work, awaited: float, monotonic: float) -> bool:
-        """Give a wall deadline its monotonic time. False if `work` no longer has that deadline."""
-        assert type(awaited) is WallDeadline
-        pinned = WallDeadline(awaited.instant, monotonic)
-        with self._table.lock:
-            if work._deadline is not awaited:
-                return False
-            work._deadline = pinned
-            return True
 
     def find_group(self, key: Hashable) -> Group | None:
         with self._table.lock:

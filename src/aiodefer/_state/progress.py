@@ -7,7 +7,7 @@ from aiodefer.timers._timeline import disarm
 
 from .admission import lateness_past_limit
 from .attempt import Attempt, attempts_of
-from .deadlines import to_monotonic
+from .deadlines import WallDeadline, to_monotonic
 from .events import EventKind, new_event
 from .job import Failure, Job, Occurrence, Work
 from .series import Series
@@ -34,6 +34,16 @@ class Progress:
     def __init__(self, table: JobTable) -> None:
         self._table = table
         self._is_closed = False
+
+    def pin(self, work: Work, awaited: float, monotonic: float) -> bool:
+        """Give a wall deadline its monotonic time. False if `work` no longer has that deadline."""
+        assert type(awaited) is WallDeadline
+        pinned = WallDeadline(awaited.instant, monotonic)
+        with self._table.lock:
+            if work._deadline is not awaited:
+                return False
+            work._deadline = pinned
+            return True
 
     # Work that will not run.
 
