@@ -1,12 +1,14 @@
 """The scheduler's one background task: it starts what is due, and sleeps until more is."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from math import inf
 
 from anyio.lowlevel import checkpoint
 
 from aiodefer._clock import VirtualClock
 from aiodefer._runtime import Signal
+from aiodefer._state.inbox import Inbox
 from aiodefer._state.progress import Progress
 from aiodefer._state.table import WALL_CHECK_INTERVAL, JobTable
 
@@ -19,40 +21,32 @@ _BATCH = 256
 _MAIL_PER_TURN = 4 * _BATCH
 
 
+@dataclass(eq=False)
 class Dispatcher:
-    def __init__(
-        self,
-        table: JobTable,
-        progress: Progress,
-        filing: Filing,
-        runner: Runner,
-        starter: Starter,
-    ) -> None:
-        self._table = table
-        self._inbox = table.inbox
-        self._progress = progress
-        self._filing = filing
-        self._runner = runner
-        self._starter = starter
-        self._is_virtual = isinstance(table.clock, VirtualClock)
-        self.sleeps_until = inf
+    _table: JobTable
+    _inbox: Inbox
+    _progress: Progress
+    _filing: Filing
+    _runner: Runner
+    _starter: Starter
+    sleeps_until: float = inf
 
     async def serve(self, is_done: Callable[[], bool], until: float = inf) -> None:
         """Take turns until `is_done()` after one of them, or until that monotonic time."""
-        inbox, monotonic = self._inbox, self._table.monotonic
+        table, inbox = self._table, self._inbox
         while True:
             self._take_turn()
             if is_done():
                 return
             deadline = self._next_deadline()
-            if inbox.has_mail() or deadline <= monotonic():
+            if inbox.has_mail() or deadline <= table.monotonic():
                 await checkpoint()
             else:
                 await self._sleep(deadline, until)
                 # A virtual clock has reached `until` only once all that was due by then has run.
-                if self._is_virtual and self._filing.stop is not None and not inbox.has_mail():
+                if table.is_virtual and self._filing.stop is not None and not inbox.has_mail():
                     return
-            if not self._is_virtual and monotonic() >= until:
+            if not table.is_virtual and table.monotonic() >= until:
                 return
 
     def read_mail(self) -> int:
@@ -125,7 +119,7 @@ class Dispatcher:
             if wall.size:
                 # Rounded, because a float cannot hold a timestamp's microseconds exactly.
                 wait = round(wall.next_deadline() - clock.now().timestamp(), 6)
-                if not self._is_virtual:  # A virtual clock says when it steps.
+                if not self._table.is_virtual:  # A virtual clock says when it steps.
                     wait = min(wait, WALL_CHECK_INTERVAL)
                 deadline = min(deadline, clock.monotonic() + wait)
         return deadline
@@ -139,10 +133,9 @@ class Dispatcher:
             if not inbox.fall_asleep(bell, inf if is_stopping else deadline):
                 await checkpoint()
                 return
-            if not self._is_virtual:
+            if not isinstance(clock, VirtualClock):
                 await bell.wait_for(min(deadline, until) - clock.monotonic())
             elif is_stopping:
-                assert isinstance(clock, VirtualClock)
                 await clock._run_until(lambda: inbox.was_rung, until)
             else:
                 await bell.wait()

@@ -5,7 +5,6 @@ from datetime import datetime
 from math import inf
 from typing import Any
 
-from aiodefer._clock import VirtualClock
 from aiodefer._log import logger
 from aiodefer._policy.limit import rank_of
 from aiodefer._policy.slots import LONGEST_CLOCK_STEP, warn_of_displaced, warn_of_rebase
@@ -31,7 +30,6 @@ class Filing:
         self._table = table
         self._progress = progress
         self._outcomes = outcomes
-        self._is_virtual = isinstance(table.clock, VirtualClock)
         self._stale: list[Timeline[Work]] = []
         self._highest_offset = -inf  # Of the wall clock from the monotonic one.
         self._timers = timers
@@ -156,7 +154,7 @@ class Filing:
 
     def _wake_by(self, deadline: float) -> None:
         table = self._table
-        if self.stop is None and not self._is_virtual:
+        if self.stop is None and not table.is_virtual:
             table.inbox.set_alarm(deadline, deadline - table.monotonic())
         else:
             table.inbox.ring_from_loop()  # It must look again at what it is waiting for.

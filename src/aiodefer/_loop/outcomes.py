@@ -1,5 +1,6 @@
 """What becomes of work that has not succeeded: another attempt, a report, or a line in the log."""
 
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 
@@ -24,20 +25,13 @@ class _NoExecutor:
         """Nothing runs, so there is nothing to cut short."""
 
 
+@dataclass(eq=False)
 class Outcomes:
-    def __init__(
-        self,
-        table: JobTable,
-        progress: Progress,
-        host: Host,
-        handlers: ErrorHandlers,
-        on_error: OnError | None,
-    ) -> None:
-        self._table = table
-        self._progress = progress
-        self._host = host
-        self._handlers = handlers
-        self._on_error = on_error
+    _table: JobTable
+    _progress: Progress
+    _host: Host
+    _handlers: ErrorHandlers
+    _on_error: OnError | None
 
     def record_failure(self, attempt: Attempt, raised: BaseException | None) -> None:
         """End an attempt that raised, timed out or was interrupted."""

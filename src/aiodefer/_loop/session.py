@@ -63,7 +63,7 @@ class Session:
         self.admission = admission = Admission(table)
         self._filing = filing = Filing(table, progress, outcomes, settings.timers)
         starter = Starter(table, admission, filing, runner, outcomes)
-        self._dispatcher = Dispatcher(table, progress, filing, runner, starter)
+        self._dispatcher = Dispatcher(table, table.inbox, progress, filing, runner, starter)
         self._stop = Stop(table, progress, runner)
         self._unfollow: Callable[[], None] | None = None
         self._stop_times: list[float] = []  # When the drain gives up, by each request for a stop.

@@ -1,5 +1,6 @@
 """Starting due work in order: by priority and deadline, as pools and limits allow."""
 
+from dataclasses import dataclass
 from math import inf
 from operator import attrgetter
 
@@ -20,24 +21,17 @@ from .runner import Runner
 _is_plain = attrgetter("_options.is_plain")
 
 
+@dataclass(eq=False)
 class Starter:
     """Work goes from its timer to the runner. If it cannot, it waits in the backlog of its group
     or else of its pool, and while anything waits there, newcomers queue behind it.
     """
 
-    def __init__(
-        self,
-        table: JobTable,
-        admission: Admission,
-        filing: Filing,
-        runner: Runner,
-        outcomes: Outcomes,
-    ) -> None:
-        self._table = table
-        self._admission = admission
-        self._filing = filing
-        self._runner = runner
-        self._outcomes = outcomes
+    _table: JobTable
+    _admission: Admission
+    _filing: Filing
+    _runner: Runner
+    _outcomes: Outcomes
 
     def release_timers(self, now: float, budget: int) -> float:
         """Offer what is due. Returns the rank of the first due work that is left, or infinity."""

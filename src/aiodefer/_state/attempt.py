@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from contextvars import Context, ContextVar
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Protocol
 
 from aiodefer._log import Subject
-from aiodefer.timers._timeline import Timer
+from aiodefer.timers._timeline import Entry, Timer
 
 from .deadlines import to_wall
 from .job import Job, Occurrence, OwnedOptions, Owner, Work
 
 
+@dataclass(slots=True, init=False, repr=False, eq=False)
 class Attempt(Timer):
     """One attempt at some work, or one call of `on_error`. As a timer, it awaits its timeout.
 
@@ -20,29 +22,7 @@ class Attempt(Timer):
     Any of them may be set together, none is ever cleared, and an interrupt outranks a timeout.
     """
 
-    __slots__ = (
-        "context",
-        "deadline",
-        "executor",
-        "is_in_task",
-        "is_in_thread",
-        "is_interrupted",
-        "is_last",
-        "is_over",
-        "is_stopping",
-        "is_timed_out",
-        "job",
-        "known_slot_at",
-        "next_number",
-        "number",
-        "options",
-        "pool",
-        "run",
-        "started_at",
-        "task",
-        "work",
-    )
-
+    _entry: Entry[Any] | None
     job: Job[Any]
     work: Work
     options: OwnedOptions  # As they were when it was admitted.

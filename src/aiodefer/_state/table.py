@@ -25,7 +25,7 @@ from types import FunctionType
 from typing import Any, Protocol
 
 from aiodefer._callbacks import Place, name_of
-from aiodefer._clock import Clock, WallAnchor
+from aiodefer._clock import Clock, VirtualClock, WallAnchor
 from aiodefer._lock import new_lock
 
 from .attempt import Attempt, attempts_of
@@ -80,6 +80,7 @@ class JobTable:
     def set_clock(self, clock: Clock) -> None:
         """Only while it has no jobs."""
         self.clock = clock
+        self.is_virtual = isinstance(clock, VirtualClock)
         self.monotonic = clock.monotonic
         self.anchor = WallAnchor(clock)
         self.groups = Groups(self.inbox)
