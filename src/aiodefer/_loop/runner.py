@@ -15,6 +15,7 @@ from aiodefer._checks import show
 from aiodefer._policy.limit import rank_of
 from aiodefer._runtime import Host, is_loop_running
 from aiodefer._state.attempt import CURRENT_ATTEMPT, Attempt
+from aiodefer._state.groups import Continuation, Pool
 from aiodefer._state.progress import Progress
 from aiodefer._state.states import OPEN
 from aiodefer._state.table import JobTable
@@ -23,7 +24,6 @@ from aiodefer.timers._timeline import disarm
 
 from .middleware import Middleware, await_within, call_within
 from .outcomes import Outcomes, log_late_error
-from .pool import Continuation, Pool
 from .threads import Threads
 
 _TASK_NAME = "aiodefer run"

@@ -7,7 +7,7 @@ from operator import attrgetter
 from aiodefer._policy.limit import rank_of
 from aiodefer._state.admission import Admission, Obstacle
 from aiodefer._state.attempt import Attempt
-from aiodefer._state.groups import Group
+from aiodefer._state.groups import Continuation, Group, Pool
 from aiodefer._state.job import Job, Work
 from aiodefer._state.series import Series
 from aiodefer._state.table import JobTable
@@ -15,7 +15,6 @@ from aiodefer.timers._timeline import Entry, Timeline, disarm
 
 from .filing import Filing
 from .outcomes import Outcomes
-from .pool import Continuation, Pool
 from .runner import Runner
 
 _is_plain = attrgetter("_options.is_plain")

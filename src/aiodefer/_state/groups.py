@@ -1,6 +1,6 @@
-"""The groups of all limits: what each has used, and the due work that waits for it."""
+"""Pools, and the groups of limits: what each has used, and the due work that waits for it."""
 
-from collections.abc import Hashable
+from collections.abc import Awaitable, Hashable, Sized
 from typing import Any
 
 from aiodefer._policy.limit import Budget, Limit
@@ -98,6 +98,35 @@ class Groups:
                 self.forget(group)
             elif group._entry is None or group._shelf is not self.timers:
                 self._inbox.post_group(group.key, is_urgent=False)
+
+
+class Continuation(TiedTimer):
+    """An attempt whose sync callback has returned an awaitable, which needs a task."""
+
+    __slots__ = ("_serial", "attempt", "awaitable")
+
+    def __init__(self, attempt: Attempt, awaitable: Awaitable[Any]) -> None:
+        super().__init__()
+        self.attempt = attempt
+        self.awaitable = awaitable
+
+
+class Pool:
+    """The places for tasks or for threads. It is the loop's, but any thread may ask `has_room`.
+
+    Due work waits as data in a heap, by `rank_of`. Tasks parked on a semaphore would cost more,
+    lose that order, and take quadratic time to cancel.
+    """
+
+    __slots__ = ("backlog", "free", "limit", "lingering")
+
+    def __init__(self, limit: float, lingering: Sized = ()) -> None:
+        self.limit = self.free = limit
+        self.lingering = lingering  # Threads that nobody awaits, which keep their places.
+        self.backlog: HeapTimeline[Work | Continuation | Group] = HeapTimeline()
+
+    def has_room(self) -> bool:
+        return self.free > len(self.lingering)
 
 
 class GroupName:

@@ -22,7 +22,7 @@ call, leaves its ring, and wakes its waiters. Callers change jobs through `regis
 from collections.abc import Generator, Hashable, Mapping, Sequence
 from itertools import islice
 from types import FunctionType
-from typing import Any, Protocol
+from typing import Any
 
 from aiodefer._callbacks import Place, name_of
 from aiodefer._clock import Clock, VirtualClock, WallAnchor
@@ -31,7 +31,7 @@ from aiodefer._lock import new_lock
 from .attempt import Attempt, attempts_of
 from .deadlines import awaited_instant
 from .events import EventKind, Events, new_attempt_event, new_event
-from .groups import Groups
+from .groups import Groups, Pool
 from .inbox import Inbox
 from .job import Job, Occurrence, Work
 from .keys import Keys, Line
@@ -57,12 +57,6 @@ _MAX_UNSORTED_SAMPLES = 1024
 
 # A forked child must not run the finalizers of its parent's arguments, such as temporary files.
 _inherited: list[Job[Any]] = []
-
-
-class Room(Protocol):
-    """What any thread may ask of one of the loop's pools."""
-
-    def has_room(self) -> bool: ...
 
 
 class JobTable:
@@ -95,7 +89,7 @@ class JobTable:
         self.keys = Keys()
         self.tags = Tags()
         self.paused: dict[Job[Any], Hold] = {}
-        self.pools: Mapping[Place, Room] = {}  # Those of its session, while there is one.
+        self.pools: Mapping[Place, Pool] = {}  # Those of its session, while there is one.
         self.unheard: list[Job[Any]] = []  # Cancelled with no loop to tell the listeners on.
 
     # What every transition is made of. These need the lock.
