@@ -59,7 +59,7 @@ class WallAnchor:
     _TOLERANCE = 0.001
 
     def __init__(self, clock: Clock) -> None:
-        self._clock = clock
+        self.clock = clock
         self._anchor: tuple[float, datetime] | None = None
 
     def to_wall(self, deadline: float) -> datetime:
@@ -71,9 +71,9 @@ class WallAnchor:
         return monotonic + (instant - wall).total_seconds()
 
     def _current_anchor(self) -> tuple[float, datetime]:
-        before = self._clock.monotonic()
-        wall = self._clock.now()
-        after = self._clock.monotonic()
+        before = self.clock.monotonic()
+        wall = self.clock.now()
+        after = self.clock.monotonic()
         if (anchor := self._anchor) is not None:
             expected = anchor[0] + (wall - anchor[1]).total_seconds()
             if before - self._TOLERANCE <= expected <= after + self._TOLERANCE:

@@ -16,7 +16,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 from aiodefer._callbacks import name_of
 from aiodefer._checks import Duration, to_moment
-from aiodefer._clock import Clock, WallAnchor
+from aiodefer._clock import WallAnchor
 from aiodefer._errors import JobCancelledError, JobExpiredError
 from aiodefer._log import Subject
 from aiodefer._options import Options
@@ -37,9 +37,6 @@ _next_id = count(1).__next__
 
 class Owner(Protocol):
     """What a job asks of its table."""
-
-    @property
-    def clock(self) -> Clock: ...
 
     @property
     def anchor(self) -> WallAnchor: ...
@@ -204,7 +201,7 @@ class Job(Work, Generic[T_co]):
     @property
     def remaining(self) -> float:
         """Seconds until `due_at`. Zero once that has passed, or the job has ended."""
-        clock, deadline = self._options.owner.clock, self._next_deadline()
+        clock, deadline = self._options.owner.anchor.clock, self._next_deadline()
         if self._has_ended() or (self._state is RUNNING and type(self._timing) is not Series):
             return 0.0
         if type(deadline) is WallDeadline:

@@ -7,7 +7,7 @@ from datetime import datetime
 from math import inf
 from typing import Any
 
-from aiodefer._clock import Clock, WallAnchor
+from aiodefer._clock import WallAnchor
 from aiodefer._policy import Debounce, JobProgress, Wait
 
 from .attempt import Attempt, attempts_of, calling_attempt
@@ -31,10 +31,6 @@ class Requests:
 
     def __init__(self, table: JobTable) -> None:
         self._table = table
-
-    @property
-    def clock(self) -> Clock:
-        return self._table.clock
 
     @property
     def anchor(self) -> WallAnchor:
