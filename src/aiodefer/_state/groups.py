@@ -4,11 +4,11 @@ from collections.abc import Awaitable, Hashable, Sized
 from typing import Any
 
 from aiodefer._policy.limit import Budget, Limit
+from aiodefer.timers._compaction import Compaction
 from aiodefer.timers._heap import HeapTimeline
 from aiodefer.timers._timeline import Entry, TiedTimer, disarm
 
 from .attempt import Attempt
-from .compaction import Compaction
 from .inbox import Inbox
 from .job import OwnedOptions, Work
 

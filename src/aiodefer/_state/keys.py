@@ -6,9 +6,9 @@ from typing import Any
 
 from aiodefer._policy import Debounce
 from aiodefer._policy.conflict import Standing
+from aiodefer.timers._compaction import Compaction
 
 from .attempt import Attempt
-from .compaction import Compaction
 from .job import Job
 from .series import Series
 from .states import PENDING

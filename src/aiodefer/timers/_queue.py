@@ -7,8 +7,9 @@ from typing import Generic
 from aiodefer._checks import Duration, show, to_moment
 from aiodefer._clock import Clock, WallAnchor, to_clock
 
+from ._compaction import Compaction
 from ._heap import TimerHeap
-from ._table import IdMap, TimerTable, V
+from ._table import TimerTable, V
 from ._timeline import TimerStructure
 
 _LANDMARK = datetime(2000, 1, 1, tzinfo=UTC)
@@ -39,7 +40,8 @@ class DeadlineQueue(Generic[V]):
         self._anchor = WallAnchor(self._clock)
         # The timers that were given a datetime, and where the anchor that they were armed by
         # puts `_LANDMARK`. If that moves, so must they.
-        self._instants: IdMap[datetime] = IdMap()
+        self._instants: dict[int, datetime] = {}
+        self._compaction = Compaction()
         self._landmark_at: float | None = None
         # Claimed last, so that a refused call leaves the structure free.
         self._timeline = timers._claim(self._clock.monotonic())
@@ -123,7 +125,7 @@ class DeadlineQueue(Generic[V]):
 
     def _forget_instant(self, timer_id: int) -> None:
         if timer_id in self._instants:
-            self._instants.remove(timer_id)
+            self._instants = self._compaction.remove(self._instants, timer_id)
 
 
 def _past_noise(now: float) -> float:

@@ -3,30 +3,10 @@
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
+from ._compaction import Compaction
 from ._timeline import Timeline, Timer, disarm
 
 V = TypeVar("V")
-
-# Below this many removals, a copy would cost more than it frees.
-_MIN_REMOVED_TO_SHRINK = 64
-
-
-class IdMap(dict[int, V]):
-    """A dict that gives memory back as it empties, which a plain one does not."""
-
-    __slots__ = ("_removed",)
-
-    def __init__(self) -> None:
-        self._removed = 0
-
-    def remove(self, key: int) -> None:
-        del self[key]
-        self._removed += 1
-        if self._removed > 3 * len(self) + _MIN_REMOVED_TO_SHRINK:
-            remaining = dict(self)
-            self.clear()
-            self.update(remaining)
-            self._removed = 0
 
 
 class ValueTimer(Timer, Generic[V]):
@@ -41,11 +21,12 @@ class ValueTimer(Timer, Generic[V]):
 class TimerTable(Generic[V]):
     """Values on a timeline. Ids count up from 1, so an id also serves as its timer's order."""
 
-    __slots__ = ("_last_id", "_timeline", "_timers")
+    __slots__ = ("_compaction", "_last_id", "_timeline", "_timers")
 
     def __init__(self, timeline: Timeline[ValueTimer[V]]) -> None:
         self._timeline = timeline
-        self._timers: IdMap[ValueTimer[V]] = IdMap()
+        self._timers: dict[int, ValueTimer[V]] = {}
+        self._compaction = Compaction()
         self._last_id = 0
 
     def add(self, deadline: float, value: V) -> int:
@@ -56,7 +37,7 @@ class TimerTable(Generic[V]):
 
     def remove(self, timer_id: int) -> ValueTimer[V] | None:
         if (timer := self._disarm(timer_id)) is not None:
-            self._timers.remove(timer_id)
+            self._timers = self._compaction.remove(self._timers, timer_id)
         return timer
 
     def move(self, timer_id: int, deadline: float) -> bool:
@@ -71,7 +52,7 @@ class TimerTable(Generic[V]):
         while True:
             while (entry := timeline.pop_due(now)) is not None:
                 timer_id, timer = entry[1], entry[2]
-                self._timers.remove(timer_id)
+                self._timers = self._compaction.remove(self._timers, timer_id)
                 yield timer_id, timer.value
             if timeline.next_deadline() > now:
                 return

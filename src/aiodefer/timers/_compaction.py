@@ -5,7 +5,8 @@ from typing import TypeVar
 K = TypeVar("K")
 V = TypeVar("V")
 
-_SMALL = 1024
+# Up to this many items, a copy would cost more than it frees.
+_SMALL = 64
 
 
 class Compaction:
