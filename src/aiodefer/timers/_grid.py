@@ -1,23 +1,10 @@
 """Where the ticks of a wheel fall in time."""
 
 from math import ceil, floor
-from typing import Protocol
+from typing import TypeAlias
 
 # Several times the relative error that a few float operations can add up to.
 _NOISE = 2.0**-49
-
-
-class Grid(Protocol):
-    """Translates between times and ticks. Both roundings keep times in order."""
-
-    def round_up(self, deadline: float, /) -> int:
-        """The first tick that is not before `deadline`."""
-
-    def round_down(self, now: float, /) -> int:
-        """The last tick that is not after `now`."""
-
-    def time_of(self, tick: int, /) -> float:
-        """A time that rounds down to at least `tick`."""
 
 
 class TickGrid:
@@ -44,13 +31,20 @@ class SecondsGrid:
         self._fast_rate = self._rate * (1 + _NOISE)
 
     def round_up(self, deadline: float, /) -> int:
+        """The first tick that is not before `deadline`."""
         elapsed = deadline - self._late_origin
         return ceil(elapsed * self._slow_rate) if elapsed > 0.0 else 0
 
     def round_down(self, now: float, /) -> int:
+        """The last tick that is not after `now`."""
         elapsed = now - self._early_origin
         return floor(elapsed * self._fast_rate) if elapsed > 0.0 else 0
 
     def time_of(self, tick: int, /) -> float:
+        """A time that rounds down to at least `tick`."""
         # Dividing keeps decimal ticks decimal: 3 / 10.0 is 0.3, and 3 * 0.1 is not.
         return self._origin + tick / self._rate
+
+
+# Translates between times and ticks. Both roundings keep times in order.
+Grid: TypeAlias = TickGrid | SecondsGrid

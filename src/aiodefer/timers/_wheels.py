@@ -1,14 +1,13 @@
 """The wheels as users see them: on their own in ticks, or handed to one owner."""
 
 import copy
-from abc import abstractmethod
 from fractions import Fraction
 from typing import Any, Generic, NoReturn, Self
 
 from aiodefer._checks import MAX_SECONDS, Duration, check_count, show, to_seconds
 from aiodefer._errors import DelayTooLongError
 
-from ._grid import Grid, SecondsGrid, TickGrid
+from ._grid import SecondsGrid, TickGrid
 from ._hashed import HashedTimeline
 from ._hierarchical import SLOTS_PER_LEVEL, HierarchicalTimeline
 from ._metrics import Tally, TimerMetrics
@@ -23,12 +22,13 @@ _MIN_RESOLUTION = 1e-9
 class Wheel(TimerStructure, Generic[V]):
     """The methods of both wheels."""
 
-    def __init__(self, resolution: Duration) -> None:
+    def __init__(self, resolution: Duration, kind: type[WheelTimeline[Any]], slots: int) -> None:
+        self._kind, self._slots = kind, slots
         self._resolution = _check_resolution(resolution)
         # In decimal, so that exactly ten years of 0.1 s ticks are not refused for float noise.
         self._max_ticks = int(MAX_SECONDS) // Fraction(repr(self._resolution))
         self._tally = Tally()
-        self._timeline = self._build_timeline(TickGrid())
+        self._timeline = kind(TickGrid(), self._tally, slots)
         self._table: TimerTable[V] = TimerTable(self._timeline)
         self._owner: str | None = None
 
@@ -86,13 +86,9 @@ class Wheel(TimerStructure, Generic[V]):
         """The number of pending timers."""
         return self._tally.pending()
 
-    @abstractmethod
-    def _build_timeline(self, grid: Grid) -> WheelTimeline[Any]:
-        """An empty timeline of this wheel's shape, which counts in its tally."""
-
     def _claim(self, now: float) -> Timeline[Any]:
         self._check_free()
-        self._timeline = self._build_timeline(SecondsGrid(now, self._resolution))
+        self._timeline = self._kind(SecondsGrid(now, self._resolution), self._tally, self._slots)
         self._table = TimerTable(self._timeline)
         self._owner = "a scheduler or queue"
         return self._timeline
@@ -150,11 +146,7 @@ class TimerWheel(Wheel[V]):
                 f"slots must be at most 2**20 ({_MAX_SLOTS}), not {show(slots)}; use fewer, "
                 "since longer delays wait for their round, or use a HierarchicalTimerWheel"
             )
-        self._slots = 1 << (slots - 1).bit_length()
-        super().__init__(resolution)
-
-    def _build_timeline(self, grid: Grid) -> WheelTimeline[Any]:
-        return HashedTimeline(grid, self._tally, self._slots)
+        super().__init__(resolution, HashedTimeline, 1 << (slots - 1).bit_length())
 
     def __repr__(self) -> str:
         return f"TimerWheel(slots={self._slots}, resolution={self._resolution})"
@@ -170,10 +162,7 @@ class HierarchicalTimerWheel(Wheel[V]):
     """
 
     def __init__(self, resolution: Duration = 0.001) -> None:
-        super().__init__(resolution)
-
-    def _build_timeline(self, grid: Grid) -> WheelTimeline[Any]:
-        return HierarchicalTimeline(grid, self._tally, SLOTS_PER_LEVEL)
+        super().__init__(resolution, HierarchicalTimeline, SLOTS_PER_LEVEL)
 
     def __repr__(self) -> str:
         return f"HierarchicalTimerWheel(resolution={self._resolution})"
