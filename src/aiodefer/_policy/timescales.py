@@ -1,6 +1,5 @@
 """The two ways in which a series counts time: wall microseconds, and monotonic seconds."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
 from typing import TypeAlias
@@ -31,55 +30,29 @@ def to_datetime(micros: Micros) -> datetime:
     return _EPOCH + min(micros, END_OF_TIME) * _MICROSECOND
 
 
-class Timescale(ABC):
-    """A clock whose times are plain numbers."""
-
-    now: Callable[[], float]
-    shortest_period: float
-
-    @abstractmethod
-    def length_of(self, seconds: float) -> float: ...
-
-    @abstractmethod
-    def time_of(self, instant: datetime) -> float: ...
-
-    @abstractmethod
-    def instant_of(self, time: float) -> datetime: ...
-
-    @abstractmethod
-    def end_at(self, until: datetime | None) -> float:
-        """The last time that is not after `until`."""
-
-    @abstractmethod
-    def to_deadline(self, time: float) -> float | datetime:
-        """`time` as the scheduler takes it: monotonic seconds, or a wall-clock instant."""
-
-
-class WallScale(Timescale):
+class WallScale:
     """For every stored series, and for those in memory that follow the wall clock."""
 
     shortest_period = 1
+    length_of = staticmethod(seconds_to_micros)
+    time_of = staticmethod(to_micros)
 
     def __init__(self, now: Callable[[], Micros]) -> None:
         self.now = now
-
-    def length_of(self, seconds: float) -> Micros:
-        return seconds_to_micros(seconds)
-
-    def time_of(self, instant: datetime) -> Micros:
-        return to_micros(instant)
 
     def instant_of(self, time: float) -> datetime:
         return to_datetime(int(time))
 
     def end_at(self, until: datetime | None) -> Micros:
+        """The last time that is not after `until`."""
         return END_OF_TIME if until is None else to_micros(until)
 
     def to_deadline(self, time: float) -> datetime:
+        """`time` as the scheduler takes it: here an instant, and otherwise monotonic seconds."""
         return to_datetime(int(time))
 
 
-class MonotonicScale(Timescale):
+class MonotonicScale:
     shortest_period = 1e-9
 
     def __init__(self, now: Callable[[], float], anchor: WallAnchor) -> None:
@@ -101,6 +74,10 @@ class MonotonicScale(Timescale):
 
     def to_deadline(self, time: float) -> float:
         return time
+
+
+# A clock whose times are plain numbers.
+Timescale: TypeAlias = WallScale | MonotonicScale
 
 
 def soonest(times: Iterable[Micros | None]) -> Micros | None:
