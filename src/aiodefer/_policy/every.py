@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Self, Unpack
 from aiodefer._checks import Duration, check_choice, show, to_moment, to_seconds
 
 from .periods import PERIOD_FORMS, read_period
-from .recurring import Recurring, SeriesOptions, set_fields
+from .recurring import Recurring, SeriesOptions, set_fields, show_changed
 from .timescales import Timescale
 
 _LAST_DAY = datetime(9999, 12, 30, tzinfo=UTC)
@@ -65,12 +65,7 @@ class Every(Recurring):
             )
 
     def __repr__(self) -> str:
-        arguments = [repr(self.period)]
-        if self.first is not None:
-            arguments.append(f"first={self.first!r}")
-        if self.mode != "rate":
-            arguments.append(f"mode={self.mode!r}")
-        return self._describe(*arguments)
+        return self._describe(repr(self.period), *show_changed(self, first=None, mode="rate"))
 
     @property
     def _counts_from_run_end(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from aiodefer._callbacks import discard
 from aiodefer._checks import Duration, check_count, show, to_seconds
 
-from .recurring import set_fields, show_code
+from .recurring import set_fields, show_changed
 
 MAX_PRIORITY = 5
 
@@ -72,12 +72,7 @@ class Limit:
         )
 
     def __repr__(self) -> str:
-        defaults = {"concurrency": None, "rate": None, "per": 1.0, "by": None}
-        changed = [
-            f"{name}={show_code(getattr(self, name))}"
-            for name, default in defaults.items()
-            if getattr(self, name) != default
-        ]
+        changed = show_changed(self, concurrency=None, rate=None, per=1.0, by=None)
         return f"Limit({', '.join([repr(self.name), *changed])})"
 
     def _group_of(self, args: tuple[Any, ...]) -> Hashable:

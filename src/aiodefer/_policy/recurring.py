@@ -61,6 +61,12 @@ def show_code(value: object) -> str:
     return repr(value)
 
 
+def show_changed(value: object, **defaults: object) -> list[str]:
+    """For a repr: as keyword arguments, the attributes of `value` that differ from `defaults`."""
+    changed = (name for name, default in defaults.items() if getattr(value, name) != default)
+    return [f"{name}={show_code(getattr(value, name))}" for name in changed]
+
+
 @dataclass(frozen=True, init=False, repr=False)
 class Recurring:
     """A trigger that makes a series: one job with many runs.
@@ -258,9 +264,5 @@ class Recurring:
 
     def _describe(self, *arguments: str) -> str:
         """A repr with these arguments first, then the series options that were changed."""
-        changed = [
-            f"{each.name}={show_code(getattr(self, each.name))}"
-            for each in fields(Recurring)
-            if getattr(self, each.name) != each.default
-        ]
+        changed = show_changed(self, **{each.name: each.default for each in fields(Recurring)})
         return f"{type(self).__name__}({', '.join([*arguments, *changed])})"

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self, Unpack
 from aiodefer._checks import check_choice, show
 from aiodefer._errors import CronError
 from aiodefer._log import logger
-from aiodefer._policy.recurring import SeriesOptions, set_fields
+from aiodefer._policy.recurring import SeriesOptions, set_fields, show_changed
 from aiodefer._policy.timescales import Timescale, to_datetime, to_micros
 from aiodefer._policy.wall import NoSlotLeftError, WallTrigger
 
@@ -79,12 +79,8 @@ class Cron(WallTrigger):
             logger.warning("in the cron expression %s, %s", show(expression), doubt)
 
     def __repr__(self) -> str:
-        arguments = [repr(self.expression)]
-        if self.tz is not UTC:
-            arguments.append(f"tz={show_zone(self.tz)}")
-        if self.dialect is not None:
-            arguments.append(f"dialect={self.dialect!r}")
-        return self._describe(*arguments)
+        zone = [] if self.tz is UTC else [f"tz={show_zone(self.tz)}"]
+        return self._describe(repr(self.expression), *zone, *show_changed(self, dialect=None))
 
     def next_after(self, moment: datetime, /) -> datetime:
         """The first slot strictly later than the aware `moment`, in `tz`.
