@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from numbers import Real
 from typing import Any, TypeAlias
 
-from ._callbacks import TASK, advise_time_first, forget_async_library, place_of
+from ._callbacks import INLINE, TASK, THREAD, advise_time_first, forget_async_library, place_of
 from ._checks import MAX_SECONDS, Duration, show, to_moment
 from ._options import JobOptions
 from ._policy import Debounce, Recurring
@@ -28,9 +28,12 @@ class Intake:
         self._table = table
         self._requests = requests
         self._registration = registration
-        # Shared by the jobs that have no options.
-        self._plain_task = self.check_options(_coroutine_function, (), {})
-        self._plain_thread = self.check_options(print, (), {})
+        # For the jobs that have no options, by where they run.
+        self._shared = {
+            TASK: self.check_options(_coroutine_function, (), {}),
+            THREAD: self.check_options(print, (), {}),
+            INLINE: self.check_options(print, (), {"inline": True}),
+        }
 
     def register(
         self,
@@ -47,10 +50,8 @@ class Intake:
             if given or roster is not None:
                 options = self.check_options(callback, args, given, roster)
                 context = context_for(given, context)
-            elif place_of(callback, None) is TASK:
-                options = self._plain_task
             else:
-                options = self._options_for(callback, args, given)
+                options = self._shared[place_of(callback, None)]
             job = new_job(callback, args, context, options, when, self._table.monotonic() + when)
             return self._registration.add(job, file)
 
@@ -61,10 +62,10 @@ class Intake:
                 return merged
         checked = _check_when(when, callback, args)
         # Neither a series nor a scope's job is plain, so they cannot share the plain options.
-        if roster is not None or isinstance(checked, Recurring):
+        if given or roster is not None or isinstance(checked, Recurring):
             options = self.check_options(callback, args, given, roster)
         else:
-            options = self._options_for(callback, args, given)
+            options = self._shared[place_of(callback, None)]
         job = self.build(checked, callback, args, options, context_for(given, context))
         return self._registration.add(job, file)
 
@@ -111,16 +112,6 @@ class Intake:
             deadline = now if first is None else to_deadline(first)
             return new_job(callback, args, context, options, series, deadline)
         return new_job(callback, args, context, options, when, now + when)
-
-    def _options_for(
-        self, callback: object, args: tuple[Any, ...], given: JobOptions
-    ) -> OwnedOptions:
-        if not given:
-            place = place_of(callback, None)
-            for shared in self._plain_task, self._plain_thread:
-                if shared.place is place:
-                    return shared
-        return self.check_options(callback, args, given)
 
 
 def context_for(given: JobOptions, callers: Context) -> Context:
