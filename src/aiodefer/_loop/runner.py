@@ -1,6 +1,6 @@
 """One attempt, from its admission to its end: in a task, in a thread or inline."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextvars import Context
 from functools import partial
 from inspect import isawaitable
@@ -24,7 +24,7 @@ from aiodefer.timers._timeline import disarm
 
 from .middleware import Middleware, await_within, call_within
 from .outcomes import Outcomes, log_late_error
-from .threads import Threads
+from .threads import SyncCall, Threads, call_sync
 
 _TASK_NAME = "aiodefer run"
 
@@ -63,12 +63,9 @@ class Runner:
         if options.timeout is not None:
             self._timeouts_armed += 1
             self.timeouts.arm(attempt, attempt.started_at + options.timeout, self._timeouts_armed)
-        if options.place is TASK:
-            self.start_tasks([attempt], self.task_pool)
-            return
-        if options.place is INLINE and self._middleware:
-            # Not in the dispatcher's task, which a cancel scope of theirs would then cancel.
-            self.start_tasks([attempt], self.pools[INLINE])
+        # Middleware stays out of the dispatcher's task, which its cancel scopes would cancel.
+        if options.place is TASK or (options.place is INLINE and self._middleware):
+            self.start_tasks([attempt], self.pools[options.place])
             return
         self.attempts.add(attempt)
         attempt.context = context = Context() if work._context is None else work._context.copy()
@@ -80,9 +77,9 @@ class Runner:
         if options.place is THREAD:
             attempt.pool = self.thread_pool
             self.thread_pool.free -= 1
-            self.threads.submit(attempt, context, callback, work._args)
+            self.threads.submit(SyncCall(attempt, context, callback, work._args))
         else:
-            self._take_return(attempt, *context.run(_call_inline, attempt, callback))
+            self._take_return(attempt, *context.run(call_sync, attempt, callback, work._args))
 
     def start_tasks(self, attempts: list[Attempt], pool: Pool) -> None:
         spawn, run_task = self._host.spawn, self._run_task
@@ -226,13 +223,3 @@ class Runner:
             context.run(self._outcomes.record_failure, attempt, stand_in)
         if attempt.is_in_thread and not self._host.is_dead():
             self.threads.leave_behind(attempt)
-
-
-def _call_inline(
-    attempt: Attempt, callback: Callable[..., Any]
-) -> tuple[object, BaseException | None]:
-    CURRENT_ATTEMPT.set(attempt)
-    try:
-        return (callback(*attempt.work._args) if attempt.may_begin() else None), None
-    except BaseException as error:
-        return None, error

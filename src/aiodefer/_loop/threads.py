@@ -20,7 +20,7 @@ from weakref import WeakSet
 import anyio
 import anyio.to_thread
 
-from aiodefer._callbacks import contain, discard, forget_async_library
+from aiodefer._callbacks import INLINE, contain, discard, forget_async_library
 from aiodefer._runtime import Host, Task
 from aiodefer._state.attempt import CURRENT_ATTEMPT, Attempt
 from aiodefer._state.inbox import Inbox
@@ -34,7 +34,7 @@ OnReturn: TypeAlias = Callable[[Attempt, object, BaseException | None], None]
 _NO_LOOP = re.compile(r"no (running|current) event loop|async context|any asynchronous event loop")
 
 
-class _SyncCall(NamedTuple):
+class SyncCall(NamedTuple):
     attempt: Attempt
     context: Context
     callback: Callable[..., Any]
@@ -65,20 +65,14 @@ class Threads:
         # The pool does the limiting. This only keeps us off anyio's default limiter, which
         # FastAPI's `def` endpoints depend on.
         self._limiter = anyio.CapacityLimiter(math.inf)
-        self.waiting: deque[_SyncCall] = deque()
+        self.waiting: deque[SyncCall] = deque()
         self.returned: deque[tuple[Attempt, object, BaseException | None]] = deque()
         self.tasks: set[_ThreadTask] = set()
 
-    def submit(
-        self,
-        attempt: Attempt,
-        context: Context,
-        callback: Callable[..., Any],
-        args: tuple[Any, ...],
-    ) -> None:
+    def submit(self, call: SyncCall) -> None:
         """The dispatcher must take a turn afterwards, or be in one."""
-        forget_async_library(context)
-        self.waiting.append(_SyncCall(attempt, context, callback, args))
+        forget_async_library(call.context)
+        self.waiting.append(call)
 
     def send_for_threads(self) -> None:
         if self._on_their_way:
@@ -149,12 +143,12 @@ class Threads:
                 if not is_awaited:
                     return
 
-    def _run(self, call: _SyncCall) -> bool:
+    def _run(self, call: SyncCall) -> bool:
         """False if the callback has outlived its attempt."""
         attempt, context, callback, args = call
         if not self._progress.enter_thread(attempt):
             return True  # Whoever cut it short ends it.
-        value, error = context.run(_call, attempt, callback, args)
+        value, error = context.run(call_sync, attempt, callback, args)
         if self._progress.leave_thread(attempt):
             self.returned.append((attempt, value, error))
             return True
@@ -163,13 +157,16 @@ class Threads:
         return False
 
 
-def _call(
+def call_sync(
     attempt: Attempt, callback: Callable[..., Any], args: tuple[Any, ...]
-) -> tuple[object, Exception | None]:
+) -> tuple[object, BaseException | None]:
+    """What the callback returns or raises. In the attempt's context, in a thread or inline."""
     CURRENT_ATTEMPT.set(attempt)
     try:
         return (callback(*args) if attempt.may_begin() else None), None
     except BaseException as error:
+        if attempt.options.place is INLINE:
+            return None, error
         with suppress(BaseException):  # The user's `__str__` can raise anything.
             if isinstance(error, RuntimeError) and _NO_LOOP.search(str(error)):
                 # A stored task has no `inline`.
