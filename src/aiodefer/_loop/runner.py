@@ -186,11 +186,7 @@ class Runner:
         """End `attempt` with its callback's value or error, unless it is over already."""
         if attempt.is_over:
             return
-        if (pool := attempt.pool) is not None and not pool.backlog.size:
-            attempt.pool = None  # The usual case, without the cost of a call.
-            pool.free += 1
-        else:
-            self._leave_pool(attempt)
+        self._leave_pool(attempt)
         if attempt._entry is not None:
             disarm(attempt)
         try:

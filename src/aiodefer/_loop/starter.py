@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from math import inf
-from operator import attrgetter
 
 from aiodefer._policy.limit import rank_of
 from aiodefer._state.admission import Admission, Obstacle
@@ -16,8 +15,6 @@ from aiodefer.timers._timeline import Entry, Timeline, disarm
 from .filing import Filing
 from .outcomes import Outcomes
 from .runner import Runner
-
-_is_plain = attrgetter("_options.is_plain")
 
 
 @dataclass(eq=False)
@@ -79,8 +76,7 @@ class Starter:
         while budget > 0:
             # Plain jobs start together, for as long as they have room and overtake nobody.
             room = 0 if pool.backlog.size else min(budget, pool.free)
-            plain = timeline.pop_batch(now, room, _is_plain)
-            room -= len(plain)
+            plain = []
             while (entry := pop_due(now)) is not None and room > 0 and entry[2]._options.is_plain:
                 plain.append(entry)
                 room -= 1

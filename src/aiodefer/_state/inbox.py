@@ -91,11 +91,8 @@ class Inbox:
 
     def take_cancellations(self, limit: int) -> Iterable[Job[Any]]:
         with self.lock:
-            if len(self.cancellations) <= limit:
-                taken, self.cancellations = self.cancellations, deque()
-                return taken
             take = self.cancellations.popleft
-            return [take() for _ in range(limit)]
+            return [take() for _ in range(min(limit, len(self.cancellations)))]
 
     def fall_asleep(self, bell: BaseSignal, alarm_at: float) -> bool:
         """Hang up `bell`. False if there is mail, so that it must not be waited for."""

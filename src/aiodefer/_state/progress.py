@@ -113,10 +113,7 @@ class Progress:
                     keeper.note_vacated()
                 return
             has_won = table.move(job, RUNNING, SUCCEEDED, None)
-            if job._options.is_plain:
-                attempt.is_over = True  # It holds nothing.
-            else:
-                table.close_attempt(attempt)
+            table.close_attempt(attempt)
             if not has_won:
                 return
             if table.events.listeners:

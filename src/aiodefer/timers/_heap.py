@@ -1,6 +1,6 @@
 """The default timer structure: a binary heap with lazy deletion."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from heapq import heappop, heappush
 from math import inf
 from typing import Any
@@ -58,18 +58,6 @@ class HeapTimeline(Timeline[T]):
             self.size -= 1
             return entry
         return None
-
-    def pop_batch(self, now: float, limit: float, fits: Callable[[T], bool]) -> list[Entry[T]]:
-        entries = self._entries
-        batch: list[Entry[T]] = []
-        while entries and len(batch) < limit and not self._aside:
-            deadline, _, timer = entry = entries[0]
-            if deadline > now or timer._entry is not entry or not fits(timer):
-                break
-            batch.append(heappop(entries))
-            timer._entry = None
-            self.size -= 1
-        return batch
 
     def next_deadline(self) -> float:
         if (self._dead or self._aside) and not self._surface():

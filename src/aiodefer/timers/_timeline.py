@@ -1,7 +1,7 @@
 """What a scheduler or a queue asks of a timer structure."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import count
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
@@ -86,10 +86,6 @@ class Timeline(ABC, Generic[T]):
     @abstractmethod
     def new_sibling(self) -> "Timeline[T]":
         """Another, empty one that rounds deadlines as this one does."""
-
-    def pop_batch(self, now: float, limit: float, fits: Callable[[T], bool]) -> list[Entry[T]]:
-        """Up to `limit` calls of `pop_due` in one, while the timers fit. It may stop sooner."""
-        return []
 
     def last_tick(self, now: float) -> float:
         """The latest deadline that is due at `now`."""
