@@ -19,9 +19,8 @@ class LoopThread:
     def __init__(self, start: Callable[[], Awaitable[Session]]) -> None:
         self._start = start
         self._started: Future[tuple[Session, BaseSignal]] = Future()
-        self._error: BaseException | None = None
         # Before Python 3.13, a `join` that Ctrl-C interrupts marks the thread as finished.
-        self._finished = threading.Event()
+        self._finished: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, name="aiodefer")
 
     def open(self) -> None:
@@ -40,7 +39,7 @@ class LoopThread:
         try:
             session.request_stop(timeout)
             leaving.set()
-            self._finished.wait()
+            error = self._finished.exception()
         except BaseException:
             session.request_stop(NO_DRAIN)  # Ctrl-C cuts a drain short.
             leaving.set()
@@ -49,19 +48,16 @@ class LoopThread:
         self._thread.join()
         for worker in session.runner.threads.idle_threads():
             worker.join(_WORKER_EXIT_TIMEOUT)
-        if self._error is not None:
-            raise self._error
+        if error is not None:
+            raise error
 
     def _run(self) -> None:
         try:
             asyncio.run(self._main())
         except BaseException as error:
-            if self._started.done():
-                self._error = error
-            else:
-                self._started.set_exception(error)
-        finally:
-            self._finished.set()
+            (self._finished if self._started.done() else self._started).set_exception(error)
+        else:
+            self._finished.set_result(None)
 
     async def _main(self) -> None:
         session = await self._start()
