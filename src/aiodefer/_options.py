@@ -2,11 +2,12 @@
 
 from collections.abc import Hashable
 from contextvars import Context
+from dataclasses import InitVar, dataclass, field
 from datetime import datetime
 from difflib import get_close_matches
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypedDict
 
-from ._callbacks import TASK, place_of
+from ._callbacks import TASK, Place, place_of
 from ._checks import Duration, check_choice, show, to_seconds
 from ._log import Subject
 from ._policy import JobProgress, Limit, Recurring, Retry
@@ -82,42 +83,31 @@ class Keeper(Protocol):
         """For when it is over, and none of its code runs. From any thread, and must not block."""
 
 
+@dataclass(slots=True, repr=False, eq=False)
 class Options:
     """A job's checked options. A scheduler's jobs without any share an instance."""
 
-    __slots__ = (
-        "group",
-        "is_key_alone",
-        "is_plain",
-        "keeper",
-        "key",
-        "limit",
-        "max_lateness",
-        "name",
-        "on_conflict",
-        "on_stop",
-        "place",
-        "priority",
-        "retry",
-        "tag",
-        "timeout",
-    )
+    callback: InitVar[object]
+    given: InitVar[JobOptions]
+    place: Place = field(init=False)
+    key: Hashable | None = None
+    on_conflict: OnConflict = "error"
+    name: str | None = None
+    timeout: float | None = None
+    retry: Retry | None = None
+    max_lateness: float | None = None
+    on_stop: OnStop | None = None
+    limit: Limit | None = None
+    group: Hashable = None  # Under that limit. It depends on the arguments.
+    priority: int = 0
+    tag: Hashable | None = None
+    keeper: Keeper | None = None
+    is_key_alone: bool = field(init=False)
+    is_plain: bool = field(init=False)
 
-    def __init__(self, callback: object, given: JobOptions) -> None:
+    def __post_init__(self, callback: object, given: JobOptions) -> None:
         """Check a callback and its options. `context` and `group` are the caller's to see to."""
         self.place = place_of(callback, given.get("inline"))
-        self.key: Hashable | None = None
-        self.on_conflict: OnConflict = "error"
-        self.name: str | None = None
-        self.timeout: float | None = None
-        self.retry: Retry | None = None
-        self.max_lateness: float | None = None
-        self.on_stop: OnStop | None = None
-        self.limit: Limit | None = None
-        self.group: Hashable = None  # Under that limit. It depends on the arguments.
-        self.priority = 0
-        self.tag: Hashable | None = None
-        self.keeper: Keeper | None = None
         value: Any
         for name, value in given.items():
             if name == "key":
@@ -139,7 +129,8 @@ class Options:
         # A one-shot coroutine job that is in no index, and that only its pool can hold back.
         self.is_plain = (
             is_task
-            and self.key is self.timeout is self.max_lateness is self.limit is self.tag is None
+            and self.key is self.limit is self.tag is None
+            and self.timeout is self.max_lateness is None
             and not self.priority
         )
 
