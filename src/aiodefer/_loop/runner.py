@@ -1,6 +1,6 @@
 """One attempt, from its admission to its end: in a task, in a thread or inline."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextvars import Context
 from functools import partial
 from inspect import isawaitable
@@ -8,11 +8,14 @@ from math import inf
 from threading import get_ident
 from typing import Any
 
+from anyio.lowlevel import checkpoint
+
 from aiodefer._callbacks import INLINE, TASK, THREAD, discard
 from aiodefer._checks import show
 from aiodefer._policy.limit import rank_of
 from aiodefer._runtime import Host, is_loop_running
 from aiodefer._state.attempt import CURRENT_ATTEMPT, Attempt
+from aiodefer._state.groups import Continuation, Pool
 from aiodefer._state.progress import Progress
 from aiodefer._state.states import OPEN
 from aiodefer._state.table import JobTable
@@ -21,8 +24,7 @@ from aiodefer.timers._timeline import disarm
 
 from .middleware import Middleware, await_within, call_within
 from .outcomes import Outcomes, log_late_error
-from .pool import Continuation, Pool
-from .threads import Threads
+from .threads import SyncCall, Threads, call_sync
 
 _TASK_NAME = "aiodefer run"
 
@@ -61,12 +63,9 @@ class Runner:
         if options.timeout is not None:
             self._timeouts_armed += 1
             self.timeouts.arm(attempt, attempt.started_at + options.timeout, self._timeouts_armed)
-        if options.place is TASK:
-            self.start_tasks([attempt], self.task_pool)
-            return
-        if options.place is INLINE and self._middleware:
-            # Not in the dispatcher's task, which a cancel scope of theirs would then cancel.
-            self.start_tasks([attempt], self.pools[INLINE])
+        # Middleware stays out of the dispatcher's task, which its cancel scopes would cancel.
+        if options.place is TASK or (options.place is INLINE and self._middleware):
+            self.start_tasks([attempt], self.pools[options.place])
             return
         self.attempts.add(attempt)
         attempt.context = context = Context() if work._context is None else work._context.copy()
@@ -78,9 +77,9 @@ class Runner:
         if options.place is THREAD:
             attempt.pool = self.thread_pool
             self.thread_pool.free -= 1
-            self.threads.submit(attempt, context, callback, work._args)
+            self.threads.submit(SyncCall(attempt, context, callback, work._args))
         else:
-            self._take_return(attempt, *context.run(_call_inline, attempt, callback))
+            self._take_return(attempt, *context.run(call_sync, attempt, callback, work._args))
 
     def start_tasks(self, attempts: list[Attempt], pool: Pool) -> None:
         spawn, run_task = self._host.spawn, self._run_task
@@ -148,7 +147,7 @@ class Runner:
             if self._host.is_unwinding() and not (attempt.is_interrupted or attempt.is_timed_out):
                 # The loop cancelled us and the dispatcher alike. Let the dispatcher go first, so
                 # that this counts as an interrupt, and not as a stray cancellation.
-                await self._host.checkpoint()
+                await checkpoint()
             self.finish(attempt, None, error)
         else:
             self.finish(attempt, value, None)
@@ -187,11 +186,7 @@ class Runner:
         """End `attempt` with its callback's value or error, unless it is over already."""
         if attempt.is_over:
             return
-        if (pool := attempt.pool) is not None and not pool.backlog.size:
-            attempt.pool = None  # The usual case, without the cost of a call.
-            pool.free += 1
-        else:
-            self._leave_pool(attempt)
+        self._leave_pool(attempt)
         if attempt._entry is not None:
             disarm(attempt)
         try:
@@ -224,13 +219,3 @@ class Runner:
             context.run(self._outcomes.record_failure, attempt, stand_in)
         if attempt.is_in_thread and not self._host.is_dead():
             self.threads.leave_behind(attempt)
-
-
-def _call_inline(
-    attempt: Attempt, callback: Callable[..., Any]
-) -> tuple[object, BaseException | None]:
-    CURRENT_ATTEMPT.set(attempt)
-    try:
-        return (callback(*attempt.work._args) if attempt.may_begin() else None), None
-    except BaseException as error:
-        return None, error

@@ -22,16 +22,16 @@ call, leaves its ring, and wakes its waiters. Callers change jobs through `regis
 from collections.abc import Generator, Hashable, Mapping, Sequence
 from itertools import islice
 from types import FunctionType
-from typing import Any, Protocol
+from typing import Any
 
 from aiodefer._callbacks import Place, name_of
-from aiodefer._clock import Clock, WallAnchor
+from aiodefer._clock import Clock, VirtualClock, WallAnchor
 from aiodefer._lock import new_lock
 
 from .attempt import Attempt, attempts_of
 from .deadlines import awaited_instant
 from .events import EventKind, Events, new_attempt_event, new_event
-from .groups import Groups
+from .groups import Groups, Pool
 from .inbox import Inbox
 from .job import Job, Occurrence, Work
 from .keys import Keys, Line
@@ -59,12 +59,6 @@ _MAX_UNSORTED_SAMPLES = 1024
 _inherited: list[Job[Any]] = []
 
 
-class Room(Protocol):
-    """What any thread may ask of one of the loop's pools."""
-
-    def has_room(self) -> bool: ...
-
-
 class JobTable:
     """It lasts as long as its scheduler, through stops and starts."""
 
@@ -80,6 +74,7 @@ class JobTable:
     def set_clock(self, clock: Clock) -> None:
         """Only while it has no jobs."""
         self.clock = clock
+        self.is_virtual = isinstance(clock, VirtualClock)
         self.monotonic = clock.monotonic
         self.anchor = WallAnchor(clock)
         self.groups = Groups(self.inbox)
@@ -94,7 +89,7 @@ class JobTable:
         self.keys = Keys()
         self.tags = Tags()
         self.paused: dict[Job[Any], Hold] = {}
-        self.pools: Mapping[Place, Room] = {}  # Those of its session, while there is one.
+        self.pools: Mapping[Place, Pool] = {}  # Those of its session, while there is one.
         self.unheard: list[Job[Any]] = []  # Cancelled with no loop to tell the listeners on.
 
     # What every transition is made of. These need the lock.
