@@ -160,7 +160,9 @@ async def test_a_rolling_deploy_and_its_rollback_lose_double_and_overlap_nothing
     await eventually(lambda: db.count() == 1)  # The series.
 
     assert sorted(workers.labels("end")) == sorted(workers.labels("stored"))
-    assert len(set(workers.labels("tick"))) == len(workers.labels("tick")), workers.log()
+    ticks = workers.labels("tick")
+    twice = [event for event in workers.events("tick") if ticks.count(event[1]) > 1]
+    assert twice == [], workers.log()
     for key in ("k0:", "k1:", "k2:"):
         steps = [
             what for what, label, _ in workers.events() if key in label and what in ("start", "end")
