@@ -5,11 +5,9 @@ from datetime import datetime
 from math import inf
 from typing import Any
 
-from aiodefer._clock import VirtualClock
 from aiodefer._log import logger
 from aiodefer._policy.limit import rank_of
 from aiodefer._policy.slots import LONGEST_CLOCK_STEP, warn_of_displaced, warn_of_rebase
-from aiodefer._state.admission import Admission
 from aiodefer._state.deadlines import WallDeadline, awaited_instant, to_deadline
 from aiodefer._state.job import Job, Occurrence, Work, job_of
 from aiodefer._state.progress import Progress
@@ -27,18 +25,11 @@ class Filing:
     """Timelines by monotonic time, one for each priority; by wall time; and for a drain's flush."""
 
     def __init__(
-        self,
-        table: JobTable,
-        admission: Admission,
-        progress: Progress,
-        outcomes: Outcomes,
-        timers: Timeline[Work],
+        self, table: JobTable, progress: Progress, outcomes: Outcomes, timers: Timeline[Work]
     ) -> None:
         self._table = table
-        self._admission = admission
         self._progress = progress
         self._outcomes = outcomes
-        self._is_virtual = isinstance(table.clock, VirtualClock)
         self._stale: list[Timeline[Work]] = []
         self._highest_offset = -inf  # Of the wall clock from the monotonic one.
         self._timers = timers
@@ -105,7 +96,7 @@ class Filing:
             # Otherwise it was retimed, and so posted.
             if instant is not None and instant.timestamp() == entry[0]:
                 monotonic = self._passed(instant)
-                if self._admission.pin(work, awaited, monotonic):
+                if self._progress.pin(work, awaited, monotonic):
                     self._timers_of(work).arm(work, monotonic, work._id)
 
     def take_slot(self, job: Job[Any], series: Series[Occurrence]) -> None:
@@ -163,7 +154,7 @@ class Filing:
 
     def _wake_by(self, deadline: float) -> None:
         table = self._table
-        if self.stop is None and not self._is_virtual:
+        if self.stop is None and not table.is_virtual:
             table.inbox.set_alarm(deadline, deadline - table.monotonic())
         else:
             table.inbox.ring_from_loop()  # It must look again at what it is waiting for.
@@ -207,10 +198,7 @@ class Filing:
         if not self._progress.end_series(job, series.final_state):
             return
         if series.final_state is EXPIRED:
-            subject = job._subject()
-            logger.warning(
-                "%s expired: %r ended without a run", subject, series.trigger, extra=subject.extra
-            )
+            logger.warning("%s expired: %r ended without a run", job._subject(), series.trigger)
         self._table.events.deliver()
         self._progress.retire_if_done(job)
 

@@ -1,12 +1,12 @@
 """Starting due work in order: by priority and deadline, as pools and limits allow."""
 
+from dataclasses import dataclass
 from math import inf
-from operator import attrgetter
 
 from aiodefer._policy.limit import rank_of
 from aiodefer._state.admission import Admission, Obstacle
 from aiodefer._state.attempt import Attempt
-from aiodefer._state.groups import Group
+from aiodefer._state.groups import Continuation, Group, Pool
 from aiodefer._state.job import Job, Work
 from aiodefer._state.series import Series
 from aiodefer._state.table import JobTable
@@ -14,30 +14,20 @@ from aiodefer.timers._timeline import Entry, Timeline, disarm
 
 from .filing import Filing
 from .outcomes import Outcomes
-from .pool import Continuation, Pool
 from .runner import Runner
 
-_is_plain = attrgetter("_options.is_plain")
 
-
+@dataclass(eq=False)
 class Starter:
     """Work goes from its timer to the runner. If it cannot, it waits in the backlog of its group
     or else of its pool, and while anything waits there, newcomers queue behind it.
     """
 
-    def __init__(
-        self,
-        table: JobTable,
-        admission: Admission,
-        filing: Filing,
-        runner: Runner,
-        outcomes: Outcomes,
-    ) -> None:
-        self._table = table
-        self._admission = admission
-        self._filing = filing
-        self._runner = runner
-        self._outcomes = outcomes
+    _table: JobTable
+    _admission: Admission
+    _filing: Filing
+    _runner: Runner
+    _outcomes: Outcomes
 
     def release_timers(self, now: float, budget: int) -> float:
         """Offer what is due. Returns the rank of the first due work that is left, or infinity."""
@@ -86,8 +76,7 @@ class Starter:
         while budget > 0:
             # Plain jobs start together, for as long as they have room and overtake nobody.
             room = 0 if pool.backlog.size else min(budget, pool.free)
-            plain = timeline.pop_batch(now, room, _is_plain)
-            room -= len(plain)
+            plain = []
             while (entry := pop_due(now)) is not None and room > 0 and entry[2]._options.is_plain:
                 plain.append(entry)
                 room -= 1
