@@ -11,7 +11,7 @@ from aiodefer.durable import JobFailedError, steps
 
 from .support import ONE_LOOP, elapsed
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store]
 one_loop = pytest.mark.parametrize(*ONE_LOOP)
 
 

@@ -28,7 +28,7 @@ from aiodefer.testing import CapturedCall, capture
 
 from .support import ONE_LOOP, at, elapsed, eventually
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.existing_store]
 one_loop = pytest.mark.parametrize(*ONE_LOOP)
 
 DAY = 86_400
@@ -345,9 +345,10 @@ async def test_a_job_has_at_most_ten_thousand_steps(jobs, db, clock, errors):
     job = await jobs.schedule(0, work)
     await clock.advance(0)
     db.execute(
-        "WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < 9998)"
-        " INSERT INTO aiodefer_steps (job_id, digest, name, kind, state, number, token, started_at,"
-        f" plan_size) SELECT {job.id}, n, n, 'sleep', 'succeeded', 0, 1, 0, 0 FROM numbers"
+        "WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers"
+        " WHERE n < 9998) INSERT INTO aiodefer_steps (job_id, digest, name, kind, state, number,"
+        " token, started_at, plan_size)"
+        f" SELECT {job.id}, n, n, 'sleep', 'succeeded', 0, 1, 0, 0 FROM numbers"
     )
     await clock.advance(10)
     assert "'b' would be number 10,001" in str(errors[0][1])

@@ -25,7 +25,7 @@ T = TypeVar("T")
 E = TypeVar("E", bound=Exception)
 
 # In real seconds: the pauses between tries at a store that is down.
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+_PAUSES = (0.05, 0.1, 0.2, 0.5, *[1.0] * 60)
 
 
 class StepFailedError(AiodeferError):
@@ -180,9 +180,8 @@ class Replay:
 
     def _lose_lease(self) -> NoReturn:
         self._check_open()
-        subject = self.claim.subject
         text = "stored %s is no longer this worker's, so its step is not saved, and its run ends"
-        logger.warning(text, subject, extra=subject.extra)
+        logger.warning(text, self.claim.subject)
         self._leave(ClaimResult(self.claim, Outcome.INTERRUPTED))
 
     async def _load(self) -> dict[str, StepRow]:
@@ -198,9 +197,8 @@ class Replay:
         return self._saved
 
     async def _ask(self, work: Work[T]) -> T:
-        """Do `work` on the store. An outage is waited out: the worker ends the run if it lasts."""
-        pause = _FIRST_PAUSE
-        while True:
+        """Do `work` on the store. An outage is waited out, for about a minute."""
+        for pause in _PAUSES:
             self._check_open()
             if self._is_void():
                 self._lose_lease()
@@ -209,12 +207,12 @@ class Replay:
             except (TooLargeError, RejectedError) as error:
                 self.fail(error)
             except StoreError as error:
-                if pause == _FIRST_PAUSE:
-                    subject = self.claim.subject
+                if pause == _PAUSES[0]:
                     text = "stored %s is waiting for its store, at a step: %s"
-                    logger.warning(text, subject, str(error), extra=subject.extra)
+                    logger.warning(text, self.claim.subject, str(error))
             await anyio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+        logger.warning("stored %s has given up on its store, and lapses", self.claim.subject)
+        return self._leave(ClaimResult(self.claim, Outcome.LAPSED))
 
     # The end of the call.
 

@@ -64,7 +64,7 @@ def write_rows(statements: Statements, rows: RowSet) -> Writes:
             statements.ask(drop, id=id, digest=digest)
     if rows.cleared:
         _warn_of_unreceived(statements, rows)
-        delete_steps(statements, rows.cleared)
+        delete_steps(statements, list(rows.cleared))
     return writes
 
 
