@@ -6,7 +6,7 @@ from functools import partial
 from typing import assert_type
 
 from aiodefer import Job, JobProgress, Scheduler, current_run
-from aiodefer.durable import DurableScheduler, Tasks, current_jobs, resource
+from aiodefer.durable import DurableScheduler, Tasks, current_jobs, resource, steps
 from aiodefer.integrations.fastapi import JobsDep
 from aiodefer.testing import CapturedCall, capture, override
 
@@ -46,6 +46,19 @@ async def endpoint(jobs: JobsDep) -> None:
     await jobs.schedule(0, partial(mail, language="de"), 1)  # wrong
     await jobs.schedule(0, partial(mail, locale=5), 1)  # wrong
     await jobs.schedule(0, mail, "ann")  # wrong
+
+
+async def in_steps() -> None:
+    assert_type(await steps.run("a", mail, 1), bytes)
+    assert_type(await steps.run("b", measure, "text"), int)
+    assert_type(await steps.receive("c", list[int], timeout=5), list[int])
+    assert_type(await steps.gather("d", mail, [(1,)]), list[bytes])
+    rows = [("text",)]
+    assert_type(
+        await steps.gather("e", measure, rows, return_exceptions=True), list[int | Exception]
+    )
+    await steps.run("f", measure, 1)  # wrong
+    await steps.gather("g", mail, rows)  # wrong
 
 
 async def in_memory(scheduler: Scheduler) -> None:

@@ -155,7 +155,7 @@ async def _wait(
 @overload
 async def gather(
     name: str,
-    task: Callable[[*Ts], Awaitable[T]] | Callable[[*Ts], T],
+    task: Callable[[*Ts], Awaitable[T]],
     rows: Iterable[tuple[*Ts]],
     *,
     return_exceptions: Literal[False] = False,
@@ -165,10 +165,26 @@ async def gather(
 @overload
 async def gather(
     name: str,
-    task: Callable[[*Ts], Awaitable[T]] | Callable[[*Ts], T],
+    task: Callable[[*Ts], Awaitable[T]],
     rows: Iterable[tuple[*Ts]],
     *,
     return_exceptions: bool,
+) -> list[T | Exception]: ...
+
+
+@overload
+async def gather(
+    name: str,
+    task: Callable[[*Ts], T],
+    rows: Iterable[tuple[*Ts]],
+    *,
+    return_exceptions: Literal[False] = False,
+) -> list[T]: ...
+
+
+@overload
+async def gather(
+    name: str, task: Callable[[*Ts], T], rows: Iterable[tuple[*Ts]], *, return_exceptions: bool
 ) -> list[T | Exception]: ...
 
 
