@@ -1,7 +1,7 @@
 """What `map` and scopes cost."""
 
 import asyncio
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 
 from aiodefer import Scheduler
 
@@ -13,6 +13,8 @@ from .rows import CPU
 PEAK = Figure("Peak memory", "B")
 STALL = Figure("Longest stall", "ms")
 CPU_TO_LEAVE = Figure("CPU to leave", "µs")
+
+NO_COLLECTOR = "no-collector"  # A variant.
 
 WINDOW = 100
 JOBS_PER_SCOPE = 5
@@ -57,6 +59,7 @@ async def _sum_by_workers(size: int) -> int:
     [
         Row(PEAK, _MAP, Entrant("aiodefer", 100_000), Target("≤", 1.05)),
         Row(STALL, _MAP, _QUEUE, Target("≤", 0.02, "value")),
+        Row(STALL, Entrant("aiodefer", 1_000_000, variant=NO_COLLECTOR)),
         Row(CPU, _MAP, _QUEUE),
     ],
     is_opt_in=True,
@@ -64,16 +67,17 @@ async def _sum_by_workers(size: int) -> int:
 async def mapping(entrant: Entrant) -> Reading:
     """`map` over 1,000,000 items, against 100 worker tasks on an `asyncio.Queue`.
 
-    The window is 100, the callback suspends once, and the collector is on. The process's peak
-    memory is held against that of a `map` over 100,000 items. Timing begins once the scheduler has
-    started.
+    The window is 100, the callback suspends once, and the collector is on, but for one variant that
+    shows its share of the stall. The process's peak memory is held against that of a `map` over
+    100,000 items. Timing begins once the scheduler has started.
     """
     async with Scheduler() as scheduler, watch_for_stalls() as stall:
         watch = Stopwatch()
-        if entrant.name == "aiodefer":
-            total = await _sum_by_map(scheduler, entrant.size)
-        else:
-            total = await _sum_by_workers(entrant.size)
+        with collector_off() if entrant.variant == NO_COLLECTOR else nullcontext():
+            if entrant.name == "aiodefer":
+                total = await _sum_by_map(scheduler, entrant.size)
+            else:
+                total = await _sum_by_workers(entrant.size)
         cpu = watch.cpu()
     require(total == entrant.size * (entrant.size - 1), f"the results add up to {total}")
     return {PEAK: peak_memory(), STALL: stall.longest, CPU: cpu / entrant.size}
