@@ -456,6 +456,73 @@ async def test_a_newly_saved_step_forgives_earlier_lapses(jobs, db, clock, note,
     assert await outcomes(jobs, job) == ["failed", "failed"]
 
 
+@one_loop
+async def test_a_failure_from_an_earlier_call_passes_the_filter_of_a_retry(
+    jobs, clock, log, errors
+):
+    def flaky():
+        log.append("ran")
+        if len(log) == 1:
+            raise OSError
+
+    @jobs.task("work", retry=Retry(2, backoff=1, on=OSError))
+    async def work():
+        try:
+            await steps.run("flaky", flaky)
+        except StepFailedError:
+            await steps.sleep("pause", 5)
+            raise
+
+    await jobs.schedule(0, work)
+    await clock.advance(10)
+    assert (log, errors) == (["ran"] * 2, [])
+
+
+@one_loop
+async def test_the_time_of_a_saved_wait_is_not_looked_at_again(jobs, clock, errors):
+    @jobs.task("work")
+    async def work():
+        await steps.sleep("a", at(5) - clock.now())
+        with suppress(TimeoutError):
+            await steps.receive("b", timeout=at(10) - clock.now())
+        await steps.sleep("c", 10)
+
+    job = await jobs.schedule(0, work)
+    await clock.advance(20)
+    assert ((await outcomes(jobs, job))[-1], errors) == ("succeeded", [])
+
+
+@one_loop
+async def test_each_step_is_restored_by_its_own_annotation(jobs, clock, log):
+    @dataclass
+    class Refund:
+        cents: int
+        day: date
+
+    def pay() -> Payment | Refund:
+        return Payment(1, date.min)
+
+    def refund() -> Refund | Payment:
+        return Refund(1, date.min)
+
+    @jobs.task("work")
+    async def work():
+        log.extend([type(await steps.run(f.__name__, f)) for f in (pay, refund, dict)])
+
+    await jobs.schedule(0, work)
+    await clock.advance(0)
+    assert log == [Payment, Refund, dict]
+
+
+@one_loop
+@pytest.mark.parametrize("db", ["postgres"], indirect=True)
+async def test_a_step_that_the_database_refuses_fails_its_job(jobs, db, clock, errors):
+    db.execute("ALTER TABLE aiodefer_steps ADD CHECK (name <> 'a')")
+    await jobs.schedule(0, jobs.task("work", retry=AGAIN)(partial(steps.run, "a", nothing)))
+    await clock.advance(0)
+    assert "check constraint" in str(errors[0][1])
+
+
 # Signals.
 
 
@@ -658,3 +725,31 @@ async def test_an_update_before_the_first_step_leaves_the_slot_its_arguments(job
     await jobs.schedule(Every(60), work, "b", on_conflict="update")
     await clock.advance(100)
     assert (log, step_rows(db)) == (["a", "b"], [])
+
+
+@one_loop
+@pytest.mark.parametrize("change", ["update", "declare", "rename"])
+async def test_a_slot_with_steps_is_finished_when_its_series_changes(
+    deploy, clock, log, note, change
+):
+    async def work():
+        await steps.run("charge", note, f"charge {elapsed(clock):g}")
+        await steps.sleep("nap", 30)
+        await steps.run("ship", note, f"ship {elapsed(clock):g}")
+
+    old, new = deploy(), deploy()
+    old.scheduled(Every(100), name="old")(work)
+    async with old:
+        await clock.advance(110)
+    if change == "declare":
+        new.scheduled(Every(90), name="old")(work)
+    else:
+        new.task("old")(work)
+    if change == "update":
+        await new.schedule(Every(90), work, on_conflict="update")
+    if change == "rename":
+        new.scheduled(Every(100), name="new")(work)
+    async with new:
+        await clock.advance(130)
+        assert await new.count() == 1
+    assert log == ["charge 100", "ship 130", "charge 200", "ship 230"]

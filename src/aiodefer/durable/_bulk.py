@@ -171,7 +171,9 @@ class Bulk:
             place = f"the rows at indexes {index} to {index + count - 1}"
         stored = "no job is stored" if is_atomic else f"{self._stored} earlier job(s) are stored"
         summary = f"schedule_many stopped at {place}, and {stored}"
-        if type(error) in (TypeError, ValueError, KeyConflictError, StoreError):
+        if type(error) in (TypeError, ValueError, KeyConflictError) or isinstance(
+            error, StoreError
+        ):
             error.args = (f"{summary}: {error}",)
         else:  # The rows' own, or the key function's, whose `args` may have a meaning.
             error.add_note(summary)

@@ -25,6 +25,10 @@ MAX_PAYLOAD = 1024 * 1024
 _CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 _SIGNAL = TypeAdapter[Any](Any, config=ConfigDict(**_CONFIG, ser_json_inf_nan="constants"))
 
+_ANNOTATE_RESULT = {
+    "task": "annotate the task with the type that it returns",
+    "step": "pass a function with a return annotation, or wrap this one in a `def` that has one",
+}
 _ANNOTATE_PARAMETER = (
     "annotate the parameter with the value's type, or pass a value of the annotated type"
 )
@@ -125,10 +129,9 @@ class Codec:
                 "elsewhere and return its id"
             )
         if restored != value:
-            annotate = f"annotate the {self._what} with the type that it returns"
             raise TypeError(
                 f"{show(value)} would come back from JSON as {show(restored)}; "
-                f"{why_changed(value, restored) or annotate}"
+                f"{why_changed(value, restored) or _ANNOTATE_RESULT[self._what]}"
             )
         return payload[1:-1].decode()
 
@@ -232,7 +235,10 @@ def _new_adapter(kinds: tuple[Any, ...]) -> TypeAdapter[tuple[Any, ...]]:
     return TypeAdapter(tuple[kinds], config=_CONFIG)  # type: ignore[valid-type]
 
 
-_shared_adapter = functools.lru_cache(maxsize=1024)(_new_adapter)
+@functools.lru_cache(maxsize=1024)
+def _shared_adapter(kind: Any, spelling: str) -> TypeAdapter[tuple[Any, ...]]:
+    """The spelling counts, since `A | B` equals `B | A`, and pydantic tries them in order."""
+    return _new_adapter((kind,))
 
 
 def adapter_of_value(kind: Any) -> TypeAdapter[tuple[Any, ...]]:
@@ -241,7 +247,7 @@ def adapter_of_value(kind: Any) -> TypeAdapter[tuple[Any, ...]]:
         hash(kind)
     except TypeError:  # `Annotated` can hold anything.
         return _new_adapter((kind,))
-    return _shared_adapter((kind,))
+    return _shared_adapter(kind, repr(kind))
 
 
 def encode_signal(value: object) -> str:
@@ -282,14 +288,16 @@ def _round_trip(
 
 
 def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    if inspect.isbuiltin(function) and not getattr(function, "__text_signature__", None):
-        return inspect.signature(lambda *args, **kwargs: None)  # Such as `time.time`.
+    options: dict[str, Any] = {}
     if sys.version_info >= (3, 14):
         from annotationlib import Format
 
         # Annotations are evaluated when they are first read, and may name what is not yet defined.
-        return inspect.signature(function, annotation_format=Format.FORWARDREF)
-    return inspect.signature(function)
+        options["annotation_format"] = Format.FORWARDREF
+    try:
+        return inspect.signature(function, **options)
+    except ValueError:  # Some built-ins, such as `time.time`, tell none.
+        return inspect.signature(lambda *args, **kwargs: None)
 
 
 def _globals_of(function: Any) -> dict[str, Any]:

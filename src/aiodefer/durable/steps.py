@@ -70,7 +70,7 @@ async def run(name: str, function: Callable[[*Ts], Any], /, *args: *Ts) -> Any:
             clock = current_jobs()._admin.clock
             began_at = clock.monotonic()
             try:
-                value = await call_function(function, args, place)
+                value = await call_function(partial(function, *args), place, replay.threads)
             except Exception as error:
                 if snooze_in(error) is not None:
                     raise
@@ -99,7 +99,7 @@ async def sleep(name: str, when: Duration | datetime) -> None:
 
     Its end is fixed when it is first reached. `run_now` ends it.
     """
-    await _wait(_current_replay("sleep"), name, "sleep", to_moment(when, "when"))
+    await _wait(_current_replay("sleep"), name, "sleep", lambda: to_moment(when, "when"))
 
 
 @overload
@@ -122,7 +122,6 @@ async def receive(name: str, kind: object = None, *, timeout: Duration | None = 
         TypeError: The signal's value does not fit `kind`.
     """
     replay = _current_replay("receive")
-    seconds = None if timeout is None else to_seconds(timeout, "timeout")
     try:
         adapter = adapter_of_value(Any if kind is None else kind)
     except Exception as error:
@@ -130,7 +129,11 @@ async def receive(name: str, kind: object = None, *, timeout: Duration | None = 
             f"kind must be a type that pydantic can read from JSON, not {show(kind)}; pass a plain "
             "type, a dataclass or a model, and any timeout as timeout=..."
         ) from error
-    step = await _wait(replay, name, "receive", seconds)
+
+    def to_timeout() -> float | None:
+        return None if timeout is None else to_seconds(timeout, "timeout")
+
+    step = await _wait(replay, name, "receive", to_timeout)
     if step.state == "expired":
         raise TimeoutError(f"the signal {name!r} did not come within its timeout")
     try:
@@ -143,8 +146,10 @@ async def receive(name: str, kind: object = None, *, timeout: Duration | None = 
 
 
 async def _wait(
-    replay: Replay, name: str, kind: StepKind, when: float | datetime | None
+    replay: Replay, name: str, kind: StepKind, check_when: Callable[[], float | datetime | None]
 ) -> StepRow:
+    # A saved wait has its end, and a time that is computed afresh may be negative by now.
+    when = None if await replay.has_saved(name) else check_when()
     if (step := await replay.find(name, kind)).has_answer:
         return step
     with replay.working_on(step):

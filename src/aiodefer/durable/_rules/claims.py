@@ -14,7 +14,6 @@ Most rows need none of these rules, and the store claims and ends them with stat
 see `plain_claim` and `ClaimResult.is_plain`.
 """
 
-import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -381,8 +380,7 @@ def _end_slot(rows: RowSet, row: Row, *, ran: bool) -> Row:
     try:
         if row.has_step_rows:
             rows.clear_steps(row)
-            name, args = row.call if row.next_call is None else json.loads(row.next_call)
-            row = row.without_steps()._replace(name=name, args=args)
+            row = row.after_slot()
         if row.is_extra_run:
             return rows.put_or_forget(end_extra_run(row, trigger_of(row, rows.declared), rows.now))
         return rows.put_or_forget(advance(row, trigger_of(row, rows.declared), rows.now, ran=ran))

@@ -87,6 +87,10 @@ class Enqueue(Change[Row]):
     def new_rows(self) -> int:
         return 1
 
+    @property
+    def _updates_series(self) -> bool:
+        return self.series is not None and self.on_conflict == "update"
+
     def apply(self, rows: RowSet) -> Row:
         if self.key is None:
             return rows.put(self.new_row(rows))
@@ -108,16 +112,18 @@ class Enqueue(Change[Row]):
                     "has given way to a series with other arguments, since both have their task's "
                     "name as their key; if these are two series, give each a key of its own",
                 )
-        if updated is not None and updated.has_steps:
-            return rows.put(self._with_options(updated).with_next_call((self.name, self.args)))
         if updated is not None:
-            return rows.put(self._with_options(updated)._replace(name=self.name, args=self.args))
+            new = self._with_options(updated)._replace(name=self.name, args=self.args)
+            return rows.put(new.with_call_of(updated) if updated.has_steps else new)
         if kept is not None:
             return kept
         if burst is not None:
             return rows.put(self._merge(rows, burst))
         for row in withdrawn:
-            rows.withdraw(row)
+            if self._updates_series and row.has_steps and row.name == self.name:
+                rows.put(row.as_one_shot())  # Its slot goes on, and the new series waits for it.
+            else:
+                rows.withdraw(row)
         if self.series is not None:
             for row in rows.with_key(self.key, ends_only=True):
                 if row.state == "finished":
@@ -222,6 +228,7 @@ class Declare(Enqueue):
     """
 
     former_names: tuple[str, ...] = ()
+    _updates_series = True
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -235,7 +242,10 @@ class Declare(Enqueue):
             if (row.name, row.args) == (name, self.args) and row.series and row.state != "cancelled"
         ]
         for row in former:
-            rows.remove(row)
+            if row.has_steps:
+                rows.put(row.as_one_shot())
+            else:
+                rows.remove(row)
             rows.warn(row, f"was taken over by the series {self.name!r}, which is its new name")
 
         for row in rows.with_key(self.key):
@@ -259,16 +269,13 @@ class Declare(Enqueue):
         return rows.put_or_forget(new._replace(is_paused=is_paused))
 
     def _continue(self, old: Row, new: Row, now: Micros) -> Row:
-        if old.is_leased and old.is_extra_run:
+        has_begun, old = old.is_leased or old.has_steps, old.after_slot()
+        if has_begun and old.is_extra_run:
             old = old._replace(state="pending", due_at=old.slot, attempts=0, run_now_at=None)
-        elif old.is_leased:  # That run does this slot.
+        elif has_begun:  # The old job does this slot.
             assert isinstance(self.when, Recurring)
-            old = advance(old, self.when, now, ran=True)
-        elif old.has_steps:  # They go with the old row, so the slot begins again.
-            old = old._replace(due_at=min(old.due_at, now))
-        return self._with_options(old.without_steps())._replace(
-            id=new.id, name=new.name, key=new.key
-        )
+            old = advance(old._replace(snoozed_until=None), self.when, now, ran=True)
+        return self._with_options(old)._replace(id=new.id, name=new.name, key=new.key)
 
 
 @dataclass(frozen=True, kw_only=True)

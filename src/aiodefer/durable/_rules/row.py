@@ -39,6 +39,9 @@ START_OF_TIME = to_micros(datetime.min.replace(tzinfo=UTC))
 # Arguments can be a mebibyte, so this stands in for arguments that have not changed.
 SAME_ARGS = ""
 
+# The columns that say what a job calls.
+_CALL = ("name", "args", "limit_group")
+
 # How `last_error` begins in a row that must fail. Unlike the damage, it survives a write.
 DAMAGED = "[damaged] "
 
@@ -129,18 +132,26 @@ class Row(NamedTuple):
     def has_step_rows(self) -> bool:
         return self.has_steps or self.has_signals
 
-    @property
-    def call(self) -> tuple[str, str]:
-        return self.name, self.args
+    def with_call_of(self, other: "Row") -> "Row":
+        """The row of a series with the other's call for this slot, and its own afterwards."""
+        own, theirs = ({name: getattr(row, name) for name in _CALL} for row in (self, other))
+        return self._replace(**theirs, next_call=None if own == theirs else json.dumps(own))
 
-    def with_next_call(self, call: tuple[str, str]) -> "Row":
-        """The row of a series that keeps its task and arguments for this slot, and no longer."""
-        return self._replace(next_call=None if call == self.call else json.dumps(call))
-
-    def without_steps(self) -> "Row":
+    def after_slot(self) -> "Row":
+        """The row of a series without the steps of its slot, and with any call that has waited."""
+        call = json.loads(self.next_call or "{}")
         return self._replace(
-            has_steps=False, has_signals=False, waits_for=None, waits_on=None, next_call=None
+            has_steps=False,
+            has_signals=False,
+            waits_for=None,
+            waits_on=None,
+            next_call=None,
+            **call,
         )
+
+    def as_one_shot(self) -> "Row":
+        """The row of a series as a job that ends with its present slot."""
+        return self._replace(series=None, is_behind=False, run_now_at=None, next_call=None)
 
     @property
     def is_damaged(self) -> bool:

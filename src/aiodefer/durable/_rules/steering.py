@@ -53,7 +53,7 @@ class RunNow(Change[bool]):
         row = next((row for row in _targets(self, rows) if row.state == "pending"), None)
         if row is not None and row.waits_for is not None:
             sleep = rows.steps.get((row.id, row.waits_on or ""))
-            if row.waits_for != "sleep" or sleep is None:
+            if row.waits_for != "sleep" or sleep is None or (row.series and row.is_paused):
                 return False
             row = rows.end_wait(row, sleep.ended("succeeded", rows.now))
             if row.series is not None:

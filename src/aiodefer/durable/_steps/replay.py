@@ -24,6 +24,7 @@ from .tables import read_steps
 T = TypeVar("T")
 E = TypeVar("E", bound=Exception)
 
+_MAX_THREADS = 32  # For the sync steps of one job.
 # In real seconds: the pauses between tries at a store that is down.
 _PAUSES = (0.05, 0.1, 0.2, 0.5, *[1.0] * 60)
 
@@ -48,6 +49,7 @@ class Replay:
     def __init__(self, claim: Row, thread: StoreThread, is_void: Callable[[], bool]) -> None:
         self.claim = claim
         self.used_bytes = 0
+        self.threads = anyio.CapacityLimiter(_MAX_THREADS)  # anyio's own is FastAPI's too.
         self._thread = thread
         self._is_void = is_void
         self._saved: dict[str, StepRow] | None = None if claim.has_steps else {}
@@ -96,6 +98,9 @@ class Replay:
             )
         claim = self.claim
         return StepRow(claim.id, digest, name, kind, number=self._next_number, token=claim.token)
+
+    async def has_saved(self, name: object) -> bool:
+        return isinstance(name, str) and digest_of(name) in await self._load()
 
     def is_saved(self, step: StepRow) -> bool:
         return step.digest in (self._saved or ())
@@ -217,17 +222,18 @@ class Replay:
     # The end of the call.
 
     def conclude(
-        self, result: AttemptResult, judge: Callable[[AttemptResult], ClaimResult]
+        self, result: AttemptResult, judge: Callable[[AttemptResult, bool], ClaimResult]
     ) -> ClaimResult:
         """The result of the claim. `judge` gives that of a task that has no steps."""
         self._is_over = True
-        forgotten = [*self._unseen.values()]
+        forgotten, is_error_lost = [*self._unseen.values()], False
         if result.error is not None:
             found = (self._errors.get(id(each)) for each in _with_causes(result.error))
             forgotten += [each[1] for each in found if each is not None]
-            result = result._replace(error=self._to_original(result.error))
+            result = result._replace(error=(error := self._to_original(result.error)))
+            is_error_lost = any(isinstance(each, StepFailedError) for each in leaves(error))
         self._errors.clear()
-        return (self._overrule(result) or judge(result))._replace(
+        return (self._overrule(result) or judge(result, is_error_lost))._replace(
             needs_rules=True, forgotten=list({step.digest: step for step in forgotten}.values())
         )
 

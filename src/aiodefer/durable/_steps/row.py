@@ -19,7 +19,7 @@ MAX_JOB_BYTES = 64 * 1024 * 1024
 
 def digest_of(name: str, extra: Extra | None = None) -> str:
     """What finds a row within its job. A name can be too long for an index."""
-    return hashlib.sha256(f"{extra or 'step'}:{name}".encode()).hexdigest()[:32]
+    return hashlib.sha256(f"{extra or 'step'}:{name}".encode(errors="replace")).hexdigest()[:32]
 
 
 class StepRow(NamedTuple):

@@ -39,7 +39,7 @@ def save_step(rows: RowSet, row: Row, claim: Row, step: StepRow) -> Row:
     rows.put_step(step)
     if row.series is not None and not row.has_steps:
         # An "update" may have come since the claim, and this slot must keep the claim's arguments.
-        row = row._replace(name=claim.name, args=claim.args).with_next_call(row.call)
+        row = row.with_call_of(claim)
     return rows.put(
         row._replace(has_steps=True, attempts=max(1, row.attempts - row.lapses), lapses=0)
     )

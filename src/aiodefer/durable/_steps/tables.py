@@ -10,7 +10,6 @@ from .row import ChildEnd, StepRow
 from .rules import tell_parents
 
 STEP_COLUMNS = ", ".join(StepRow._fields)
-_CHILDREN_PER_READ = 5000
 
 
 def _replacing(columns: tuple[str, ...]) -> str:
@@ -92,20 +91,21 @@ def cancel_children(statements: Statements, parent_ids: Collection[int]) -> set[
     """
     parents, changed = list(parent_ids), set[int]()
     while parents:
-        some = (
-            f"SELECT id FROM aiodefer_jobs WHERE parent_id {statements.in_numbers(':parents')}"
-            f" AND parent_id IS NOT NULL LIMIT {_CHILDREN_PER_READ}"
+        children = (
+            "SELECT id, state = 'pending' AND NOT (has_steps OR has_signals) AS is_bare"
+            f" FROM aiodefer_jobs WHERE parent_id {statements.in_numbers(':parents')}"
+            f" AND parent_id IS NOT NULL {statements.skip_locked}"
         )
-        locked = statements.select(
-            f"id {statements.among(some, unless_locked=True)}", "none", parents=parents
-        )
-        now = statements.now()
-        rows = RowSet(children := locked(), (), now(), tick=0)
-        for child in children:
+        # There may be 100,000. Most have never begun, and all that a rule would do is delete them.
+        found = statements.ask_many("id, is_bare", children, parents=parents)()
+        changed.update(id for id, _ in found)
+        statements.write((), deleted=[id for id, is_bare in found if is_bare])
+        others = statements.with_ids([id for id, is_bare in found if not is_bare], "none")()
+        rows = RowSet(others, (), statements.now()() if others else 0, tick=0)
+        for child in others:
             child = rows.put(child._replace(parent_id=None, parent_step=None))
             if child.is_live:
                 rows.withdraw(child)
         write_rows(statements, rows)
-        changed.update(child.id for child in children)
-        parents = [*(parents if len(children) == _CHILDREN_PER_READ else ()), *rows.cleared]
+        parents = list(rows.cleared)
     return changed

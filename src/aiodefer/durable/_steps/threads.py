@@ -13,24 +13,25 @@ from aiodefer._callbacks import THREAD, Place
 from aiodefer._runtime import Latch
 
 
-async def call_function(function: Callable[..., Any], args: tuple[Any, ...], place: Place) -> Any:
-    value = await _call_in_thread(function, args) if place is THREAD else function(*args)
+async def call_function(
+    call: Callable[[], Any], place: Place, limiter: anyio.CapacityLimiter
+) -> Any:
+    value = await _call_in_thread(call, limiter) if place is THREAD else call()
     return await value if inspect.isawaitable(value) else value
 
 
-async def _call_in_thread(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+async def _call_in_thread(function: Callable[[], Any], limiter: anyio.CapacityLimiter) -> Any:
     """A cancellation waits for the thread, so the job keeps its lease and its key till then."""
     is_decided, has_returned = threading.Lock(), Latch()
 
     def call() -> Any:
         try:
-            return function(*args) if is_decided.acquire(blocking=False) else None
+            return function() if is_decided.acquire(blocking=False) else None
         finally:
             has_returned.set()
 
     try:
-        # Its own limiter: `max_concurrency` limits jobs, and anyio's is FastAPI's too.
-        return await anyio.to_thread.run_sync(call, limiter=anyio.CapacityLimiter(1))
+        return await anyio.to_thread.run_sync(call, limiter=limiter)
     except anyio.get_cancelled_exc_class():
         # anyio waits by itself, but not through a cancellation that comes from asyncio.
         if not is_decided.acquire(blocking=False):

@@ -63,6 +63,8 @@ class Statements(ABC):
     is_leased: ClassVar[str]
     waits_until: ClassVar[str]
     parked_order: ClassVar[str]
+    # Ends a SELECT that locks its rows, and passes over those that others have locked.
+    skip_locked: ClassVar[str] = ""
     # Together these match the jobs after the position (:after_due, :after_id).
     after_position: ClassVar[Sequence[str]]
     # From `names (found)`, the indexed names of tasks: each of those with the task's whole name.
@@ -126,7 +128,7 @@ class Statements(ABC):
         """A SELECT of each `value` in a JSON list."""
 
     @abstractmethod
-    def among(self, select: str, *, unless_locked: bool = False) -> str:
+    def among(self, select: str) -> str:
         """What follows a column, for its index to find it among the rows of `select`."""
 
     def in_texts(self, values: str) -> str:

@@ -285,7 +285,7 @@ class StoreThread:
 def _for_each(works: list[Any], error: Exception) -> list[Any]:
     if isinstance(error, StoreError):
         # New errors, with no way back to the driver's, whose frames hold the password.
-        return [StoreError(*error.args) for _ in works]
+        return [type(error)(*error.args) for _ in works]
     return [error] * len(works)
 
 

@@ -1,13 +1,14 @@
 """Whether a claim may run, and what its run came to."""
 
 import json
+from dataclasses import replace
 from logging import ERROR
 
 from aiodefer._callbacks import contain, is_fatal
 from aiodefer._errors import JobCancelledError
 from aiodefer._loop.attempts import AttemptResult, Ending
 from aiodefer._options import KeptDetails
-from aiodefer._policy.retry import wait_before_retry
+from aiodefer._policy.retry import Retry, wait_before_retry
 from aiodefer._policy.snooze import Snooze
 from aiodefer._policy.stored import Declared
 from aiodefer._policy.timescales import Micros, to_datetime
@@ -71,11 +72,21 @@ def details_of(lease: Lease, declared: Declared) -> KeptDetails:
 
 
 def judge(
-    lease: Lease, task: RegisteredTask, ended_at: Micros | None, result: AttemptResult
+    lease: Lease,
+    task: RegisteredTask,
+    ended_at: Micros | None,
+    result: AttemptResult,
+    is_error_lost: bool = False,
 ) -> ClaimResult:
-    """The result of a claim whose attempt has ended."""
+    """The result of a claim whose attempt has ended.
+
+    Args:
+        is_error_lost: The error stands for one that a step raised in an earlier call. `Retry(on=)`
+            cannot judge that, so it passes, and the retry meets the real one.
+    """
     if result.ending is not Ending.SUCCEEDED:
-        return _judge_trouble(lease, task, result)._replace(ended_at=ended_at)
+        retry = replace(task.retry, on=Exception) if is_error_lost and task.retry else task.retry
+        return _judge_trouble(lease, retry, result)._replace(ended_at=ended_at)
     if lease.claim.parent_id is not None:
         return _judge_child(lease.claim, task, result.value)._replace(ended_at=ended_at)
     value = _to_json(lease.claim, task, result.value) if task.keep_result else None
@@ -105,7 +116,7 @@ def _to_json(claim: Row, task: RegisteredTask, value: object) -> str:
         return "null"
 
 
-def _judge_trouble(lease: Lease, task: RegisteredTask, result: AttemptResult) -> ClaimResult:
+def _judge_trouble(lease: Lease, retry: Retry | None, result: AttemptResult) -> ClaimResult:
     claim, (ending, _, error) = lease.claim, result
     if ending is Ending.NEVER_BEGAN:
         return ClaimResult(claim, Outcome.RELEASED)
@@ -125,7 +136,7 @@ def _judge_trouble(lease: Lease, task: RegisteredTask, result: AttemptResult) ->
         return ClaimResult.of_error(claim, Outcome.FAILED, error)
     # An attempt that died with its worker is repeated, and uses up none of the retries.
     attempt = max(1, claim.attempts - claim.lapses)
-    retry_in = wait_before_retry(task.retry, attempt, error, claim.subject)
+    retry_in = wait_before_retry(retry, attempt, error, claim.subject)
     return ClaimResult.of_error(claim, Outcome.FAILED, error)._replace(retry_in=retry_in)
 
 

@@ -95,6 +95,7 @@ class PostgresStatements(Statements):
     is_leased = f"CASE WHEN {IS_LEASED} THEN visible_at END IS NOT NULL"
     waits_until = f"CASE WHEN {IS_UNLEASED} THEN visible_at END"
     parked_order = _PARKED_ORDER
+    skip_locked = "FOR UPDATE SKIP LOCKED"
     after_position = ("(due_at, id) > (:after_due, :after_id)",)
     whole_names = f"""SELECT found, found FROM names WHERE length(found) < 500
         UNION ALL SELECT found, name FROM names, LATERAL (
@@ -107,8 +108,8 @@ class PostgresStatements(Statements):
     def each(self, values: str, kind: Literal["text", "bigint"] = "text") -> str:
         return f"SELECT json_array_elements_text({values}::json)::{kind} AS value"
 
-    def among(self, select: str, *, unless_locked: bool = False) -> str:
-        return f"= ANY(ARRAY({select}{' FOR UPDATE SKIP LOCKED' * unless_locked}))"
+    def among(self, select: str) -> str:
+        return f"= ANY(ARRAY({select}))"
 
     def for_each(self, outer: str, table: str, key: str, rest: str) -> str:
         return f"FROM {outer} CROSS JOIN LATERAL (SELECT * {rest}) AS part"

@@ -109,7 +109,7 @@ class SqliteStatements(Statements):
     def each(self, values: str, kind: Literal["text", "bigint"] = "text") -> str:
         return f"SELECT value FROM json_each({values})"
 
-    def among(self, select: str, *, unless_locked: bool = False) -> str:
+    def among(self, select: str) -> str:
         return f"IN ({select})"
 
     def for_each(self, outer: str, table: str, key: str, rest: str) -> str:

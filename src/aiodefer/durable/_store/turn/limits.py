@@ -88,7 +88,7 @@ def mark_open(statements: Statements, turn: Turn, now: Micros) -> None:
         WHERE task {statements.in_texts(":tasks")} AND {_IS_NEWLY_DUE} :now LIMIT {10 * _SWEEP}"""
     statements.ask(
         "UPDATE aiodefer_waitlists SET opened_at = visible_at"
-        f" WHERE digest {statements.among(due, unless_locked=True)}",
+        f" WHERE digest {statements.among(f'{due} {statements.skip_locked}')}",
         tasks=list(map(task_digest, turn.names)),
         now=now,
     )
@@ -149,7 +149,7 @@ def park(statements: Statements, waitlists: Mapping[int, str], now: Micros) -> N
     while some := dict(islice(pairs, 200)):  # SQLite searches the whole object for each job.
         statements.ask(
             f"UPDATE aiodefer_jobs SET visible_at = NULL, budget = {statements.lookup_by_id(':of')}"
-            f" WHERE id {statements.among(still_due, unless_locked=True)}",
+            f" WHERE id {statements.among(f'{still_due} {statements.skip_locked}')}",
             of=some,
             ids=list(some),
             now=now,
@@ -161,7 +161,7 @@ def unpark(statements: Statements, waitlist: str) -> None:
         AND visible_at IS NULL ORDER BY {statements.parked_order} LIMIT {_SWEEP}"""
     statements.ask(
         "UPDATE aiodefer_jobs SET budget = NULL, visible_at = due_at"
-        f" WHERE id {statements.among(first, unless_locked=True)}",
+        f" WHERE id {statements.among(f'{first} {statements.skip_locked}')}",
         waitlist=waitlist,
     )
 
@@ -187,7 +187,7 @@ def forget_idle_budgets(statements: Statements, now: Micros, limit: int) -> bool
     )
     [(count,)] = statements.query(f"SELECT count(*) FROM ({idle}) AS idle", now=now, limit=limit)
     if count:
-        among = statements.among(idle, unless_locked=True)
+        among = statements.among(f"{idle} {statements.skip_locked}")
         statements.ask(f"DELETE FROM aiodefer_budgets WHERE digest {among}", now=now, limit=limit)
     return bool(count == limit)
 
@@ -241,11 +241,11 @@ def _reopen_waitlists(store: Store, names: Sequence[str]) -> None:
             WHERE task {statements.in_texts(":tasks")} AND visible_at > :now"""
         statements.ask(
             "DELETE FROM aiodefer_waitlists"
-            f" WHERE digest {statements.among(damaged, unless_locked=True)}"
+            f" WHERE digest {statements.among(f'{damaged} {statements.skip_locked}')}"
         )
         statements.ask(
             "UPDATE aiodefer_waitlists SET visible_at = :now"
-            f" WHERE digest {statements.among(closed, unless_locked=True)}",
+            f" WHERE digest {statements.among(f'{closed} {statements.skip_locked}')}",
             tasks=list(map(task_digest, names)),
             now=statements.now()(),
         )
