@@ -75,6 +75,25 @@ def copy_only_job(url: str, copies: int, *, step: int = 1000) -> None:
         )
 
 
+def copy_only_sleeper(url: str, copies: int) -> None:
+    """As `copy_only_job`, for a job in a `steps.sleep`. Each copy gets the job's steps too."""
+    step = 1000
+    copy_only_job(url, copies, step=step)
+    with _connect(url) as connection:
+        columns = connection.execute("SELECT * FROM aiodefer_steps").description
+        changed = {"job_id": f"n - {copies + 1}", "until": f"until + n * {step}"}
+        values = ", ".join(changed.get(column[0], column[0]) for column in columns)
+        connection.execute(
+            f"{_numbers(copies)} INSERT INTO aiodefer_steps"
+            f" SELECT {values} FROM aiodefer_steps, numbers WHERE n <= {copies}"
+        )
+
+
+def count_steps(url: str) -> int:
+    with _connect(url) as connection:
+        return connection.execute("SELECT count(*) FROM aiodefer_steps").fetchone()[0]
+
+
 def rename_jobs(url: str, name: str) -> None:
     with _connect(url) as connection:
         connection.execute(f"UPDATE aiodefer_jobs SET name = '{name}'")

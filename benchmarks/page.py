@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from .harness.cases import Case, Figure, Readings, Row
 from .harness.tables import to_cell, to_markdown
-from .suites import core, durable, limits, network, scale, stored_limits, triggers
+from .suites import core, durable, limits, network, scale, steps, stored_limits, triggers
 from .suites.rows import CPU, CPU_PER_CALL, LATENESS, LOOPS, MEDIAN_LATENESS, MEMORY
 
 
@@ -209,6 +209,26 @@ _STORED = (
     Line("Lateness, p99", durable.stored_lateness, LATENESS, (*_QUEUES[:3], "")),
 )
 
+_WORKFLOWS = (f"{durable.POSTGRES} : DBOS", durable.SQLITE, "DBOS")
+
+
+def _in_steps(label: str, case: Case, figure: Figure) -> Line:
+    """Each store with its ratio, from the case's rows of this figure."""
+    rows = (row for row in case.rows if row.figure == figure)
+    cells = (" : ".join(map(str, row.entrants)) for row in rows)
+    return Line(label, case, figure, (*cells, ""))
+
+
+_STEPS = (
+    Line("1,000 workflows of 5 steps", steps.many_workflows, steps.WORKFLOW_RATE, _WORKFLOWS),
+    Line("One workflow of 200 steps", steps.long_workflow, steps.DURATION, _WORKFLOWS),
+    _in_steps("Drain, beside 100,000 sleepers", steps.sleepers, durable.DRAIN_RATE),
+    _in_steps("Memory, beside 100,000 sleepers", steps.sleepers, steps.WORKER_MEMORY),
+    _in_steps("`gather` of 10,000, against plain jobs", steps.gather, durable.DRAIN_RATE),
+    _in_steps("A child among 100,000, against 10,000", steps.gather, steps.TIME_PER_JOB),
+    _in_steps("Reads to replay 1,000 steps", steps.resume, steps.REPLAY_READS),
+)
+
 TABLES = (
     Table("A plain job", (*LOOPS, "trio"), _COSTS),
     Table("Eager tasks", LOOPS, tuple(_eager_lines())),
@@ -219,6 +239,7 @@ TABLES = (
     Table("Stalls", ("aiodefer", "Baseline"), _STALLS),
     Table("Heap or wheel", ("Heap", "Hashed wheel", "Hierarchical wheel"), _TIMERS),
     Table("Durable jobs", ("PostgreSQL", "SQLite", "PgQueuer", "Procrastinate"), _STORED),
+    Table("Steps", ("PostgreSQL", "SQLite", "DBOS"), _STEPS),
 )
 
 

@@ -23,6 +23,7 @@ NOT_IN_THE_TEST_GROUP = {
     "aiojobs",
     "aiolimiter",
     "APScheduler",
+    "DBOS",
     "PgQueuer",
     "Procrastinate",
     "aiodefer-postgres",

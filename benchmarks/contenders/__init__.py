@@ -4,7 +4,7 @@ from ..harness.cases import Entrant
 
 _OTHERS = {
     *("call_later", "eager", "sleeping-task", "trio-task", "queue-workers"),
-    *("aiojobs", "APScheduler", "cronsim", "PgQueuer", "Procrastinate"),
+    *("aiojobs", "APScheduler", "cronsim", "PgQueuer", "Procrastinate", "DBOS"),
 }
 
 

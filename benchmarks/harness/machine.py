@@ -8,6 +8,7 @@ from pathlib import Path
 
 _PACKAGES = (
     "aiodefer anyio uvloop trio cronsim aiojobs APScheduler psycopg asyncpg PgQueuer Procrastinate"
+    " DBOS"
 )
 
 

@@ -10,6 +10,7 @@ from . import (
     network,
     owning,
     scale,
+    steps,
     stored_limits,
     structures,
     triggers,
@@ -24,6 +25,7 @@ SUITES = {
     "scale": scale.CASES + structures.CASES,
     "durable": [*durable.CASES, *stored_limits.CASES, *waiters.CASES],
     "network": network.CASES,
+    "steps": steps.CASES,
     "dashboard": [*dashboard.CASES, *finding.CASES],
 }
 CASES = {case.name: case for cases in SUITES.values() for case in cases}
