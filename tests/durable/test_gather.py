@@ -1,15 +1,18 @@
 """`steps.gather`: a job's children."""
 
 import itertools
+from contextlib import suppress
+from dataclasses import replace
 from datetime import date
 from functools import partial
 
 import pytest
 
 from aiodefer import Every, JobCancelledError, JobProgress, Limit, Retry, Wait
-from aiodefer.durable import JobFailedError, steps
+from aiodefer.durable import DurableScheduler, JobFailedError, StepFailedError, steps
+from aiodefer.testing import ManualClock
 
-from .support import ONE_LOOP, elapsed
+from .support import ONE_LOOP, START, elapsed
 
 pytestmark = [pytest.mark.anyio, pytest.mark.existing_store]
 one_loop = pytest.mark.parametrize(*ONE_LOOP)
@@ -313,3 +316,48 @@ async def test_bad_rows_fail_the_job_and_store_no_child(jobs, clock, errors, row
     await clock.advance(0)
     assert words in str(errors[0][1])
     assert await jobs.count() == 1
+
+
+@one_loop
+@pytest.mark.parametrize("db", ["postgres"], indirect=True)
+async def test_the_functions_agree_with_the_rules_on_steps_and_children(db, functions):
+    async def play():
+        clock, seen = ManualClock(START), []
+        jobs = DurableScheduler(db.url, clock=clock, lease=3600, on_error=lambda *_: None)
+
+        @jobs.task("child")
+        async def child(seconds: int) -> str:
+            await clock.sleep(seconds)
+            return f"é{seconds}"
+
+        @jobs.task("parent")
+        async def parent(rows: list[int]):
+            with suppress(StepFailedError):
+                await steps.run("fails", divmod, 1, 0)
+            await steps.run("waits", child, 1)
+            await steps.gather("é, 1", child, zip(rows), return_exceptions=True)
+            await steps.sleep("after", 3)
+
+        first = await jobs.schedule(0, parent, [1, 1, 2, 3, 4, 6], key="k")
+        db.execute("UPDATE aiodefer_jobs SET token = 1, attempts = 1, lapses = 1")
+        async with jobs:
+            for second in range(12):
+                if second == 3:
+                    await jobs.delete(first.id + 4)
+                await clock.advance(1)
+                seen += [replace(job, id=job.id - first.id) for job in await jobs.jobs()]
+                seen += [(step.state, step.started_at) for step in await jobs.steps(first.id)]
+                seen += db.execute("SELECT number, token, error FROM aiodefer_steps ORDER BY 1")
+                seen += db.execute("SELECT outcome, value FROM aiodefer_children ORDER BY child_id")
+        return seen
+
+    fast = await play()
+    assert [step.name for step in functions.added if hasattr(step, "digest")] == ["fails", "waits"]
+    assert [row.args[-3:] for row in functions.ended if row.parent_id] == [
+        ",1]",
+        ",1]",
+        ",2]",
+        ",4]",
+    ]
+    functions.is_on = False
+    assert await play() == fast

@@ -94,7 +94,7 @@ class ClaimResult(NamedTuple):
         """Whether a one-shot job has succeeded, with no result to keep and no step to delete."""
         return (
             self.outcome is Outcome.SUCCEEDED
-            and self.value is self.answer is self.claim.series is None
+            and self.value is self.claim.series is None
             and self.ended_at is not None
             and not self.needs_rules
         )
@@ -102,7 +102,7 @@ class ClaimResult(NamedTuple):
     @property
     def is_plain(self) -> bool:
         """Whether all that `record_result` would do is to delete the row, if it is still leased."""
-        return self.is_bare_success and self.claim.key is None
+        return self.is_bare_success and self.claim.key is self.answer is None
 
     def is_retried(self, after: Row | None) -> bool:
         """Whether a failed attempt will be retried, given the row that `record_result` returned."""
@@ -129,6 +129,7 @@ class NewJob(NamedTuple):
     trace: str | None
     limit_group: str | None
     parent_id: int | None
+    parent_step: str | None
 
     @property
     def visible_at(self) -> Micros:
@@ -162,6 +163,7 @@ def plain_claim(
         limit_group=job.limit_group,
         budget=budget,
         parent_id=job.parent_id,
+        parent_step=job.parent_step,
     )
 
 

@@ -6,7 +6,7 @@ are higher. The step, its plan and all its children are committed together.
 
 import json
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from aiodefer._policy.job_progress import to_progress
 from aiodefer._policy.timescales import Micros
@@ -18,11 +18,12 @@ from aiodefer.durable._store.base import Store
 from aiodefer.durable._store.sql import to_json
 from aiodefer.durable._store.statements import Statements
 
-from .row import MAX_JOB_BYTES, ChildEnd, StepRow, digest_of
+from .row import MAX_JOB_BYTES, StepRow, digest_of
 from .rules import note_wait, own_row, save_step
 from .tables import load_steps, write_rows
 
 _CHILDREN_PER_WRITE = 5000
+_OF_PLAN = "FROM aiodefer_children WHERE parent_id = :id AND child_id BETWEEN :first AND :last"
 
 
 class TooLargeError(ValueError):
@@ -130,7 +131,7 @@ class _Children:
                 Revive(id=child.id, key=None).apply(rows)
                 self.live.add(child.id)
             write_rows(statements, rows)
-        succeeded = {end.child_id for end in self._ends("NULL") if end.outcome == "succeeded"}
+        succeeded = {id for id, outcome, _ in self._ends("NULL") if outcome == "succeeded"}
         missing = [
             n for n, id in enumerate(plan.ids) if id not in self.live and id not in succeeded
         ]
@@ -164,15 +165,11 @@ class _Children:
     def collect(self, used_bytes: int) -> StepRow:
         """The step with its answer: the id, the outcome and the result or error of each child."""
         statements = self._statements
-        [(size,)] = statements.query(
-            f"SELECT coalesce(sum({statements.args_size.replace('args', 'value')}), 0)"
-            f" {self._of_plan}",
-            id=self._parent.id,
-            ids=self.plan.ids,
-        )
+        total = f"coalesce(sum({statements.args_size.replace('args', 'value')}), 0)"
+        [(size,)] = statements.query(f"SELECT {total} {_OF_PLAN}", **self._bounds)
         if used_bytes + size > MAX_JOB_BYTES:
             raise TooLargeError(used_bytes + size)
-        ends = {end.child_id: end[1:] for end in self._ends("value")}
+        ends = {end[0]: end for end in self._ends("value")}
         # An older release can fail a child, and anyone can delete one, without telling its parent.
         ends |= {id: (id, "failed", error) for id, error in self._errors.items()}
         answer = [ends.get(id) or (id, "cancelled", None) for id in self.plan.ids]
@@ -180,19 +177,16 @@ class _Children:
         if failures := sum(outcome != "succeeded" for _, outcome, _ in answer):
             error = f"{failures:,} of {len(answer):,} children did not succeed"
             return step._replace(state="failed", error=error)
-        statements.ask(f"DELETE {self._of_plan}", id=self._parent.id, ids=self.plan.ids)
+        if len(ends) == len(answer):  # Or else some may be another gather's, and go with the job.
+            statements.ask(f"DELETE {_OF_PLAN}", **self._bounds)
         return step
 
     @property
-    def _of_plan(self) -> str:
-        ids = self._statements.in_numbers(":ids")
-        return f"FROM aiodefer_children WHERE parent_id = :id AND child_id {ids}"
+    def _bounds(self) -> dict[str, int]:
+        ids = self.plan.ids or [0]
+        return {"id": self._parent.id, "first": min(ids), "last": max(ids)}
 
-    def _ends(self, value: str) -> list[ChildEnd]:
-        found = self._statements.ask_many(
-            ", ".join(ChildEnd._fields),
-            f"SELECT parent_id, child_id, outcome, {value} AS value {self._of_plan}",
-            id=self._parent.id,
-            ids=[id for id in self.plan.ids if id],
-        )
-        return list(map(ChildEnd._make, found()))
+    def _ends(self, value: str) -> list[Sequence[Any]]:
+        """The id, the outcome and this `value` of each child that has ended."""
+        select = f"SELECT child_id, outcome, {value} AS value {_OF_PLAN}"
+        return self._statements.ask_many("child_id, outcome, value", select, **self._bounds)()

@@ -77,9 +77,11 @@ class SaveRun(_StepChange):
     def apply(self, rows: RowSet) -> StepRow | None:
         if (row := own_row(rows, self.claim)) is None:
             return None
-        step = self.step._replace(started_at=rows.now - self.duration, ended_at=rows.now)
-        save_step(rows, row, self.claim, step)
+        save_step(rows, row, self.claim, step := self.saved_at(rows.now))
         return step
+
+    def saved_at(self, now: Micros) -> StepRow:
+        return self.step._replace(started_at=now - self.duration, ended_at=now)
 
 
 @dataclass(frozen=True, kw_only=True)

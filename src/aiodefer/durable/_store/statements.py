@@ -314,7 +314,7 @@ class Statements(ABC):
 def to_new_job(values: Sequence[Any]) -> NewJob | None:
     """The job with these `NEW_COLUMNS`, unless its text is damaged."""
     job = NewJob._make(values)
-    text = f"{job.args}{job.key}{job.tag}{job.trace}{job.limit_group}"
+    text = f"{job.args}{job.key}{job.tag}{job.trace}{job.limit_group}{job.parent_step}"
     return job if _is_sound(text) else None
 
 

@@ -251,8 +251,7 @@ class LeaseTable:
         for count, result in enumerate(self.results.values()):
             if room < 0:
                 return leases[:count], leases[count:]
-            if result.value is not None or result.traceback is not None:
-                room -= len(result.value or "") + len(result.traceback or "")
+            room -= len(result.value or result.answer or result.traceback or "")
         return leases, []
 
     def _renewal_at(self, lease: Lease) -> float:

@@ -265,6 +265,34 @@ BEGIN
     RETURN json_build_array(now, ids);
 END $$;
 
+-- Saves the runs of steps of jobs that are no series, as `SaveRun` would, if all their claims hold.
+-- Gives the time.
+CREATE FUNCTION aiodefer_save_runs_v1(identity text, given_time bigint, ids bigint[], runs json)
+RETURNS bigint LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    now bigint := coalesce(given_time, (extract(epoch FROM clock_timestamp()) * 1e6)::bigint);
+BEGIN
+    PERFORM FROM aiodefer_jobs WHERE id = ANY(ids) ORDER BY id FOR UPDATE;
+    IF NOT aiodefer_is_usual_v1(identity) OR EXISTS (
+        SELECT FROM json_to_recordset(runs) AS run (job_id bigint, token bigint, claimed_at bigint)
+        WHERE (
+            SELECT token = run.token AND started_at = claimed_at
+            AND state IN ('running', 'cancelled')
+            FROM aiodefer_jobs WHERE id = job_id) IS NOT true
+    ) THEN
+        RETURN NULL;
+    END IF;
+    UPDATE aiodefer_jobs SET has_steps = true, attempts = greatest(1, attempts - lapses), lapses = 0
+    WHERE id = ANY(ids) AND (lapses > 0 OR NOT has_steps);
+    INSERT INTO aiodefer_steps (job_id, digest, name, kind, state, number, token, started_at,
+        ended_at, plan_size, value, error)
+    SELECT job_id, digest, name, 'run', state, number, token, now - duration, now, 0, value, error
+    FROM json_to_recordset(runs) AS (job_id bigint, digest text, name text, state text,
+        number bigint, token bigint, duration bigint, value text, error text)
+    ON CONFLICT DO NOTHING;
+    RETURN now;
+END $$;
+
 -- Deletes the jobs that have succeeded under these tokens, and records their runs, as
 -- `record_result` would. Gives their ids. `ids` is in order, so `width_bucket` finds an id's place.
 CREATE FUNCTION aiodefer_end_v1(ids bigint[], tokens bigint[], ends bigint[], keeps_history boolean)
@@ -276,6 +304,7 @@ BEGIN
     WITH ended AS (
         DELETE FROM aiodefer_jobs WHERE id = ANY(ids) AND state IN ('running', 'cancelled')
         AND token = tokens[width_bucket(id, ids)] AND NOT (has_steps OR has_signals)
+        AND (parent_id IS NULL OR state = 'running')
         RETURNING id, token, name, key, attempts, slot_at, due_at, started_at, worker, state,
             is_awaited
     ), recorded AS (
@@ -287,6 +316,35 @@ BEGIN
         FROM ended WHERE keeps_history OR (is_awaited AND state = 'running')
     ) SELECT coalesce(array_agg(id), '{}') INTO gone FROM ended;
     RETURN gone;
+END $$;
+
+-- Whether each parent of these children waits for them, and for more, as `tell_parents` counts.
+CREATE FUNCTION aiodefer_parents_wait_on_v1(children json) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (SELECT bool_and(coalesce((
+        SELECT waits_on = step AND substring(progress FROM '^\[(\d{1,9}), ')::integer + ending
+            < substring(progress FROM '^\[\d+, (\d{1,9}), ')::integer
+        FROM aiodefer_jobs WHERE id = parent), false))
+    FROM (
+        SELECT parent, step, count(*) AS ending
+        FROM json_to_recordset(children) AS (parent bigint, step text) GROUP BY 1, 2
+    ) AS families);
+END $$;
+
+-- Keeps the answers of those of these children that are `gone`, and counts them for their parents.
+CREATE FUNCTION aiodefer_tell_parents_v1(children json, gone bigint[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    WITH told AS (
+        INSERT INTO aiodefer_children (parent_id, child_id, outcome, value)
+        SELECT parent, child, 'succeeded', answer
+        FROM json_to_recordset(children) AS (parent bigint, child bigint, answer text)
+        WHERE child = ANY(gone) ON CONFLICT (parent_id, child_id)
+        DO UPDATE SET outcome = excluded.outcome, value = excluded.value RETURNING parent_id
+    ) UPDATE aiodefer_jobs SET progress = regexp_replace(
+        progress, '\d+', (substring(progress FROM '\d+')::integer + ended)::text)
+    FROM (SELECT parent_id AS parent, count(*) AS ended FROM told GROUP BY 1) AS families
+    WHERE id = parent AND id = ANY(ARRAY(SELECT DISTINCT parent_id FROM told));
 END $$;
 
 -- Claims these locked jobs, and gives a list for each member of their `NewJob`s.
@@ -301,7 +359,8 @@ BEGIN
     SELECT CASE WHEN count(*) = cardinality(ids) THEN json_build_array(
         array_agg(due_at), array_agg(id), array_agg(name), array_agg(key), array_agg(args),
         array_agg(max_lateness), array_agg(first_call_at), array_agg(priority), array_agg(tag),
-        array_agg(trace), array_agg(limit_group), array_agg(parent_id)
+        array_agg(trace), array_agg(limit_group), array_agg(parent_id),
+        array_agg(parent_step)
     ) END, array_agg(ctid) INTO claims, places FROM aiodefer_jobs
     WHERE id = ANY(ids) AND name <> ALL(limited) AND octet_length(args) BETWEEN 1 AND 4096
     AND state || '' = 'pending' AND token = 0 AND attempts = 0 AND lapses = 0 AND runs = 0
@@ -321,7 +380,7 @@ END $$;
 -- A worker's ordinary turn: it ends successes, renews leases, and claims new jobs.
 CREATE FUNCTION aiodefer_turn_v1(
     identity text, given_time bigint, settings jsonb, tasks json, stripes integer[],
-    ended bigint[], ended_tokens bigint[], ends bigint[],
+    ended bigint[], ended_tokens bigint[], ends bigint[], parents bigint[], children json,
     renewals bigint[], renewal_tokens bigint[], watched bigint[]
 ) RETURNS json LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
@@ -352,11 +411,21 @@ BEGIN
             RETURN NULL;
         END IF;
     END IF;
-    IF cardinality(renewals) > 0 THEN  -- All the rows at once, to keep the order of locks.
-        PERFORM FROM aiodefer_jobs WHERE id = ANY(ended || renewals) ORDER BY id FOR UPDATE;
+    -- All the rows at once, to keep the order of locks. Ends alone can take theirs as they go.
+    IF cardinality(renewals) > 0 OR parents[cardinality(parents)] > ended[1] THEN
+        PERFORM FROM aiodefer_jobs WHERE id = ANY(parents || ended || renewals)
+        ORDER BY id FOR UPDATE;
+    ELSIF children IS NOT NULL THEN
+        PERFORM FROM aiodefer_jobs WHERE id = ANY(parents) ORDER BY id FOR UPDATE;
+    END IF;
+    IF children IS NOT NULL AND NOT aiodefer_parents_wait_on_v1(children) THEN
+        RETURN NULL;
     END IF;
     IF cardinality(ended) > 0 THEN
         gone := aiodefer_end_v1(ended, ended_tokens, ends, (settings->>'keeps_history')::boolean);
+    END IF;
+    IF children IS NOT NULL THEN
+        PERFORM aiodefer_tell_parents_v1(children, gone);
     END IF;
     now := coalesce(given_time, (extract(epoch FROM clock_timestamp()) * 1e6)::bigint);
     IF cardinality(renewals) > 0 THEN

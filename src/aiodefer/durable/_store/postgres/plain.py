@@ -1,4 +1,4 @@
-"""The ordinary `schedule` and the ordinary turn, each as one call of a function in `functions.sql`.
+"""An ordinary `schedule`, step or turn, each as one call of a function in `functions.sql`.
 
 Those functions repeat the rules for jobs that need few of them, and tests hold them to the general
 rules. Where they do not apply they change nothing, and the general rules take over.
@@ -18,6 +18,8 @@ from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.rowset import ALREADY, RowSet
 from aiodefer.durable._rules.starts import rank_of
 from aiodefer.durable._rules.turn import Turn, TurnReply
+from aiodefer.durable._steps.row import StepRow
+from aiodefer.durable._steps.rules import SaveRun
 from aiodefer.durable._store.base import Store, StoreError
 from aiodefer.durable._store.sql import to_json
 from aiodefer.durable._store.turn.turn import find_passed_over, find_repeats
@@ -31,14 +33,23 @@ from .statements import stripes_of, to_array, to_end_arrays
 CallFunction: TypeAlias = Callable[..., Any]
 
 
-def as_plain_requests(changes: Sequence[Change[Any]]) -> list[Enqueue] | None:
-    """The changes, if each only stores a job that has no key, for a delay or a time."""
-    requests = [
-        each
-        for each in changes
-        if type(each) is Enqueue and (each.key, each.id, each.called_at) == (None, None, None)
+def is_plain_request(change: Change[Any]) -> bool:
+    """Whether the change only stores a job that has no key, for a delay or a time."""
+    return type(change) is Enqueue and {change.key, change.id, change.called_at} == {None}
+
+
+def is_plain_save(change: Change[Any]) -> bool:
+    return type(change) is SaveRun and change.claim.series is None
+
+
+def save_plain(call: CallFunction, saves: Sequence[SaveRun]) -> list[StepRow] | None:
+    """Save the steps and give their rows, or else do nothing and give None."""
+    runs = [
+        each.step._asdict() | {"duration": each.duration, "claimed_at": each.claim.started_at}
+        for each in saves
     ]
-    return requests if 0 < len(requests) == len(changes) else None
+    now = call("aiodefer_save_runs_v1", to_array([each.id for each in saves]), to_json(runs))
+    return None if now is None else [each.saved_at(now) for each in saves]
 
 
 def add_plain(call: CallFunction, requests: Sequence[Enqueue]) -> list[Row] | None:
@@ -88,6 +99,11 @@ def take_plain_turn(store: Store, call: CallFunction, turn: Turn) -> TurnReply |
     If the next jobs need the general rules, the reply has no claims, and `should_claim_again`.
     """
     ended = [result.claim for result in turn.results]
+    children = [
+        {"parent": row.parent_id, "step": row.parent_step, "child": row.id, "answer": each.answer}
+        for each, row in zip(turn.results, ended, strict=True)
+        if row.parent_id is not None
+    ]
     monotonic = to_clock(store.context.clock).monotonic
     before_now = monotonic()
     answer = call(
@@ -105,6 +121,8 @@ def take_plain_turn(store: Store, call: CallFunction, turn: Turn) -> TurnReply |
         to_json(turn.names),
         stripes_of([row.key for row in ended if row.key is not None]),
         *to_end_arrays(turn.results),
+        to_array(sorted({row.parent_id for row in ended if row.parent_id is not None})),
+        to_json(children) if children else None,
         to_array([row.id for row in turn.renewals]),
         to_array([row.token for row in turn.renewals]),
         to_array(turn.watched),

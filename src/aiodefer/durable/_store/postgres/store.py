@@ -17,7 +17,6 @@ from psycopg import errors
 
 from aiodefer._log import logger
 from aiodefer._policy.timescales import Micros
-from aiodefer.durable._rules.requests import Change
 from aiodefer.durable._rules.turn import Turn, TurnReply
 from aiodefer.durable._store.base import (
     PATIENCE,
@@ -30,12 +29,12 @@ from aiodefer.durable._store.base import (
 )
 from aiodefer.durable._store.sql import Send
 
+from . import plain
 from .grants import missing_grants
 from .listener import Listener
 from .migrator import Migrator
 from .notify import Wake
 from .outbox import settle_outbox
-from .plain import add_plain, as_plain_requests, is_plain_turn, take_plain_turn
 from .schema import POSTGRES
 from .server import Connection, Server
 from .settings import BEGIN, Settings
@@ -126,16 +125,22 @@ class PostgresStore(Store):
             )
             raise (RejectedError if rejected else StoreError)(self._server.explain(error)) from None
 
-    def commit_at_once(self, changes: Sequence[Change[Any]]) -> list[Any] | None:
-        if (requests := as_plain_requests(changes)) is None or not self._can_call_at_once():
+    def commit_at_once(self, changes: Sequence[Any]) -> list[Any] | None:
+        if changes and all(map(plain.is_plain_save, changes)) and self._can_call_at_once():
+            return plain.save_plain(self._call, changes)
+        if not (changes and all(map(plain.is_plain_request, changes)) and self._can_call_at_once()):
             return None
-        if (rows := add_plain(self._call, requests)) is not None:
+        if (rows := plain.add_plain(self._call, changes)) is not None:
             self.on_wake(min(row.due_at for row in rows))
         return rows
 
     def take_turn_at_once(self, turn: Turn) -> TurnReply | None:
-        if turn.generation == self.generation and is_plain_turn(turn) and self._can_call_at_once():
-            return take_plain_turn(self, self._call, turn)
+        if (
+            turn.generation == self.generation
+            and plain.is_plain_turn(turn)
+            and self._can_call_at_once()
+        ):
+            return plain.take_plain_turn(self, self._call, turn)
         return None
 
     def _can_call_at_once(self) -> bool:

@@ -63,7 +63,7 @@ _LAPSED = f"""SELECT visible_at AS since, id AS wanted
     ORDER BY 1, 2 LIMIT :limit"""
 _IS_NEW = f"""{IS_NEW} AND typeof(due_at) = 'integer' AND typeof(args) = 'text'
     AND typeof(max_lateness) <> 'real' AND typeof(first_call_at) <> 'real'
-    AND typeof(parent_id) IN ('null', 'integer')
+    AND typeof(parent_id) IN ('null', 'integer') AND typeof(parent_step) <> 'blob'
     AND 'blob' NOT IN (typeof(key), typeof(tag), typeof(trace), typeof(limit_group))"""
 _IF_SMALL = f"CASE WHEN {_ARGS_SIZE} <= {SMALL_ARGS} THEN args ELSE '' END AS args"
 _WAITING_ROWS = f"""SELECT {_IS_NEW} AS is_new, {NEW_COLUMNS.replace("args", _IF_SMALL)}
