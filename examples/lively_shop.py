@@ -3,6 +3,8 @@
     pip install 'aiodefer[dashboard,durable]'
     python examples/lively_shop.py          # or: make dashboard
 
+Look at the job `fulfil-order`, which has steps and children, and waits for a signal.
+
 It plays yesterday on a manual clock, so that the charts have a past, and then goes on in real
 time. Its SQLite file is in a temporary folder, which goes when you press Ctrl-C.
 """
@@ -25,7 +27,7 @@ from starlette.routing import Mount, Route
 
 from aiodefer import Cron, Every, Limit, Retry, Scheduler, Snooze
 from aiodefer.dashboard import dashboard
-from aiodefer.durable import DurableScheduler
+from aiodefer.durable import DurableScheduler, steps
 from aiodefer.testing import ManualClock
 
 HOUR = 3600
@@ -67,6 +69,26 @@ class Shop:
         async def export_invoices(month: str) -> None:
             await work(10)
 
+        @jobs.task("pack-parcel", limit=Limit("packers", concurrency=2))
+        async def pack_parcel(order: int, parcel: int) -> str:
+            await work(40)
+            if parcel == 2:
+                raise LookupError("the shelf is empty")
+            return f"LABEL-{order}-{parcel}"
+
+        async def reserve_stock(order: int) -> dict[str, int]:
+            await work(1)
+            return {"order": order, "parcels": 40}
+
+        @jobs.task("fulfil-order")
+        async def fulfil_order(order: int) -> None:
+            stock = await steps.run("reserve stock", reserve_stock, order)
+            await steps.sleep("time to change one's mind", 600)
+            await steps.receive("payment", timeout=48 * HOUR)
+            parcels = [(order, parcel) for parcel in range(1, stock["parcels"] + 1)]
+            await steps.gather("pack parcels", pack_parcel, parcels, return_exceptions=True)
+            await steps.receive("collected")
+
         @jobs.scheduled(Cron("*/15 * * * *"), name="sync-stock")
         async def sync_stock() -> None:
             await work(4)
@@ -81,7 +103,7 @@ class Shop:
 
         self.send_receipt, self.charge_card = send_receipt, charge_card
         self.call_webhook, self.expire_order = call_webhook, expire_order
-        self.export_invoices = export_invoices
+        self.export_invoices, self.fulfil_order = export_invoices, fulfil_order
 
     async def take_order(self, order: int) -> None:
         schedule, tag = self.jobs.schedule, f"shop:{chance.choice(['berlin', 'lyon', 'porto'])}"
@@ -110,6 +132,8 @@ async def play_the_past(url: str, hours: int) -> None:
         for step in range(2 * hours):
             if step == 2 * hours - 1:
                 await jobs.schedule(0, shop.export_invoices, f"{clock.now():%Y-%m}")
+                for order in (900, 901):
+                    await jobs.schedule(0, shop.fulfil_order, order, key=f"wholesale:{order}")
             count = round(5 - 3 * math.cos(step / 7) + chance.uniform(-1, 1))
             await asyncio.gather(*(shop.take_order(next(orders)) for _ in range(count)))
             await clock.advance(HOUR / 2)
@@ -136,6 +160,7 @@ def create_app(url: str) -> Starlette:
     async def lifespan(app):
         async with jobs, scheduler:
             await jobs.pause("back-up")
+            await jobs.send("wholesale:900", "payment", {"cents": 184_000})
             yield
 
     def is_local(request) -> bool:
@@ -162,5 +187,6 @@ if __name__ == "__main__":
     ):
         url = f"sqlite:///{Path(folder, 'shop.db')}"
         asyncio.run(play_the_past(url, options.hours))
-        print(f"Open http://127.0.0.1:{listener.getsockname()[1]}/jobs/", flush=True)
+        address = f"http://127.0.0.1:{listener.getsockname()[1]}/jobs/"
+        print(f"Open {address}\nJobs with steps: {address}jobs?name=fulfil-order", flush=True)
         uvicorn.Server(uvicorn.Config(create_app(url), log_level="warning")).run([listener])

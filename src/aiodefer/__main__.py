@@ -25,6 +25,13 @@ _EITHER_OR = {
     "retry": ("id", "all"),
     "delete": ("id", "all"),
 }
+# The modules of the commands that are not in `_cli.commands`.
+_HOMES = {
+    "dashboard": "dashboard._command",
+    "show": "_cli.show",
+    "stats": "_cli.stats",
+    "worker": "_cli.run_worker",
+}
 
 
 class _DiscreetParser(argparse.ArgumentParser):
@@ -104,7 +111,7 @@ def _build_parser() -> argparse.ArgumentParser:
     )
     add_filters(jobs)
 
-    show = add("show", "show one job, why it waits, its progress and its attempts")
+    show = add("show", "show one job, why it waits, its progress, steps and attempts")
     show.add_argument("id", metavar="ID", type=int)
     show.add_argument("--json", dest="as_json", action="store_true", help="print a JSON object")
 
@@ -131,6 +138,11 @@ def _build_parser() -> argparse.ArgumentParser:
         command.add_argument("key", metavar="KEY", help="unless --task").required = False
         command.add_argument("--task", metavar="NAME", help="this task, on every worker")
     add("run-now", "run the job with a key now").add_argument("key", metavar="KEY")
+
+    send = add("send", "give a signal to the job with a key, for its steps.receive")
+    send.add_argument("key", metavar="KEY")
+    send.add_argument("name", metavar="NAME", help="the name of the signal")
+    send.add_argument("text", metavar="JSON", help="its value (default: null)").required = False
 
     cancel = add("cancel", "cancel the jobs with a key")
     cancel.add_argument("key", metavar="KEY")
@@ -202,7 +214,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     options = _parse(arguments)
     name = options.pop("command").replace("-", "_")
-    home = "aiodefer.dashboard._command" if name == "dashboard" else "aiodefer._cli"
+    home = f"aiodefer.{_HOMES.get(name, '_cli.commands')}"
     try:
         command = _cron if name == "cron" else getattr(import_module(home), name)
         command(**options)

@@ -69,7 +69,9 @@ def test_the_example_has_a_past_and_troubles_to_show():
     example = ROOT / "examples" / "lively_shop.py"
     with serve(example, "--port", 0, "--hours", 7) as server, local_client() as client:
         page = Page(client.get(f"http://127.0.0.1:{server.port}/"))
+        orders = Page(client.get(f"http://127.0.0.1:{server.port}/jobs/jobs?name=fulfil-order"))
         server.stop(signal.SIGINT)
+    assert (len(orders.ids), "Waits for a signal" in orders.text) == (2, True)
     for words in ("No worker serves export-invoices", "sales-report failed", "back-up is paused"):
         assert words in page.text
     assert len(page.all("rect")) > 14

@@ -84,6 +84,8 @@ async def test_the_command_uses_a_store_of_0_2_as_it_is(db, workers, source_of, 
     ):
         status, _, complaint = await anyio.to_thread.run_sync(run, command[0], db.url, *command[1:])
         assert (status, complaint) == (0, ""), command
+    status, _, complaint = await anyio.to_thread.run_sync(run, "send", db.url, key, "go")
+    assert (status, "takes no signals; run `aiodefer migrate`" in complaint) == (1, True)
     assert db.layout() == layout
 
 

@@ -126,6 +126,7 @@ def test_a_store_of_the_first_release_is_filtered_and_changed_as_it_is(db, run, 
         status, _, complaint = run(command[0], db.url, *command[1:])
         assert (status, "aiodefer migrate" in complaint) == (1, True)
     assert "aiodefer migrate" in run("cancel", db.url, "k", "--interrupt")[2]
+    assert "aiodefer migrate" in run("send", db.url, "k", "go")[2]
     assert released.rows(db) == rows
 
     names = listed("name")

@@ -1,4 +1,4 @@
-"""Stored jobs and runs as a table or as JSON."""
+"""Stored jobs, runs and steps as a table or as JSON."""
 
 import json
 import sys
@@ -8,7 +8,8 @@ from datetime import datetime
 
 from aiodefer._checks import printable
 from aiodefer._policy import Recurring
-from aiodefer.durable import StoredJob, StoredRun
+from aiodefer._policy.timescales import END_OF_TIME, to_micros
+from aiodefer.durable import StoredJob, StoredRun, StoredStep
 
 _MAX_CELL_WIDTH = 60
 
@@ -41,13 +42,24 @@ def print_jobs(jobs: list[StoredJob]) -> None:
 
 def print_runs(runs: list[StoredRun]) -> None:
     def cells(run: StoredRun) -> Iterable[object]:
-        began = run.started_at
-        took = None if began is None else f"{(run.ended_at - began).total_seconds():.3f}"
-        ended_at = to_time(run.ended_at)
+        ended_at, took = to_time(run.ended_at), _to_seconds(run.started_at, run.ended_at)
         return run.job_id, run.outcome, ended_at, took, run.attempt, run.name, run.key, run.error
 
     headings = ["JOB", "OUTCOME", "ENDED", "SECONDS", "ATTEMPT", "NAME", "KEY", "ERROR"]
     print_table(headings, map(cells, runs))
+
+
+def print_steps(steps: list[StoredStep]) -> None:
+    def cells(step: StoredStep) -> Iterable[object]:
+        result = None if step.result is None else json.dumps(step.result, ensure_ascii=False)
+        took = _to_seconds(step.started_at, step.ended_at)
+        return step.name, step.kind, step.state, to_time(step.started_at), took, result
+
+    print_table(["NAME", "KIND", "STATE", "STARTED", "SECONDS", "RESULT"], map(cells, steps))
+
+
+def _to_seconds(start: datetime | None, end: datetime | None) -> str | None:
+    return None if start is None or end is None else f"{(end - start).total_seconds():.3f}"
 
 
 def to_arguments(job: StoredJob) -> str:
@@ -56,7 +68,10 @@ def to_arguments(job: StoredJob) -> str:
     return " ".join(json.dumps(each, ensure_ascii=False) for each in parts)
 
 
-def to_time(moment: datetime) -> str:
+def to_time(moment: datetime) -> str | None:
+    """None for the due time of a job that waits without an end."""
+    if to_micros(moment) >= END_OF_TIME:
+        return None
     return moment.isoformat(timespec="seconds").replace("+00:00", "Z")
 
 

@@ -18,7 +18,7 @@ import anyio
 from aiodefer._log import Subject, logger
 from aiodefer.durable import DurableScheduler
 
-from .errors import CommandError
+from .commands import CommandError
 
 _MAX_NAMED = 10
 _POLL_INTERVAL = 0.05

@@ -1,42 +1,42 @@
-"""The `show` subcommand: one job, why it waits, and its attempts."""
+"""The `show` subcommand: one job, why it waits, its steps and its attempts."""
 
-from typing import NamedTuple
+from aiodefer.durable import DurableScheduler, StoredJob
 
-from aiodefer._policy import Wait
-from aiodefer.durable import DurableScheduler, StoredJob, StoredRun
+from .commands import CommandError, on_store, refuse_first_release
+from .output import print_json, print_runs, print_steps, to_arguments, to_line, to_time
 
-from .commands import ask
-from .errors import CommandError
-from .output import print_json, print_runs, to_arguments, to_line, to_time
-
-_MAX_RUNS = 100
+_MAX_ROWS = 100
 
 
-class _Story(NamedTuple):
-    job: StoredJob
-    waits: tuple[Wait, ...]
-    attempts: list[StoredRun]
-
-
-def show(url: str, schema: str | None, id: int, as_json: bool) -> None:
-    async def read(store: DurableScheduler) -> _Story:
-        try:
-            waits = await store.explain(id)
-        except LookupError as error:
-            raise CommandError(f"{error}; list the ids with jobs or history") from None
-        if (job := await store.find(id)) is None:
-            raise CommandError(f"job {id} has just been removed")
-        return _Story(job, waits, await store.history(id=id, limit=_MAX_RUNS))
-
-    story = ask(url, schema, read, old_store_lacks="cannot tell why a job waits")
+@on_store
+async def show(store: DurableScheduler, id: int, as_json: bool) -> None:
+    refuse_first_release(store, "cannot tell why a job waits")
+    try:
+        waits = await store.explain(id)
+    except LookupError as error:
+        raise CommandError(f"{error}; list the ids with jobs or history") from None
+    if (job := await store.find(id)) is None:
+        raise CommandError(f"job {id} has just been removed")
+    steps, attempts = await store.steps(id), await store.history(id=id, limit=_MAX_ROWS)
     if as_json:
-        print_json(story._asdict())
-    else:
-        _print_story(story)
+        print_json({"job": job, "waits": waits, "steps": steps, "attempts": attempts})
+        return
+    _print_facts(job)
+    if job.state == "pending":
+        print("\nWhy it waits:")
+        for wait in waits or ["Nothing holds it back, and a worker has room for it."]:
+            print(f"  {to_line(wait)}")
+    if steps:
+        which = f"The last {_MAX_ROWS} of {len(steps)} steps" if steps[_MAX_ROWS:] else "Steps"
+        print(f"\n{which}, in order:")
+        print_steps(steps[-_MAX_ROWS:])
+    if attempts:
+        which = f"The last {_MAX_ROWS} attempts" if len(attempts) == _MAX_ROWS else "Attempts"
+        print(f"\n{which}, newest first:")
+        print_runs(attempts)
 
 
-def _print_story(story: _Story) -> None:
-    job = story.job
+def _print_facts(job: StoredJob) -> None:
     facts = {
         "Job": job.id,
         "Task": job.name,
@@ -54,11 +54,3 @@ def _print_story(story: _Story) -> None:
     for label, value in facts.items():
         if value is not None:
             print(f"{f'{label}:':12}{to_line(value)}")
-    if job.state == "pending":
-        print("\nWhy it waits:")
-        for wait in story.waits or ["Nothing holds it back, and a worker has room for it."]:
-            print(f"  {to_line(wait)}")
-    if story.attempts:
-        which = f"The last {_MAX_RUNS} attempts" if len(story.attempts) == _MAX_RUNS else "Attempts"
-        print(f"\n{which}, newest first:")
-        print_runs(story.attempts)

@@ -1,31 +1,25 @@
 """The `stats` subcommand: a store's tasks and workers, what is amiss, and a health check."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
 from aiodefer._checks import to_seconds
+from aiodefer.durable import DurableScheduler
 from aiodefer.durable._admin import SeriesNote, StoreFigures, TaskFigures
 
-from .commands import ask
-from .errors import CommandError
+from .commands import CommandError, on_store, refuse_first_release
 from .output import print_json, print_table, to_time
-
-# A title, the headings, and the rows.
-_Section = tuple[str, str, list[Iterable[object]]]
 
 _MAX_NAMED = 3
 
 
-def stats(url: str, schema: str | None, as_json: bool, max_lateness: float | None) -> None:
+@on_store
+async def stats(store: DurableScheduler, as_json: bool, max_lateness: float | None) -> None:
     if max_lateness is not None:
         to_seconds(max_lateness, "--max-lateness")
-    figures = ask(
-        url,
-        schema,
-        lambda store: store._admin.figures(),
-        old_store_lacks="has no figures by task",
-    )
+    refuse_first_release(store, "has no figures by task")
+    figures = await store._admin.figures()
     if as_json:
         print_json({"lateness": figures.lateness, **asdict(figures)})
     else:
@@ -46,10 +40,13 @@ def _describe_backlog(figures: StoreFigures, max_lateness: float) -> str:
 
 
 def _print_tables(figures: StoreFigures) -> None:
+    def count(jobs: int) -> str:
+        return f"{jobs}+" if jobs >= figures.limit else str(jobs)
+
     def cells(task: TaskFigures) -> Iterable[object]:
-        counts = (_to_count(each, figures) for each in (task.pending, task.due))
-        yield from (task.name, *counts, task.running, _to_count(task.failed, figures))
-        yield from (f"{task.lateness:.1f}", task.workers, "yes" if task.paused else None)
+        counts = count(task.pending), count(task.due), task.running, count(task.failed)
+        paused = "yes" if task.paused else None
+        return task.name, *counts, f"{task.lateness:.1f}", task.workers, paused
 
     headings = "TASK PENDING DUE RUNNING FAILED LATENESS WORKERS PAUSED"
     print_table(headings.split(), map(cells, figures.tasks))
@@ -57,55 +54,43 @@ def _print_tables(figures: StoreFigures) -> None:
         print("\nNo worker is live. Those of aiodefer 0.1 do not announce themselves.")
     if figures.old_snapshot is not None:
         print(f"\n{figures.old_snapshot}")
-    for title, headings, rows in _sections(figures):
-        if rows:
-            print(f"\n{title}")
-            print_table(headings.split(), rows)
-
-
-def _sections(figures: StoreFigures) -> Iterator[_Section]:
-    def series(notes: list[SeriesNote]) -> list[Iterable[object]]:
-        return [
-            (each.id, each.name, each.key, to_time(each.due_at), each.last_error) for each in notes
-        ]
-
-    tasks = figures.tasks
-    yield (
-        "Workers:",
-        "ID VERSION TASKS RUNNING STARTED SEEN",
-        [
-            (w.id, w.version, len(w.tasks), w.running, to_time(w.started_at), to_time(w.seen_at))
-            for w in figures.workers
-        ],
-    )
-    failing = sum(task.failing_series for task in tasks)
+    workers = [
+        (w.id, w.version, len(w.tasks), w.running, to_time(w.started_at), to_time(w.seen_at))
+        for w in figures.workers
+    ]
+    _print_section("Workers:", "ID VERSION TASKS RUNNING STARTED SEEN", workers)
+    failing = sum(task.failing_series for task in figures.tasks)
     which = f", the first {len(figures.failing)}" if failing > len(figures.failing) else ""
-    yield f"Series whose last slot failed{which}:", "ID TASK KEY DUE ERROR", series(figures.failing)
-    yield (
-        "Series that no live worker declares, not counted as late; cancel their keys:",
-        "ID TASK KEY DUE ERROR",
-        series(figures.orphans),
-    )
-    yield (
+    _print_series(f"Series whose last slot failed{which}:", figures.failing)
+    orphaned = "Series that no live worker declares, not counted as late; cancel their keys:"
+    _print_series(orphaned, figures.orphans)
+    _print_section(
         "Due but paused, not counted as late:",
         "TASK JOBS",
-        [(task.name, _to_count(task.due_paused, figures)) for task in tasks if task.due_paused],
+        [(t.name, count(t.due_paused)) for t in figures.tasks if t.due_paused],
     )
-    yield (
+    _print_section(
         "Due but unreadable, and left for a worker that can read them:",
         "TASK JOBS",
-        [(t.name, _to_count(t.due_unreadable, figures)) for t in tasks if t.due_unreadable],
+        [(t.name, count(t.due_unreadable)) for t in figures.tasks if t.due_unreadable],
     )
-    yield (
+    _print_section(
         "Due but waiting for a key or a limit, not counted as late:",
         "TASK JOBS SECONDS LONGEST-RUN",
         [
-            (t.name, _to_count(t.due_held, figures), f"{t.held_for:.1f}", f"{t.running_for:.1f}")
-            for t in tasks
+            (t.name, count(t.due_held), f"{t.held_for:.1f}", f"{t.running_for:.1f}")
+            for t in figures.tasks
             if t.due_held
         ],
     )
 
 
-def _to_count(count: int, figures: StoreFigures) -> str:
-    return f"{count}+" if count >= figures.limit else str(count)
+def _print_series(title: str, notes: list[SeriesNote]) -> None:
+    rows = [(each.id, each.name, each.key, to_time(each.due_at), each.last_error) for each in notes]
+    _print_section(title, "ID TASK KEY DUE ERROR", rows)
+
+
+def _print_section(title: str, headings: str, rows: Sequence[Iterable[object]]) -> None:
+    if rows:
+        print(f"\n{title}")
+        print_table(headings.split(), rows)

@@ -130,6 +130,7 @@ class DashboardApp:
     async def _show(self, path: str, request: Request) -> Response:
         async def show_page(asking: Asking) -> Response:
             context = await PAGES[path](asking)
+            context["now"] = context.get("now") or await asking.source.now()
             is_missing = path == "job" and not (context["job"] or context["runs"])
             # A cancel returns to the page of a job that it has just removed.
             is_error = is_missing and not asking.visit.is_partial and not asking.query.text("done")

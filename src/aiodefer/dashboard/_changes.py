@@ -56,13 +56,15 @@ class Changes:
         digest = hashlib.sha256(ids).hexdigest()
         self._counted = dict([*self._counted.items(), (digest, ids)][-_QUESTIONS_KEPT:])
         too_late, has_unchecked = await _count_too_late(asking, action)
+        job = None if wanted.id is None else await source.job(asking.visit, wanted.id)
         return {
             "action": action,
             "wanted": wanted._asdict(),
             "count": len(ids),
             "up_to": max([max(some) async for some in in_steps(ids)], default=0),
             "digest": digest,
-            "job": None if wanted.id is None else await source.job(asking.visit, wanted.id),
+            "job": job,
+            "is_parent": job and await source.children(job, 1),
             "now": await source.now(),
             "count_before": query.number("count"),
             "too_late": too_late,

@@ -11,8 +11,7 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from aiodefer._cli.commands import ask
-from aiodefer._cli.errors import CommandError
+from aiodefer._cli.commands import CommandError, on_store, refuse_first_release
 from aiodefer._errors import missing_extra
 from aiodefer.durable import DurableScheduler
 
@@ -28,27 +27,26 @@ except ImportError as error:
 _LOCAL_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]+)?", re.IGNORECASE)
 
 
-def dashboard(url: str, schema: str | None, port: int, allow_changes: bool) -> None:
-    async def serve(jobs: DurableScheduler) -> None:
-        power = "change" if allow_changes else "see"
-        token = secrets.token_urlsafe(24)
-        app = DashboardApp(
-            [StoredSource(jobs)], lambda request: True, not allow_changes, "--allow-changes"
-        )
-        config = uvicorn.Config(
-            _behind_token(app, token), lifespan="off", ws="none", log_level="warning"
-        )
-        with _listen(port) as listener:
-            print(
-                f"The dashboard is at http://127.0.0.1:{listener.getsockname()[1]}/{token}/\n"
-                f"Anyone on this machine who has that link can {power} the jobs. Ctrl-C ends it.",
-                flush=True,
-            )
-            await uvicorn.Server(config).serve([listener])
-
+def dashboard(**options: object) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     with suppress(KeyboardInterrupt):
-        ask(url, schema, serve, old_store_lacks="lacks what the dashboard shows")
+        _serve(**options)
+
+
+@on_store
+async def _serve(jobs: DurableScheduler, port: int, allow_changes: bool) -> None:
+    refuse_first_release(jobs, "lacks what the dashboard shows")
+    power, token = "change" if allow_changes else "see", secrets.token_urlsafe(24)
+    app = DashboardApp([StoredSource(jobs)], lambda _: True, not allow_changes, "--allow-changes")
+    guarded = _behind_token(app, token)
+    config = uvicorn.Config(guarded, lifespan="off", ws="none", log_level="warning")
+    with _listen(port) as listener:
+        print(
+            f"The dashboard is at http://127.0.0.1:{listener.getsockname()[1]}/{token}/\n"
+            f"Anyone on this machine who has that link can {power} the jobs. Ctrl-C ends it.",
+            flush=True,
+        )
+        await uvicorn.Server(config).serve([listener])
 
 
 def _listen(port: int) -> socket.socket:

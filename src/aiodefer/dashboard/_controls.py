@@ -104,6 +104,8 @@ class StoredControls:
             job = await self._admin.details(wanted.id, "none")
             if job is None or not listed.accepts(job.row):
                 return []
+            if action == "run" and job.row.waits_for in ("signal", "children"):
+                return []
             return [job.row.id] * (
                 job.row.state in _states_for(action, is_paused=job.row.is_paused)
             )

@@ -2,7 +2,6 @@
 
 import os
 import weakref
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -32,15 +31,14 @@ from ._views import (
     MAX_SERIES,
     PAGE_SIZE,
     TIMELINE_CELL,
+    Census,
     Cursor,
-    JobCounts,
     JobView,
     RunCounts,
     RunSelection,
     Selection,
     SeriesView,
     Situation,
-    TaskCounts,
     TaskView,
 )
 
@@ -70,12 +68,10 @@ class MemorySource(Source):
 
     async def situation(self, visit: Visit) -> Situation:
         now = await self.now()
-        census = await self.scans.read(visit, "census", JobCounts(), self._count)
-        counts = defaultdict(TaskCounts, {name: replace(c) for name, c in census.tasks.items()})
-        failed = self.recorder.failed()
-        failing: dict[str | None, JobView] = {}
-        for name, (jobs, _) in failed.items():
-            counts[name].failed = jobs
+        census = await self.scans.read(visit, "census", Census(), self._count)
+        counts = Census({name: replace(task) for name, task in census.items()})
+        for name, (jobs, last_at) in self.recorder.failed().items():
+            counts[name].failed, counts[name].is_failure_old = jobs, now - last_at > DAY
         for name, runs in self.recorder.expired(now - DAY).items():
             counts[name].expired = runs
         for job in self.recorder.failing_series():
@@ -83,22 +79,17 @@ class MemorySource(Source):
             if job.state is FAILED:  # It ran out later than its last run, which no event tells.
                 if any(now - at <= DAY for _, at in self.recorder.outcomes(job.id)):
                     counts[name].ended_series += 1
-            elif name not in failing and not job._has_ended():
-                failing[name] = self._view(job)
-        old = {name for name, (_, last_at) in failed.items() if now - last_at > DAY}
-        tasks = [
-            TaskView(name=name, counts=each, is_failure_old=name in old, failing=failing.get(name))
-            for name, each in counts.items()
-        ]
+            elif name in counts and counts[name].failing is None and not job._has_ended():
+                counts[name].failing = self._view(job)
         return Situation(
             now=now,
-            tasks=tasks,
+            tasks=list(counts.values()),
             is_paused=self.scheduler.paused,
             phase=self.scheduler._lifecycle.describe(),
             lingering=len(self._table.lingering),
         )
 
-    async def _count(self, census: JobCounts) -> Steps:
+    async def _count(self, census: Census) -> Steps:
         table = self._table
         now, wall = table.monotonic(), await self.now()
         horizon = now + DAY / SECOND
@@ -283,12 +274,12 @@ def expires_at(job: Job[Any]) -> Micros | None:
     return min(to_micros(job.due_at) + seconds_to_micros(lateness), END_OF_TIME)
 
 
-def _count_due(counts: TaskCounts, table: JobTable, job: Job[Any], due: float, now: float) -> None:
+def _count_due(counts: TaskView, table: JobTable, job: Job[Any], due: float, now: float) -> None:
     """Count a due job by why it waits, as a store does."""
     reasons = {wait.reason for wait in job.explain()}
     counts.due += 1
     if reasons <= {"capacity", "unserved"}:
-        counts.ready += 1
+        counts.due_ready += 1
         since = min(max(due, limit_opened_at(table, job)), now)
         counts.lateness = max(counts.lateness, seconds_to_micros(now - since))
     elif "pause" not in reasons:

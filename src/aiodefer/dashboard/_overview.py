@@ -16,6 +16,7 @@ from ._views import (
     STUCK_AFTER,
     TIMELINE_CELL,
     TIMELINE_CELLS,
+    JobView,
     SeriesView,
     Situation,
     TaskView,
@@ -99,37 +100,36 @@ def _problems(source: str, situation: Situation) -> Iterator[Problem]:
 
 
 def _troubles(task: TaskView, *, is_held: bool) -> Iterator[tuple[str, int, Micros]]:
-    counts = task.counts
     # Workers of 0.1 do not announce themselves, but their leases show.
-    is_unserved = task.workers == 0 and counts.running == counts.lapsed
+    is_unserved = task.workers == 0 and task.running == task.lapsed
     if task.is_paused:
-        yield "task", counts.due, 0
-    elif is_unserved and counts.lateness:
-        yield "unserved", counts.ready + counts.lapsed, counts.lateness
-    elif is_unserved and counts.pending > task.orphans + counts.paused:
-        yield "abandoned", counts.pending, 0
-    elif not is_held and counts.lateness >= LATE_AFTER and (counts.ready or counts.is_ready_cut):
-        yield "late", max(counts.ready, 1), counts.lateness
-    if not is_held and counts.held_for >= STUCK_AFTER:
-        yield "held", 0, counts.held_for
-    if counts.lapsed:
-        yield "lapsed", counts.lapsed, 0
-    elif counts.running_for >= STUCK_AFTER:
-        yield "stuck", 0, counts.running_for
-    if counts.unreadable:
-        yield "unreadable", counts.unreadable, 0
-    if counts.failing_series:
-        yield "series", counts.failing_series, 0
-    if counts.failed and not task.is_failure_old:
-        yield "failed", counts.failed, 0
-    if counts.ended_series:
-        yield "ended", counts.ended_series, 0
-    if counts.expired:
-        yield "expired", counts.expired, 0
+        yield "task", task.due, 0
+    elif is_unserved and task.lateness:
+        yield "unserved", task.due_ready + task.lapsed, task.lateness
+    elif is_unserved and task.pending > task.orphans + task.paused:
+        yield "abandoned", task.pending, 0
+    elif not is_held and task.lateness >= LATE_AFTER and (task.due_ready or task.is_ready_cut):
+        yield "late", max(task.due_ready, 1), task.lateness
+    if not is_held and task.held_for >= STUCK_AFTER:
+        yield "held", 0, task.held_for
+    if task.lapsed:
+        yield "lapsed", task.lapsed, 0
+    elif task.running_for >= STUCK_AFTER:
+        yield "stuck", 0, task.running_for
+    if task.due_unreadable:
+        yield "unreadable", task.due_unreadable, 0
+    if task.failing_series:
+        yield "series", task.failing_series, 0
+    if task.failed and not task.is_failure_old:
+        yield "failed", task.failed, 0
+    if task.ended_series:
+        yield "ended", task.ended_series, 0
+    if task.expired:
+        yield "expired", task.expired, 0
     if task.orphans:
         yield "orphan", task.orphans, 0
-    if counts.paused and not task.is_paused:
-        yield "paused", counts.paused, 0
+    if task.paused and not task.is_paused:
+        yield "paused", task.paused, 0
 
 
 def order_tasks(tasks: Sequence[TaskView], problems: Sequence[Problem]) -> list[TaskView]:
@@ -140,7 +140,7 @@ def order_tasks(tasks: Sequence[TaskView], problems: Sequence[Problem]) -> list[
 
 async def foresee_series(series: Sequence[SeriesView], now: Micros, forecast: Forecast) -> Steps:
     for each in series:
-        if not (each.job.is_paused or each.slot_at is None):
+        if not (each.job.is_paused or each.slot_at is None or _waits_without_end(each.job)):
             forecast[each.job.name].update(await in_thread(_slots_by_cell, each, now))
             yield _WORK_OF_A_SERIES
 
@@ -151,10 +151,12 @@ def _slots_by_cell(series: SeriesView, now: Micros) -> Counter[int]:
     cells: Counter[int] = Counter()
     if series.trigger is None:
         return Counter([series.slot_at // TIMELINE_CELL] if series.slot_at <= now + DAY else [])
-    horizon, left = now, _runs_left(series)
+    # A series that waits at a step starts no slot before that wait ends.
+    horizon = max(now, series.job.due_at or now) if series.job.waits_for else now
+    left = _runs_left(series)
     slots = Slots(series.trigger, WallScale(lambda: horizon), series.slot_at)
     with suppress(Exception):  # A trigger may be the user's code, which its scheduler reports.
-        if series.slot_at <= now:
+        if series.slot_at <= horizon:
             slots.catch_up(0)
             slots.step()
         while left > 0 and slots.slot is not None and slots.slot <= now + DAY:
@@ -171,6 +173,8 @@ def next_slots(series: SeriesView, now: Micros, count: int) -> list[Micros]:
     job, slot_at, trigger = series.job, series.slot_at, series.trigger
     due_at = job.due_at if job.state == "pending" and not job.is_paused else None
     found = [] if due_at is None else [due_at]
+    if _waits_without_end(job):
+        return []
     if slot_at is None or trigger is None:
         return found or ([] if slot_at is None else [slot_at])
     horizon = now if due_at is None else max(now, due_at + _ROUNDING)
@@ -188,6 +192,10 @@ def next_slots(series: SeriesView, now: Micros, count: int) -> list[Micros]:
     return found
 
 
+def _waits_without_end(job: JobView) -> bool:
+    return job.waits_for is not None and job.due_at is None
+
+
 def _runs_left(series: SeriesView) -> float:
     times = None if series.trigger is None else series.trigger.times
     return float("inf") if times is None else times - series.runs
@@ -198,7 +206,7 @@ def to_timeline(situation: Situation, forecast: Forecast) -> list[tuple[str | No
     first = situation.now // TIMELINE_CELL
     rows = []
     for task in situation.tasks:
-        one_shots, slots = task.counts.timeline, forecast.get(task.name, Counter())
+        one_shots, slots = task.timeline, forecast.get(task.name, Counter())
         if (one_shots or slots) and not task.is_paused:
             cells = [one_shots[n] + slots[n] for n in range(first, first + TIMELINE_CELLS)]
             rows += [(task.name, cells)] if any(cells) else []

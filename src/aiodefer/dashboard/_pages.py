@@ -36,6 +36,7 @@ Search = TypeVar("Search", Selection, RunSelection)
 # The width of a bar in the charts, and how many there are.
 _SPANS = {"hour": (seconds_to_micros(60), 60), "day": (seconds_to_micros(1800), 48)}
 _ATTEMPTS_SHOWN = 20
+_CHILDREN_SHOWN = 20
 _NEXT_SLOTS = 3
 
 
@@ -51,7 +52,7 @@ class Asking(NamedTuple):
 async def _overview(asking: Asking) -> Context:
     source, sources, query, visit = asking
     period = query.choice("span", _SPANS) or "day"
-    offset = max(0, query.number("offset") or 0)
+    offset = query.offset()
     situation = await source.situation(visit)
     own = find_problems(source.id, situation, is_recovering=source.is_recovering)
     # One look must be enough, so the other source's problems show here as well.
@@ -95,7 +96,6 @@ async def _jobs(asking: Asking) -> Context:
         jobs, following = await source.jobs(visit, trimmed, after)
         wanted = trimmed if jobs else wanted
     return {
-        "now": await source.now(),
         "wanted": wanted._asdict(),
         "states": STATES,
         "paused_tasks": await source.paused_tasks() if wanted.name else None,
@@ -117,12 +117,20 @@ async def _job(asking: Asking) -> Context:
     first = query.cursor("run")
     after = first and (*first[:-1], min(first[-1] + 1, 2**63 - 1))
     runs = await source.runs(wanted, after, _ATTEMPTS_SHOWN + 1)
+    offset = query.offset()
+    steps = await source.steps(job, offset) if job else []
+    children = await source.children(job, _CHILDREN_SHOWN + 1) if job else []
     holder_id = next((wait.job_id for wait in job.waits if wait.job_id), None) if job else None
     return {
-        "now": await source.now(),
         "id": id,
         "holder": holder_id and await source.job(visit, holder_id),
         "job": job,
+        "parent": job and job.parent_id and await source.job(visit, job.parent_id),
+        "steps": steps[:PAGE_SIZE][::-1],
+        "offset": offset,
+        "following": offset + PAGE_SIZE if len(steps) > PAGE_SIZE else None,
+        "children": children[:_CHILDREN_SHOWN],
+        "has_more_children": len(children) > _CHILDREN_SHOWN,
         "first_run": first,
         "runs": [run for run in runs[:_ATTEMPTS_SHOWN] if run.job_id == id],
         "more_runs": wanted._asdict() if len(runs) > _ATTEMPTS_SHOWN else None,
@@ -140,7 +148,6 @@ async def _runs(asking: Asking) -> Context:
     if (since := query.time("since")) is not None:
         runs = [run for run in runs if run.ended_at >= since]
     return {
-        "now": await source.now(),
         "wanted": wanted._asdict() | {"since": since},
         "outcomes": OUTCOMES if source.id == "store" else (*OUTCOMES[:3], "expired"),
         "runs": runs[:PAGE_SIZE],
@@ -151,7 +158,7 @@ async def _runs(asking: Asking) -> Context:
 
 async def _series(asking: Asking) -> Context:
     source, _, query, _ = asking
-    offset = max(0, query.number("offset") or 0)
+    offset = query.offset()
     now, series = await source.now(), await source.series()
     cut_at = MAX_SERIES if len(series) >= MAX_SERIES else None
     if (failing := query.text("failing")) is not None:
@@ -175,10 +182,8 @@ async def _series(asking: Asking) -> Context:
 async def _workers(asking: Asking) -> Context:
     source = asking.source
     if not isinstance(source, MemorySource):
-        workers = await cast("StoredSource", source).admin.workers()
-        return {"now": await source.now(), "workers": workers}
+        return {"workers": await cast("StoredSource", source).admin.workers()}
     return {
-        "now": await source.now(),
         "statistics": source.scheduler.statistics(),
         "phase": source.scheduler._lifecycle.describe(),
         "is_paused": source.scheduler.paused,

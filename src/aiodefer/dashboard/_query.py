@@ -35,6 +35,9 @@ class Query:
     def number(self, name: str) -> int | None:
         return None if (text := self.text(name)) is None else _to_number(name, text)
 
+    def offset(self) -> int:
+        return max(0, self.number("offset") or 0)
+
     def time(self, name: str) -> Micros | None:
         if (time := self.number(name)) is not None and not 0 <= time <= END_OF_TIME:
             raise _refusal(name, "a time in microseconds since 1970")

@@ -10,18 +10,10 @@ from aiodefer._policy.timescales import Micros
 
 from ._recorder import Record
 from ._scans import Scans, Visit
-from ._views import (
-    Cursor,
-    JobView,
-    RunCounts,
-    RunSelection,
-    Selection,
-    SeriesView,
-    Situation,
-)
+from ._views import Cursor, JobView, RunCounts, RunSelection, Selection, SeriesView, Situation
 
 if TYPE_CHECKING:
-    from aiodefer.durable._admin import RunRow
+    from aiodefer.durable._admin import RunRow, StepRow
 
 _RECOVERY = 15  # In seconds.
 
@@ -50,6 +42,14 @@ class Source(ABC):
     async def paused_tasks(self) -> set[str] | None:
         """The names of the paused tasks, or None if this source cannot pause one task."""
         return None
+
+    async def steps(self, job: JobView, offset: int) -> "list[StepRow]":
+        """One more than a page of the job's saved steps, the latest first."""
+        return []
+
+    async def children(self, job: JobView, limit: int) -> list[JobView]:
+        """Some of the job's children that have not succeeded, the failed ones first."""
+        return []
 
     @property
     @abstractmethod

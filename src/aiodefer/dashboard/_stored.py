@@ -9,6 +9,7 @@ from aiodefer._checks import show
 from aiodefer._policy.timescales import END_OF_TIME, Micros, seconds_to_micros, to_micros
 from aiodefer.durable import DurableScheduler
 from aiodefer.durable._admin import (
+    ALL_STATES,
     DUE,
     LISTED_STATES,
     PENDING,
@@ -19,6 +20,7 @@ from aiodefer.durable._admin import (
     RunFilter,
     RunRow,
     Status,
+    StepRow,
     TaskFigures,
     TimeSpans,
     load_progress,
@@ -34,16 +36,16 @@ from ._views import (
     OUTCOMES_OF_A_SERIES,
     PAGE_SIZE,
     TIMELINE_CELL,
+    Census,
     Cursor,
-    JobCounts,
     JobView,
     RunCounts,
     RunSelection,
     Selection,
     SeriesView,
     Situation,
-    TaskCounts,
     TaskView,
+    fill_in,
 )
 
 # Counts below this are read afresh for each page. Larger ones come from a scan.
@@ -51,7 +53,6 @@ _COUNT_LIMIT = 1000
 # In seconds. A page must soon say that the database has frozen.
 _PATIENCE = 10.0
 _UNKNOWN_TRIGGER = "A trigger that this process lacks"
-_ALL_STATES: tuple[RowState, ...] = (*LISTED_STATES, "cancelled")
 
 
 class StoredSource(Source):
@@ -75,7 +76,7 @@ class StoredSource(Source):
     async def situation(self, visit: Visit) -> Situation:
         figures = await self.admin.figures(_COUNT_LIMIT)
         now = to_micros(figures.now)
-        census = await self.scans.read(visit, "census", JobCounts(), partial(self._count, now))
+        census = await self.scans.read(visit, "census", Census(), partial(self._count, now))
         failing = await self.admin.failing_series(MAX_SERIES)
         failing_of = Counter(job.row.name for job in failing)
         one_failing = {job.row.name: _to_view(job) for job in failing}
@@ -85,42 +86,33 @@ class StoredSource(Source):
         jobless = {*expired, *ended} - {task.name for task in figures.tasks}
         tasks = []
         for task in *figures.tasks, *map(TaskFigures, jobless):
-            scanned = census.tasks.get(task.name) or TaskCounts()
-            counts = TaskCounts(
+            scanned = census.get(task.name) or TaskView(task.name)
+            failed = _beyond_limit(task.failed, scanned.failed + task.failing_series)
+            view = fill_in(
+                TaskView,
+                task,
                 pending=_beyond_limit(task.pending, scanned.pending),
                 due=_beyond_limit(task.due, scanned.due),
-                running=task.running,
-                failed=_beyond_limit(task.failed, scanned.failed + task.failing_series)
-                - task.failing_series,
+                failed=failed - task.failing_series,
                 paused=scanned.paused,
                 failing_series=max(task.failing_series, failing_of[task.name]),
-                ready=task.due_ready,
                 is_ready_cut=task.due >= _COUNT_LIMIT,
                 expired=expired.get(task.name, 0),
                 ended_series=ended.get(task.name, 0),
-                lapsed=task.lapsed,
-                unreadable=task.due_unreadable,
                 lateness=seconds_to_micros(task.lateness),
                 held_for=seconds_to_micros(task.held_for),
                 running_for=seconds_to_micros(task.running_for),
                 timeline=scanned.timeline,
+                is_paused=task.paused,
+                orphan_due_at=orphan_due_at.get(task.name),
+                declared_at=declared_at.get(task.name),
+                failing=one_failing.get(task.name),
             )
-            tasks.append(
-                TaskView(
-                    name=task.name,
-                    counts=counts,
-                    is_paused=task.paused,
-                    workers=task.workers,
-                    orphans=task.orphans,
-                    orphan_due_at=orphan_due_at.get(task.name),
-                    declared_at=declared_at.get(task.name),
-                    failing=one_failing.get(task.name),
-                )
-            )
+            tasks.append(view)
         slowed_by = None if figures.old_snapshot is None else str(figures.old_snapshot)
         return Situation(now=now, tasks=tasks, slowed_by=slowed_by)
 
-    async def _count(self, now: Micros, census: JobCounts) -> Steps:
+    async def _count(self, now: Micros, census: Census) -> Steps:
         first_cell, after = now // TIMELINE_CELL, -(2**63)
         spans = TimeSpans(first_cell * TIMELINE_CELL, TIMELINE_CELL, DAY // TIMELINE_CELL)
         while tallies := await self.admin.tally_step(after, now, spans):
@@ -151,7 +143,7 @@ class StoredSource(Source):
         self, visit: Visit, wanted: Selection, after: Cursor | None
     ) -> tuple[list[JobView], Cursor | None]:
         position = (after[0], after[1]) if after is not None and len(after) == 2 else None
-        listed = self.to_filter(wanted, _ALL_STATES)
+        listed = self.to_filter(wanted, ALL_STATES)
         if listed.paused:  # The list has the jobs of a paused task too, but its buttons spare them.
             listed = listed._replace(paused_tasks=await self.paused_tasks())
         found = await self.admin.page_in_detail(listed, position, PAGE_SIZE + 1)
@@ -175,6 +167,14 @@ class StoredSource(Source):
             attempts=ended.attempts,
             error=ended.last_error,
             is_kept=False,
+        )
+
+    async def steps(self, job: JobView, offset: int) -> list[StepRow]:
+        return await self.admin.latest_steps(job.id, offset, PAGE_SIZE + 1) if job.has_steps else []
+
+    async def children(self, job: JobView, limit: int) -> list[JobView]:
+        return list(
+            map(_to_view, await self.admin.children(job.id, limit) if job.has_steps else [])
         )
 
     async def runs(self, wanted: RunSelection, after: Cursor | None, limit: int) -> list[RunRow]:
@@ -212,25 +212,17 @@ class StoredSource(Source):
 
 def _to_view(job: JobDetails, *, is_whole: bool = False) -> JobView:
     row = job.row
-    return JobView(
-        id=row.id,
-        name=row.name,
-        key=row.key,
-        tag=row.tag,
-        state=row.state,
+    return fill_in(
+        JobView,
+        row,
+        job,
         args=_show_args(row.args, is_whole=is_whole),
-        due_at=row.due_at,
-        attempts=row.attempts,
+        due_at=None if row.waits_for and row.due_at >= END_OF_TIME else row.due_at,
         error=row.last_error,
-        priority=row.priority,
         trigger=row.series and (_UNKNOWN_TRIGGER if job.trigger is None else show(job.trigger)),
-        is_paused=row.is_paused,
         started_at=row.started_at if row.is_leased else None,
         worker=row.worker if row.is_leased else None,
         has_lapsed=job.status is Status.LAPSED,
-        waits=job.waits,
-        is_task_paused=job.is_task_paused,
-        limit=job.limit,
         group=row.limit_group,
         expires_at=job.expires_at and min(job.expires_at, END_OF_TIME),
         progress=load_progress(row.progress),

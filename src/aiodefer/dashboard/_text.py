@@ -12,7 +12,7 @@ import jinja2
 from markupsafe import Markup
 
 from aiodefer._checks import printable
-from aiodefer._policy.timescales import SECOND, Micros, to_datetime, to_micros
+from aiodefer._policy.timescales import END_OF_TIME, SECOND, Micros, to_datetime, to_micros
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -60,6 +60,7 @@ def _environment() -> jinja2.Environment:
         instant=_instant,
         micros=to_micros,
     )
+    environment.globals["end_of_time"] = END_OF_TIME
     return environment
 
 

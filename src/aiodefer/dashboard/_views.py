@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from aiodefer._policy import JobProgress, Limit, Recurring, Wait
 from aiodefer._policy.timescales import Micros, seconds_to_micros
+
+T = TypeVar("T")
 
 PAGE_SIZE = 50
 MAX_SERIES = 500
@@ -50,7 +52,7 @@ class JobView:
     tag: str | None
     state: str
     args: str | None = None  # None once the job has ended and let go of them.
-    due_at: Micros | None
+    due_at: Micros | None  # None while it waits without an end.
     attempts: int
     error: str | None
     priority: int = 0
@@ -65,6 +67,9 @@ class JobView:
     group: str | None = None
     expires_at: Micros | None = None  # When it becomes too late to start.
     progress: JobProgress | None = None
+    has_steps: bool = False
+    waits_for: str | None = None  # `sleep`, `signal` or `children`.
+    parent_id: int | None = None
     is_kept: bool = True  # False for a job that is only remembered.
 
 
@@ -79,7 +84,10 @@ class SeriesView:
 
 
 @dataclass
-class TaskCounts:
+class TaskView:
+    """One task's figures, which a scan may still be counting."""
+
+    name: str | None  # None for all the tasks past `MAX_TASKS`.
     pending: int = 0
     due: int = 0
     running: int = 0
@@ -87,8 +95,8 @@ class TaskCounts:
     paused: int = 0
     failing_series: int = 0
     lapsed: int = 0
-    unreadable: int = 0
-    ready: int = 0  # Those of the due that lack only a worker.
+    due_unreadable: int = 0
+    due_ready: int = 0  # Those of the due that lack only a worker.
     is_ready_cut: bool = False  # More may be ready than were counted.
     # Losses of the last day that leave no job behind.
     expired: int = 0
@@ -98,25 +106,6 @@ class TaskCounts:
     held_for: Micros = 0
     running_for: Micros = 0
     timeline: Counter[int] = field(default_factory=Counter)  # One-shot jobs, by cell since 1970.
-
-
-class JobCounts:
-    """Every job, counted by task. Past `MAX_TASKS` names, the rest count under None."""
-
-    def __init__(self) -> None:
-        self.tasks: dict[str | None, TaskCounts] = {}
-
-    def of(self, name: str) -> TaskCounts:
-        if (counts := self.tasks.get(name)) is None:
-            is_full = len(self.tasks) >= MAX_TASKS
-            counts = self.tasks.setdefault(None if is_full else name, TaskCounts())
-        return counts
-
-
-@dataclass(frozen=True, kw_only=True)
-class TaskView:
-    name: str | None
-    counts: TaskCounts
     is_paused: bool = False
     workers: int | None = None  # None in memory.
     orphans: int = 0
@@ -124,6 +113,17 @@ class TaskView:
     declared_at: Micros | None = None  # When a worker that declares the orphan was last seen.
     failing: JobView | None = None  # One of its failing series.
     is_failure_old: bool = False  # Memory keeps no failed job to deal with, so it is only news.
+
+
+class Census(dict[str | None, TaskView]):
+    """Every job, counted by task."""
+
+    def __missing__(self, name: str | None) -> TaskView:
+        return self.setdefault(name, TaskView(name))
+
+    def of(self, name: str) -> TaskView:
+        """Where a scan counts a task's jobs. Past `MAX_TASKS` names, the rest count under None."""
+        return self[name if name in self or len(self) < MAX_TASKS else None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,6 +136,13 @@ class Situation:
     phase: str = "started"
     lingering: int = 0
     slowed_by: str | None = None  # A sentence about what slows a store down.
+
+
+def fill_in(kind: type[T], *sources: object, **members: object) -> T:
+    """Build a view from these members, and from the sources' members that it has by name."""
+    names = kind.__annotations__
+    shared = {n: getattr(each, n) for each in sources for n in names if hasattr(each, n)}
+    return kind(**shared | members)
 
 
 class RunCounts:

@@ -6,7 +6,7 @@ them. `DurableScheduler`'s own methods go through here too.
 
 from array import array
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Concatenate, Literal, ParamSpec, TypeAlias, TypeVar
 
@@ -22,13 +22,13 @@ from ._rules.figures import MAX_COUNT, SeriesNote, StoreFigures, TaskFigures, Wo
 from ._rules.payloads import load_progress, split_header
 from ._rules.requests import CancelOne, Change, Delete, Revive
 from ._rules.row import LISTED_STATES, Row, RowState, StoredJob, StoreStatistics
-from ._rules.runs import RunFilter, RunOutcome, RunRow
+from ._rules.runs import RunFilter, RunRow
 from ._rules.status import DUE, PENDING, RUNNING, Status
 from ._rules.steering import Pause, Resume, RunNow
 from ._steps.row import StepRow
 from ._steps.tables import read_steps
 from ._store.base import PATIENCE, Store, StoreError
-from ._store.reads import counts, jobs, runs, series, workers
+from ._store.reads import counts, jobs, runs, series, steps, workers
 from ._store.reads.counts import StepTally, TimeSpans
 from ._store.reads.details import describe_jobs
 from ._store.reads.jobs import place_in_line
@@ -39,18 +39,17 @@ from ._store.transactions import commit_changes, set_task_paused
 from ._tasks import TaskRegistry
 
 __all__ = [
+    "ALL_STATES",
     "DUE",
     "LISTED_STATES",
     "PATIENCE",
     "PENDING",
     "RUNNING",
-    "Action",
     "Admin",
     "JobDetails",
     "JobFilter",
     "RowState",
     "RunFilter",
-    "RunOutcome",
     "RunRow",
     "SeriesNote",
     "Status",
@@ -72,6 +71,8 @@ Action: TypeAlias = Literal[
     "retry", "delete", "remove", "cancel", "interrupt", "pause", "resume", "run"
 ]
 
+ALL_STATES: tuple[RowState, ...] = (*LISTED_STATES, "cancelled")
+
 _STEERING: dict[Action, Callable[..., Change[bool]]] = {
     "pause": Pause,
     "resume": Resume,
@@ -81,20 +82,18 @@ _IDS_PER_READ = 10_000
 _JOBS_PER_COMMIT = 250  # Each may take a lock, and a worker's turn may be waiting.
 
 
+@dataclass(frozen=True)
 class Admin:
     """Lists, counts, explains and changes the jobs of one scheduler's store.
 
     Args:
-        patience: After so many seconds a read raises `StoreError`. By default it waits as long as
+        _patience: After so many seconds a read raises `StoreError`. By default it waits as long as
             any other call.
     """
 
-    def __init__(
-        self, lifetime: Callable[[], Lifetime], tasks: TaskRegistry, patience: float | None = None
-    ) -> None:
-        self._lifetime = lifetime  # Asked each time, since a test may override the store.
-        self._tasks = tasks
-        self._patience = patience
+    _lifetime: Callable[[], Lifetime]  # Asked each time, since a test may override the store.
+    _tasks: TaskRegistry
+    _patience: float | None = None
 
     def with_patience(self, seconds: float) -> "Admin":
         return Admin(self._lifetime, self._tasks, seconds)
@@ -116,10 +115,9 @@ class Admin:
         lifetime = self._lifetime()
         lifetime.reader.store.is_for_command = lifetime.writer.store.is_for_command = True
 
-    @property
-    def is_from_first_release(self) -> bool:
-        """Once started: whether only 0.1 has used the store."""
-        return self._lifetime().writer.store.is_from_first_release
+    def lacks(self, table: str) -> bool:
+        """Once started: whether the store is too old to have this table."""
+        return table in self._lifetime().writer.store.context.lacks
 
     def migrate(self) -> bool:
         """Create or upgrade the store, blocking until it is done. False if there was no need."""
@@ -212,16 +210,22 @@ class Admin:
         found = await self._read(lambda each: describe_jobs(each, each.with_ids(ids, args)()))
         return found[0] if found else None
 
-    async def steps(self, id: int, max_length: int | None = None) -> list[StepRow]:
-        """A job's steps, in the order in which they were reached. Values may be cut short."""
-        return await self._read(read_steps, id, max_length) if abs(id) <= MAX_INTEGER else []
+    async def steps(self, id: int) -> list[StepRow]:
+        """A job's steps, in the order in which they were reached."""
+        return await self._read(read_steps, id) if abs(id) <= MAX_INTEGER else []
+
+    async def latest_steps(self, id: int, offset: int, limit: int) -> list[StepRow]:
+        return await self._read(steps.latest_steps, id, offset, limit)
+
+    async def children(self, id: int, limit: int) -> list[JobDetails]:
+        return await self._read(steps.some_children, id, limit)
 
     async def series(self, limit: int) -> tuple[list[JobDetails], set[int], set[int]]:
         """Some series, the troubled first, and the ids of the orphaned and of the failing ones."""
 
         def read(statements: Statements) -> tuple[list[JobDetails], set[int], set[int]]:
             orphans = workers.find_orphans(statements, statements.now()())
-            failing = series.failing_series(statements, limit, series.HAS_FAILED)
+            failing = series.failing_series(statements, limit, by_attempt=True)
             rows = {
                 r.id: r for r in (*orphans, *failing, *series.soonest_series(statements, limit))
             }
@@ -233,7 +237,7 @@ class Admin:
     async def failing_series(self, limit: int) -> list[JobDetails]:
         """The first of the live series whose last attempt failed."""
         return await self._read(
-            lambda each: describe_jobs(each, series.failing_series(each, limit, series.HAS_FAILED))
+            lambda each: describe_jobs(each, series.failing_series(each, limit, by_attempt=True))
         )
 
     async def last_declared(self) -> dict[str, Micros]:

@@ -16,8 +16,11 @@ IS_FAILING = f"""{HAS_FAILED}
         ORDER BY job_id DESC, run.token DESC LIMIT 1))"""
 
 
-def failing_series(statements: Statements, limit: int, condition: str = IS_FAILING) -> list[Row]:
-    """The first of the series that are failing, by `IS_FAILING` or by `HAS_FAILED`."""
+def failing_series(statements: Statements, limit: int, *, by_attempt: bool = False) -> list[Row]:
+    """The first of the series whose last slot failed, or with `by_attempt` their last attempt."""
+    # An attempt that has left at a wait did not fail, though its row keeps any earlier error.
+    is_awake = f"{statements.column('aiodefer_jobs', 'waits_for')} IS NULL"
+    condition = f"{HAS_FAILED} AND ({is_awake} OR {IS_FAILING})" if by_attempt else IS_FAILING
     return statements.select(f"{condition} ORDER BY id LIMIT :limit", "preview", limit=limit)()
 
 
