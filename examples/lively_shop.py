@@ -71,7 +71,7 @@ class Shop:
 
         @jobs.task("pack-parcel", limit=Limit("packers", concurrency=2))
         async def pack_parcel(order: int, parcel: int) -> str:
-            await work(40)
+            await work(min(40, parcel))
             if parcel == 2:
                 raise LookupError("the shelf is empty")
             return f"LABEL-{order}-{parcel}"

@@ -183,6 +183,20 @@ async def test_a_series_that_sleeps_in_its_slot_is_in_no_trouble(site, command):
         assert values[f"aiodefer_task_{name}"] == 0
 
 
+@pytest.mark.parametrize("kind", ["sqlite"])
+async def test_a_wait_is_no_lateness_in_the_metrics(site):
+    collector = SchedulerCollector(site.scheduler, by_name=True)
+
+    async def nap():
+        await steps.sleep("nap", 100)
+
+    await start(site, nap)
+    await site.clock.advance(100)
+    values = {each.name: each.value for metric in collector.collect() for each in metric.samples}
+    assert values["aiodefer_task_run_lateness_seconds_count"] == 2
+    assert values["aiodefer_task_run_lateness_seconds_sum"] < 1
+
+
 async def test_send(site, command):
     async def approve():
         site.ran.append([await steps.receive("first"), await steps.receive("second")])

@@ -92,6 +92,8 @@ async def use_everything(db, seed):
         await admin.failing_series(count)
         await admin.count_losses(now)
         await admin.last_declared()
+        await admin.children(kept.id, count)
+        await admin.latest_steps(kept.id, seed, count)
         await admin.tally_step(seed, now, TimeSpans(now, seed, count))
         await admin.tally_runs(TimeSpans(now - 10**7, 10**6, count), now)
         await admin.last_outcomes([key], count)

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import sys
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from importlib.resources import files
@@ -19,6 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from aiodefer._checks import show
 from aiodefer._errors import AiodeferError, KeyConflictError
 from aiodefer._scheduler import Scheduler
+from aiodefer.integrations._members import is_durable
 
 from ._changes import ACTIONS, Changes, UnconfirmedError
 from ._guards import HEADERS, Authorize, form_token, keep_form_token, read_form, refusal_of
@@ -68,13 +68,10 @@ def dashboard(
 def _to_source(scheduler: object) -> Source:
     if isinstance(scheduler, Scheduler):
         return MemorySource(scheduler)
-    if "aiodefer.durable" in sys.modules:  # It needs an extra of its own.
-        from aiodefer.durable import DurableScheduler
-
+    if is_durable(scheduler):
         from ._stored import StoredSource
 
-        if isinstance(scheduler, DurableScheduler):
-            return StoredSource(scheduler)
+        return StoredSource(scheduler)
     # Only its type, since a URL may hold a password.
     raise TypeError(
         f"dashboard() cannot show a {type(scheduler).__name__}; pass a Scheduler, or a "

@@ -102,13 +102,11 @@ class StoredControls:
         listed = self._source.to_filter(wanted)
         if wanted.id is not None:
             job = await self._admin.details(wanted.id, "none")
-            if job is None or not listed.accepts(job.row):
+            if job is None or not listed.accepts(row := job.row):
                 return []
-            if action == "run" and job.row.waits_for in ("signal", "children"):
+            if action == "run" and row.waits_for in ("signal", "children"):
                 return []
-            return [job.row.id] * (
-                job.row.state in _states_for(action, is_paused=job.row.is_paused)
-            )
+            return [row.id] if row.state in _states_for(action, is_paused=row.is_paused) else []
         states = _states_for(action, is_paused=action == "resume")
         listed = listed._replace(states=[each for each in listed.states if each in states])
         paused = listed._replace(paused=True)

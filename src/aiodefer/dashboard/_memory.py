@@ -31,8 +31,8 @@ from ._views import (
     MAX_SERIES,
     PAGE_SIZE,
     TIMELINE_CELL,
-    Census,
     Cursor,
+    JobCounts,
     JobView,
     RunCounts,
     RunSelection,
@@ -68,8 +68,8 @@ class MemorySource(Source):
 
     async def situation(self, visit: Visit) -> Situation:
         now = await self.now()
-        census = await self.scans.read(visit, "census", Census(), self._count)
-        counts = Census({name: replace(task) for name, task in census.items()})
+        census = await self.scans.read(visit, "census", JobCounts(), self._count)
+        counts = JobCounts({name: replace(task) for name, task in census.items()})
         for name, (jobs, last_at) in self.recorder.failed().items():
             counts[name].failed, counts[name].is_failure_old = jobs, now - last_at > DAY
         for name, runs in self.recorder.expired(now - DAY).items():
@@ -89,7 +89,7 @@ class MemorySource(Source):
             lingering=len(self._table.lingering),
         )
 
-    async def _count(self, census: Census) -> Steps:
+    async def _count(self, census: JobCounts) -> Steps:
         table = self._table
         now, wall = table.monotonic(), await self.now()
         horizon = now + DAY / SECOND
@@ -105,9 +105,8 @@ class MemorySource(Source):
                     if state is RUNNING:
                         counts.running += 1
                         if (since := inspection.running_since(job)) is not None:
-                            counts.running_for = max(
-                                counts.running_for, seconds_to_micros(now - since)
-                            )
+                            length = seconds_to_micros(now - since)
+                            counts.running_for = max(counts.running_for, length)
                         continue
                     counts.pending += 1
                     if (due := inspection.due_time(table, job)) <= now:
@@ -159,21 +158,14 @@ class MemorySource(Source):
         self, wanted: Selection, after: Cursor | None, limit: int
     ) -> tuple[list[JobView], Cursor | None]:
         """The remembered failed jobs, newest first. A cursor is 1 and the next record's serial."""
-        found = [
-            record
-            for record in self.recorder.records()
-            if record.is_final
-            and record.outcome == "failed"
-            and wanted.name in (None, record.name)
-            and wanted.tag in (None, record.tag)
-            and wanted.key in (None, record.key)
-            and (after is None or (1, *record.position) <= after)
-        ]
+        _, name, tag, key, _ = wanted
+        failed = self.recorder.records(is_final=True, outcome="failed", name=name, tag=tag, key=key)
+        found = [each for each in failed if after is None or (1, *each.position) <= after]
         following = (1, *found[limit].position) if len(found) > limit else None
         return [_ended_job(record, "failed") for record in found[:limit]], following
 
     async def job(self, visit: Visit, id: int) -> JobView | None:
-        last = next((each for each in self.recorder.records() if each.job_id == id), None)
+        last = next(iter(self.recorder.records(job_id=id)), None)
         if self.recorder.recall(id) is None:
             if last is not None and last.is_final:
                 return _ended_job(last, "cancelled" if last.outcome == "snoozed" else last.outcome)
@@ -183,15 +175,9 @@ class MemorySource(Source):
         return None if job is None else self._view(job, is_whole=True)
 
     async def runs(self, wanted: RunSelection, after: Cursor | None, limit: int) -> list[Record]:
-        return [
-            record
-            for record in self.recorder.records()
-            if wanted.outcome in (None, record.outcome)
-            and wanted.name in (None, record.name)
-            and wanted.key in (None, record.key)
-            and wanted.id in (None, record.job_id)
-            and (after is None or record.position < after)
-        ][:limit]
+        outcome, name, key, id = wanted
+        found = self.recorder.records(outcome=outcome, name=name, key=key, job_id=id)
+        return [each for each in found if after is None or each.position < after][:limit]
 
     async def series(self) -> list[SeriesView]:
         views = []
@@ -202,15 +188,14 @@ class MemorySource(Source):
             if job._has_ended():
                 continue
             slot, runs = inspection.next_slot(self._table, job)
-            views.append(
-                SeriesView(
-                    job=self._view(job),
-                    trigger=cast(Recurring, job.trigger),
-                    slot_at=self._to_wall(slot),
-                    runs=runs,
-                    is_failing=_is_failing(job),
-                )
+            view = SeriesView(
+                job=self._view(job),
+                trigger=cast(Recurring, job.trigger),
+                slot_at=self._to_wall(slot),
+                runs=runs,
+                is_failing=_is_failing(job),
             )
+            views.append(view)
         return views
 
     async def outcomes(self, series: Sequence[JobView]) -> list[list[tuple[str, Micros]]]:

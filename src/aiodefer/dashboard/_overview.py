@@ -16,36 +16,15 @@ from ._views import (
     STUCK_AFTER,
     TIMELINE_CELL,
     TIMELINE_CELLS,
-    JobView,
     SeriesView,
     Situation,
     TaskView,
 )
 
-# The worst first, each with how alarming it is.
-_KINDS = {
-    "down": "bad",
-    "stopped": "bad",
-    "unserved": "bad",
-    "late": "bad",
-    "lapsed": "bad",
-    "series": "bad",
-    "ended": "bad",
-    "failed": "bad",
-    "expired": "bad",
-    "recovering": "warn",
-    "slowed": "warn",
-    "unreadable": "warn",
-    "stuck": "warn",
-    "lingering": "warn",
-    "held": "warn",
-    "orphan": "warn",
-    "abandoned": "warn",
-    "scheduler": "held",
-    "task": "held",
-    "paused": "held",
-}
-_RANKS = {kind: rank for rank, kind in enumerate(_KINDS)}
+# The kinds of problem by how alarming they are, and the worst first.
+_BAD = ("down", "stopped", "unserved", "late", "lapsed", "series", "ended", "failed", "expired")
+_WARN = ("recovering", "slowed", "unreadable", "stuck", "lingering", "held", "orphan", "abandoned")
+_KINDS = (*_BAD, *_WARN, "scheduler", "task", "paused")
 _TIMELINE_ROWS = 10
 # Following a series through a day costs about as much as looking at this many jobs.
 _WORK_OF_A_SERIES = 250
@@ -67,21 +46,20 @@ class Problem(NamedTuple):
 
     @property
     def tone(self) -> str:
-        return _KINDS[self.kind]
+        return "bad" if self.kind in _BAD else "warn" if self.kind in _WARN else "held"
 
     @property
     def rank(self) -> tuple[int, str]:
         """The problem's place in the list. By size, the list would reorder under its reader."""
-        return _RANKS[self.kind], self.name or ""
+        return _KINDS.index(self.kind), self.name or ""
 
 
 def find_problems(source: str, situation: Situation, *, is_recovering: bool) -> list[Problem]:
     """What needs a look. Just after an outage, one line stands for the workers that seem gone."""
     found = list(_problems(source, situation))
     certain = [each for each in found if each.kind not in ("unserved", "abandoned", "orphan")]
-    return (
-        [*certain, Problem("recovering", source)] if is_recovering and certain != found else found
-    )
+    is_in_doubt = is_recovering and certain != found
+    return [*certain, Problem("recovering", source)] if is_in_doubt else found
 
 
 def _problems(source: str, situation: Situation) -> Iterator[Problem]:
@@ -116,20 +94,16 @@ def _troubles(task: TaskView, *, is_held: bool) -> Iterator[tuple[str, int, Micr
         yield "lapsed", task.lapsed, 0
     elif task.running_for >= STUCK_AFTER:
         yield "stuck", 0, task.running_for
-    if task.due_unreadable:
-        yield "unreadable", task.due_unreadable, 0
-    if task.failing_series:
-        yield "series", task.failing_series, 0
-    if task.failed and not task.is_failure_old:
-        yield "failed", task.failed, 0
-    if task.ended_series:
-        yield "ended", task.ended_series, 0
-    if task.expired:
-        yield "expired", task.expired, 0
-    if task.orphans:
-        yield "orphan", task.orphans, 0
-    if task.paused and not task.is_paused:
-        yield "paused", task.paused, 0
+    counts = {
+        "unreadable": task.due_unreadable,
+        "series": task.failing_series,
+        "failed": 0 if task.is_failure_old else task.failed,
+        "ended": task.ended_series,
+        "expired": task.expired,
+        "orphan": task.orphans,
+        "paused": 0 if task.is_paused else task.paused,
+    }
+    yield from ((kind, count, 0) for kind, count in counts.items() if count)
 
 
 def order_tasks(tasks: Sequence[TaskView], problems: Sequence[Problem]) -> list[TaskView]:
@@ -140,7 +114,7 @@ def order_tasks(tasks: Sequence[TaskView], problems: Sequence[Problem]) -> list[
 
 async def foresee_series(series: Sequence[SeriesView], now: Micros, forecast: Forecast) -> Steps:
     for each in series:
-        if not (each.job.is_paused or each.slot_at is None or _waits_without_end(each.job)):
+        if not (each.job.is_paused or each.slot_at is None or each.job.waits_without_end):
             forecast[each.job.name].update(await in_thread(_slots_by_cell, each, now))
             yield _WORK_OF_A_SERIES
 
@@ -173,7 +147,7 @@ def next_slots(series: SeriesView, now: Micros, count: int) -> list[Micros]:
     job, slot_at, trigger = series.job, series.slot_at, series.trigger
     due_at = job.due_at if job.state == "pending" and not job.is_paused else None
     found = [] if due_at is None else [due_at]
-    if _waits_without_end(job):
+    if job.waits_without_end:
         return []
     if slot_at is None or trigger is None:
         return found or ([] if slot_at is None else [slot_at])
@@ -190,10 +164,6 @@ def next_slots(series: SeriesView, now: Micros, count: int) -> list[Micros]:
             slots.catch_up(0)
             slots.step()
     return found
-
-
-def _waits_without_end(job: JobView) -> bool:
-    return job.waits_for is not None and job.due_at is None
 
 
 def _runs_left(series: SeriesView) -> float:

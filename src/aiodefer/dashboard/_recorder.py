@@ -23,12 +23,6 @@ MAX_FAILURES = 500
 _MAX_HANDLES = 5000
 _MINUTE = seconds_to_micros(60)
 _MINUTES = 25 * 60  # The chart of a day begins up to a bar earlier.
-_OUTCOMES = {
-    "succeeded": "succeeded",
-    "failed": "failed",
-    "retrying": "failed",
-    "snoozed": "snoozed",
-}
 
 
 def to_text(value: Hashable | None) -> str | None:
@@ -92,8 +86,8 @@ class Recorder:
         # A series' slots expire one by one, so its own end is not a further run.
         if event._is_too_late or (event.kind == "expired" and not is_series(job)):
             self._record(event, "expired")
-        elif (outcome := _OUTCOMES.get(event.kind)) is not None:
-            self._record(event, outcome)
+        elif event.kind in ("succeeded", "failed", "retrying", "snoozed"):
+            self._record(event, "failed" if event.kind == "retrying" else event.kind)
         if job._has_ended():
             with self._lock:
                 self._handles.pop(job.id, None)
@@ -142,10 +136,13 @@ class Recorder:
                 elif outcome == "succeeded":
                     self._failing.pop(job.id, None)
 
-    def records(self) -> list[Record]:
-        """All the runs that are remembered, newest first."""
+    def records(self, **wanted: object) -> list[Record]:
+        """The remembered runs that have these members, newest first. None stands for any."""
         with self._lock:
-            return sorted([*self._runs, *self._failures], reverse=True)
+            found = sorted([*self._runs, *self._failures], reverse=True)
+        for name, value in wanted.items():
+            found = [each for each in found if value in (None, getattr(each, name))]
+        return found
 
     def failed(self) -> dict[str, tuple[int, Micros]]:
         with self._lock:

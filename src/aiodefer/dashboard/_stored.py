@@ -36,8 +36,8 @@ from ._views import (
     OUTCOMES_OF_A_SERIES,
     PAGE_SIZE,
     TIMELINE_CELL,
-    Census,
     Cursor,
+    JobCounts,
     JobView,
     RunCounts,
     RunSelection,
@@ -76,7 +76,7 @@ class StoredSource(Source):
     async def situation(self, visit: Visit) -> Situation:
         figures = await self.admin.figures(_COUNT_LIMIT)
         now = to_micros(figures.now)
-        census = await self.scans.read(visit, "census", Census(), partial(self._count, now))
+        census = await self.scans.read(visit, "census", JobCounts(), partial(self._count, now))
         failing = await self.admin.failing_series(MAX_SERIES)
         failing_of = Counter(job.row.name for job in failing)
         one_failing = {job.row.name: _to_view(job) for job in failing}
@@ -112,7 +112,7 @@ class StoredSource(Source):
         slowed_by = None if figures.old_snapshot is None else str(figures.old_snapshot)
         return Situation(now=now, tasks=tasks, slowed_by=slowed_by)
 
-    async def _count(self, now: Micros, census: Census) -> Steps:
+    async def _count(self, now: Micros, census: JobCounts) -> Steps:
         first_cell, after = now // TIMELINE_CELL, -(2**63)
         spans = TimeSpans(first_cell * TIMELINE_CELL, TIMELINE_CELL, DAY // TIMELINE_CELL)
         while tallies := await self.admin.tally_step(after, now, spans):
@@ -212,12 +212,14 @@ class StoredSource(Source):
 
 def _to_view(job: JobDetails, *, is_whole: bool = False) -> JobView:
     row = job.row
+    is_endless = row.waits_for is not None and row.due_at >= END_OF_TIME
     return fill_in(
         JobView,
         row,
         job,
         args=_show_args(row.args, is_whole=is_whole),
-        due_at=None if row.waits_for and row.due_at >= END_OF_TIME else row.due_at,
+        due_at=None if is_endless else row.due_at,
+        waits_without_end=is_endless,
         error=row.last_error,
         trigger=row.series and (_UNKNOWN_TRIGGER if job.trigger is None else show(job.trigger)),
         started_at=row.started_at if row.is_leased else None,

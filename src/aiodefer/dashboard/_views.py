@@ -52,7 +52,7 @@ class JobView:
     tag: str | None
     state: str
     args: str | None = None  # None once the job has ended and let go of them.
-    due_at: Micros | None  # None while it waits without an end.
+    due_at: Micros | None
     attempts: int
     error: str | None
     priority: int = 0
@@ -69,6 +69,7 @@ class JobView:
     progress: JobProgress | None = None
     has_steps: bool = False
     waits_for: str | None = None  # `sleep`, `signal` or `children`.
+    waits_without_end: bool = False  # Then it has no `due_at`.
     parent_id: int | None = None
     is_kept: bool = True  # False for a job that is only remembered.
 
@@ -115,7 +116,7 @@ class TaskView:
     is_failure_old: bool = False  # Memory keeps no failed job to deal with, so it is only news.
 
 
-class Census(dict[str | None, TaskView]):
+class JobCounts(dict[str | None, TaskView]):
     """Every job, counted by task."""
 
     def __missing__(self, name: str | None) -> TaskView:

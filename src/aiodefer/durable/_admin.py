@@ -5,7 +5,7 @@ them. `DurableScheduler`'s own methods go through here too.
 """
 
 from array import array
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Concatenate, Literal, ParamSpec, TypeAlias, TypeVar
@@ -18,20 +18,22 @@ from aiodefer._policy.timescales import Micros
 from ._checks import check_text
 from ._lifetime import Lifetime
 from ._rules.details import JobDetails, JobFilter, JobPosition
-from ._rules.figures import MAX_COUNT, SeriesNote, StoreFigures, TaskFigures, WorkerInfo
+from ._rules.figures import SeriesNote, StoreFigures, TaskFigures, WorkerInfo
 from ._rules.payloads import load_progress, split_header
 from ._rules.requests import CancelOne, Change, Delete, Revive
-from ._rules.row import LISTED_STATES, Row, RowState, StoredJob, StoreStatistics
+from ._rules.row import LISTED_STATES, Row, RowState, StoredJob
 from ._rules.runs import RunFilter, RunRow
 from ._rules.status import DUE, PENDING, RUNNING, Status
 from ._rules.steering import Pause, Resume, RunNow
 from ._steps.row import StepRow
 from ._steps.tables import read_steps
 from ._store.base import PATIENCE, Store, StoreError
-from ._store.reads import counts, jobs, runs, series, steps, workers
-from ._store.reads.counts import StepTally, TimeSpans
+from ._store.reads import counts, jobs, series, workers
+from ._store.reads.counts import TimeSpans
 from ._store.reads.details import describe_jobs
 from ._store.reads.jobs import place_in_line
+from ._store.reads.runs import count_losses, last_outcomes, list_runs, tally_runs
+from ._store.reads.steps import latest_steps, some_children
 from ._store.sql import MAX_INTEGER
 from ._store.statements import Args, Statements
 from ._store.thread import Call
@@ -82,6 +84,13 @@ _IDS_PER_READ = 10_000
 _JOBS_PER_COMMIT = 250  # Each may take a lock, and a worker's turn may be waiting.
 
 
+def _reading(
+    work: Callable[Concatenate[Statements, P], T],
+) -> Callable[Concatenate["Admin", P], Coroutine[Any, Any, T]]:
+    """Make a method of `Admin` that runs `work` in one reading transaction."""
+    return lambda admin, /, *args, **kwargs: admin._read(work, *args, **kwargs)
+
+
 @dataclass(frozen=True)
 class Admin:
     """Lists, counts, explains and changes the jobs of one scheduler's store.
@@ -94,6 +103,19 @@ class Admin:
     _lifetime: Callable[[], Lifetime]  # Asked each time, since a test may override the store.
     _tasks: TaskRegistry
     _patience: float | None = None
+
+    # The questions that one function of `reads` answers.
+    statistics = _reading(counts.count_all)
+    figures = _reading(counts.read_figures)
+    tally_step = _reading(counts.tally_step)
+    count = _reading(jobs.count_rows)
+    latest_steps = _reading(latest_steps)
+    children = _reading(some_children)
+    last_declared = _reading(workers.last_declared)
+    runs = _reading(list_runs)
+    count_losses = _reading(count_losses)
+    last_outcomes = _reading(last_outcomes)
+    tally_runs = _reading(tally_runs)
 
     def with_patience(self, seconds: float) -> "Admin":
         return Admin(self._lifetime, self._tasks, seconds)
@@ -129,22 +151,12 @@ class Admin:
     async def now(self) -> Micros:
         return await self._read(lambda statements: statements.now()())
 
-    async def statistics(self) -> StoreStatistics:
-        return await self._read(counts.count_all)
-
-    async def figures(self, limit: int = MAX_COUNT) -> StoreFigures:
-        return await self._read(counts.read_figures, limit)
-
     def figures_later(self, on_done: Callable[[Callable[[], StoreFigures]], None]) -> None:
         """From any thread. `on_done` gets a function that returns the figures or raises."""
         call: Call[StoreFigures] = Call(
             lambda store: store.read(counts.read_figures), lambda: on_done(call.result)
         )
         self._lifetime().reader.submit(call)
-
-    async def tally_step(self, after_id: int, now: Micros, spans: TimeSpans) -> list[StepTally]:
-        """Count the next jobs in order of id. It takes many such short steps to count them all."""
-        return await self._read(counts.tally_step, after_id, now, spans)
 
     async def workers(self) -> list[WorkerInfo]:
         return await self._read(lambda each: workers.live_workers(each, each.now()()))
@@ -171,9 +183,6 @@ class Admin:
         return await self._read(
             lambda each: describe_jobs(each, read(each, wanted, after, limit, "preview"))
         )
-
-    async def count(self, wanted: JobFilter, limit: int = MAX_INTEGER) -> int:
-        return await self._read(jobs.count_rows, wanted, limit)
 
     async def ids_of(self, wanted: JobFilter) -> "array[int]":
         """The ids of all the jobs that match, read in short steps."""
@@ -214,12 +223,6 @@ class Admin:
         """A job's steps, in the order in which they were reached."""
         return await self._read(read_steps, id) if abs(id) <= MAX_INTEGER else []
 
-    async def latest_steps(self, id: int, offset: int, limit: int) -> list[StepRow]:
-        return await self._read(steps.latest_steps, id, offset, limit)
-
-    async def children(self, id: int, limit: int) -> list[JobDetails]:
-        return await self._read(steps.some_children, id, limit)
-
     async def series(self, limit: int) -> tuple[list[JobDetails], set[int], set[int]]:
         """Some series, the troubled first, and the ids of the orphaned and of the failing ones."""
 
@@ -236,28 +239,8 @@ class Admin:
 
     async def failing_series(self, limit: int) -> list[JobDetails]:
         """The first of the live series whose last attempt failed."""
-        return await self._read(
-            lambda each: describe_jobs(each, series.failing_series(each, limit, by_attempt=True))
-        )
-
-    async def last_declared(self) -> dict[str, Micros]:
-        return await self._read(workers.last_declared)
-
-    # Runs.
-
-    async def count_losses(self, since: Micros) -> tuple[dict[str, int], dict[str, int]]:
-        return await self._read(runs.count_losses, since)
-
-    async def runs(self, wanted: RunFilter, limit: int) -> list[RunRow]:
-        return await self._read(runs.list_runs, wanted, limit)
-
-    async def last_outcomes(self, keys: Sequence[str], limit: int) -> list[list[tuple[str, int]]]:
-        return await self._read(runs.last_outcomes, keys, limit)
-
-    async def tally_runs(
-        self, spans: TimeSpans, before: Micros
-    ) -> tuple[list[tuple[int, int, int]], Micros]:
-        return await self._read(runs.tally_runs, spans, before)
+        read = partial(series.failing_series, limit=limit, by_attempt=True)
+        return await self._read(lambda each: describe_jobs(each, read(each)))
 
     # Changes.
 

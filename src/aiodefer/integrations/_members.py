@@ -3,7 +3,7 @@
 import sys
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 
 from aiodefer._checks import show
 from aiodefer._scheduler import Scheduler
@@ -13,6 +13,12 @@ if TYPE_CHECKING:
 
 # Known by its protocol alone, so that a `DurableScheduler` fits without being imported.
 Member: TypeAlias = AbstractAsyncContextManager[object]
+
+
+def is_durable(value: object) -> "TypeGuard[DurableScheduler]":
+    """Whoever has a `DurableScheduler` has imported it. Anyone else may lack its extra."""
+    durable = sys.modules.get("aiodefer.durable")
+    return durable is not None and isinstance(value, durable.DurableScheduler)
 
 
 def check_members(members: tuple[Member, ...], example: str) -> None:
@@ -38,12 +44,8 @@ class Members:
 
     def find_jobs(self, example: str) -> "DurableScheduler":
         """The first `DurableScheduler`. `example` shows how to give the application one."""
-        if "aiodefer.durable" in sys.modules:  # Or there is none, and its extra may be missing.
-            from aiodefer.durable import DurableScheduler
-
-            for member in self._members:
-                if isinstance(member, DurableScheduler):
-                    return member
+        for member in filter(is_durable, self._members):
+            return member
         raise RuntimeError(f"this application was given no DurableScheduler; write {example}")
 
     @asynccontextmanager

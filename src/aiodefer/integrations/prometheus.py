@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from types import FrameType
@@ -20,6 +19,7 @@ except ImportError as error:
     raise missing_extra(__name__, "prometheus-client", "prometheus") from error
 
 from ._histograms import RunHistograms
+from ._members import is_durable
 
 if TYPE_CHECKING:
     from aiodefer.durable import DurableScheduler
@@ -134,10 +134,8 @@ class _SchedulerMetrics:
     describe = collect
 
 
-def _to_store_metrics(jobs: "DurableScheduler") -> "StoreMetrics":
-    # Whoever has a `DurableScheduler` has imported it, and nobody else should have to.
-    durable = sys.modules.get("aiodefer.durable")
-    if durable is None or not isinstance(jobs, durable.DurableScheduler):
+def _to_store_metrics(jobs: object) -> "StoreMetrics":
+    if not is_durable(jobs):
         raise TypeError(
             f"SchedulerCollector needs a Scheduler, not {show(jobs)}; pass the Scheduler or the "
             "DurableScheduler whose figures you want"

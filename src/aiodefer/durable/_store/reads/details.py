@@ -29,12 +29,8 @@ def describe_jobs(statements: Statements, rows: Sequence[Row]) -> list[JobDetail
     workers = live_workers(statements, now)
     served = {name for worker in workers for name in worker.tasks}
     # A worker of 0.2 does not announce its capacity, so only an idle one is known to have room.
-    with_room = {
-        name
-        for each in workers
-        if each.running < (each.max_concurrency or 1)
-        for name in each.tasks
-    }
+    roomy = [each for each in workers if each.running < (each.max_concurrency or 1)]
+    with_room = {name for worker in roomy for name in worker.tasks}
     of_key: dict[str | None, list[Row]] = defaultdict(list)
     for row in ends():
         of_key[row.key].append(row)
