@@ -14,10 +14,14 @@ from .output import print_json, print_table, to_time
 _MAX_NAMED = 3
 
 
-@on_store
-async def stats(store: DurableScheduler, as_json: bool, max_lateness: float | None) -> None:
-    if max_lateness is not None:
+def stats(max_lateness: float | None, **options: object) -> None:
+    if max_lateness is not None:  # Before the store is opened, which may fail too.
         to_seconds(max_lateness, "--max-lateness")
+    _check(max_lateness=max_lateness, **options)
+
+
+@on_store
+async def _check(store: DurableScheduler, as_json: bool, max_lateness: float | None) -> None:
     refuse_first_release(store, "has no figures by task")
     figures = await store._admin.figures()
     if as_json:
