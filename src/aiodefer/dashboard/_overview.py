@@ -21,30 +21,10 @@ from ._views import (
     TaskView,
 )
 
-# The worst first, each with how alarming it is.
-_KINDS = {
-    "down": "bad",
-    "stopped": "bad",
-    "unserved": "bad",
-    "late": "bad",
-    "lapsed": "bad",
-    "series": "bad",
-    "ended": "bad",
-    "failed": "bad",
-    "expired": "bad",
-    "recovering": "warn",
-    "slowed": "warn",
-    "unreadable": "warn",
-    "stuck": "warn",
-    "lingering": "warn",
-    "held": "warn",
-    "orphan": "warn",
-    "abandoned": "warn",
-    "scheduler": "held",
-    "task": "held",
-    "paused": "held",
-}
-_RANKS = {kind: rank for rank, kind in enumerate(_KINDS)}
+# The kinds of problem by how alarming they are, and the worst first.
+_BAD = ("down", "stopped", "unserved", "late", "lapsed", "series", "ended", "failed", "expired")
+_WARN = ("recovering", "slowed", "unreadable", "stuck", "lingering", "held", "orphan", "abandoned")
+_KINDS = (*_BAD, *_WARN, "scheduler", "task", "paused")
 _TIMELINE_ROWS = 10
 # Following a series through a day costs about as much as looking at this many jobs.
 _WORK_OF_A_SERIES = 250
@@ -66,21 +46,20 @@ class Problem(NamedTuple):
 
     @property
     def tone(self) -> str:
-        return _KINDS[self.kind]
+        return "bad" if self.kind in _BAD else "warn" if self.kind in _WARN else "held"
 
     @property
     def rank(self) -> tuple[int, str]:
         """The problem's place in the list. By size, the list would reorder under its reader."""
-        return _RANKS[self.kind], self.name or ""
+        return _KINDS.index(self.kind), self.name or ""
 
 
 def find_problems(source: str, situation: Situation, *, is_recovering: bool) -> list[Problem]:
     """What needs a look. Just after an outage, one line stands for the workers that seem gone."""
     found = list(_problems(source, situation))
     certain = [each for each in found if each.kind not in ("unserved", "abandoned", "orphan")]
-    return (
-        [*certain, Problem("recovering", source)] if is_recovering and certain != found else found
-    )
+    is_in_doubt = is_recovering and certain != found
+    return [*certain, Problem("recovering", source)] if is_in_doubt else found
 
 
 def _problems(source: str, situation: Situation) -> Iterator[Problem]:
@@ -99,37 +78,32 @@ def _problems(source: str, situation: Situation) -> Iterator[Problem]:
 
 
 def _troubles(task: TaskView, *, is_held: bool) -> Iterator[tuple[str, int, Micros]]:
-    counts = task.counts
     # Workers of 0.1 do not announce themselves, but their leases show.
-    is_unserved = task.workers == 0 and counts.running == counts.lapsed
+    is_unserved = task.workers == 0 and task.running == task.lapsed
     if task.is_paused:
-        yield "task", counts.due, 0
-    elif is_unserved and counts.lateness:
-        yield "unserved", counts.ready + counts.lapsed, counts.lateness
-    elif is_unserved and counts.pending > task.orphans + counts.paused:
-        yield "abandoned", counts.pending, 0
-    elif not is_held and counts.lateness >= LATE_AFTER and (counts.ready or counts.is_ready_cut):
-        yield "late", max(counts.ready, 1), counts.lateness
-    if not is_held and counts.held_for >= STUCK_AFTER:
-        yield "held", 0, counts.held_for
-    if counts.lapsed:
-        yield "lapsed", counts.lapsed, 0
-    elif counts.running_for >= STUCK_AFTER:
-        yield "stuck", 0, counts.running_for
-    if counts.unreadable:
-        yield "unreadable", counts.unreadable, 0
-    if counts.failing_series:
-        yield "series", counts.failing_series, 0
-    if counts.failed and not task.is_failure_old:
-        yield "failed", counts.failed, 0
-    if counts.ended_series:
-        yield "ended", counts.ended_series, 0
-    if counts.expired:
-        yield "expired", counts.expired, 0
-    if task.orphans:
-        yield "orphan", task.orphans, 0
-    if counts.paused and not task.is_paused:
-        yield "paused", counts.paused, 0
+        yield "task", task.due, 0
+    elif is_unserved and task.lateness:
+        yield "unserved", task.due_ready + task.lapsed, task.lateness
+    elif is_unserved and task.pending > task.orphans + task.paused:
+        yield "abandoned", task.pending, 0
+    elif not is_held and task.lateness >= LATE_AFTER and (task.due_ready or task.is_ready_cut):
+        yield "late", max(task.due_ready, 1), task.lateness
+    if not is_held and task.held_for >= STUCK_AFTER:
+        yield "held", 0, task.held_for
+    if task.lapsed:
+        yield "lapsed", task.lapsed, 0
+    elif task.running_for >= STUCK_AFTER:
+        yield "stuck", 0, task.running_for
+    counts = {
+        "unreadable": task.due_unreadable,
+        "series": task.failing_series,
+        "failed": 0 if task.is_failure_old else task.failed,
+        "ended": task.ended_series,
+        "expired": task.expired,
+        "orphan": task.orphans,
+        "paused": 0 if task.is_paused else task.paused,
+    }
+    yield from ((kind, count, 0) for kind, count in counts.items() if count)
 
 
 def order_tasks(tasks: Sequence[TaskView], problems: Sequence[Problem]) -> list[TaskView]:
@@ -140,7 +114,7 @@ def order_tasks(tasks: Sequence[TaskView], problems: Sequence[Problem]) -> list[
 
 async def foresee_series(series: Sequence[SeriesView], now: Micros, forecast: Forecast) -> Steps:
     for each in series:
-        if not (each.job.is_paused or each.slot_at is None):
+        if not (each.job.is_paused or each.slot_at is None or each.job.waits_without_end):
             forecast[each.job.name].update(await in_thread(_slots_by_cell, each, now))
             yield _WORK_OF_A_SERIES
 
@@ -151,10 +125,12 @@ def _slots_by_cell(series: SeriesView, now: Micros) -> Counter[int]:
     cells: Counter[int] = Counter()
     if series.trigger is None:
         return Counter([series.slot_at // TIMELINE_CELL] if series.slot_at <= now + DAY else [])
-    horizon, left = now, _runs_left(series)
+    # A series that waits at a step starts no slot before that wait ends.
+    horizon = max(now, series.job.due_at or now) if series.job.waits_for else now
+    left = _runs_left(series)
     slots = Slots(series.trigger, WallScale(lambda: horizon), series.slot_at)
     with suppress(Exception):  # A trigger may be the user's code, which its scheduler reports.
-        if series.slot_at <= now:
+        if series.slot_at <= horizon:
             slots.catch_up(0)
             slots.step()
         while left > 0 and slots.slot is not None and slots.slot <= now + DAY:
@@ -171,6 +147,8 @@ def next_slots(series: SeriesView, now: Micros, count: int) -> list[Micros]:
     job, slot_at, trigger = series.job, series.slot_at, series.trigger
     due_at = job.due_at if job.state == "pending" and not job.is_paused else None
     found = [] if due_at is None else [due_at]
+    if job.waits_without_end:
+        return []
     if slot_at is None or trigger is None:
         return found or ([] if slot_at is None else [slot_at])
     horizon = now if due_at is None else max(now, due_at + _ROUNDING)
@@ -198,7 +176,7 @@ def to_timeline(situation: Situation, forecast: Forecast) -> list[tuple[str | No
     first = situation.now // TIMELINE_CELL
     rows = []
     for task in situation.tasks:
-        one_shots, slots = task.counts.timeline, forecast.get(task.name, Counter())
+        one_shots, slots = task.timeline, forecast.get(task.name, Counter())
         if (one_shots or slots) and not task.is_paused:
             cells = [one_shots[n] + slots[n] for n in range(first, first + TIMELINE_CELLS)]
             rows += [(task.name, cells)] if any(cells) else []
