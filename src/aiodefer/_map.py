@@ -150,7 +150,7 @@ class Map(Generic[Item]):
         for job in self._ended:
             if job.state is FAILED:
                 subject = job._subject()
-                logger.error("%s failed", subject, exc_info=job._error, extra=subject.extra)
+                logger.error("%s failed", subject, exc_info=job._error)
         if self._error is not None:
             logger.error("a map was left before its loop raised this error", exc_info=self._error)
         self._ended.clear()

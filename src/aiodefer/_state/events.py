@@ -136,7 +136,6 @@ class Events:
                 event.kind,
                 subject,
                 exc_info=error,
-                extra=subject.extra,
             )
         elif self.on_fatal is None:
             raise error

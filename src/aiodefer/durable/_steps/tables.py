@@ -18,20 +18,12 @@ def _replacing(columns: tuple[str, ...]) -> str:
     return f"ON CONFLICT ({columns[0]}, {columns[1]}) DO UPDATE SET {changes}"
 
 
-def read_steps(statements: Statements, job_id: int, max_length: int | None = None) -> list[StepRow]:
+def read_steps(statements: Statements, job_id: int) -> list[StepRow]:
     """A job's steps, in the order in which they were first reached, with one statement."""
     if "aiodefer_steps" in statements.context.lacks:
         return []
-    columns = STEP_COLUMNS
-    if max_length is not None:
-        columns = columns.replace("value", "substr(value, 1, :length) AS value")
-    found = statements.ask_many(
-        STEP_COLUMNS,
-        f"SELECT {columns} FROM aiodefer_steps WHERE job_id = :id"
-        " AND kind NOT IN ('signal', 'plan')",
-        id=job_id,
-        length=max_length,
-    )
+    of_job = "FROM aiodefer_steps WHERE job_id = :id AND kind NOT IN ('signal', 'plan')"
+    found = statements.ask_many(STEP_COLUMNS, f"SELECT {STEP_COLUMNS} {of_job}", id=job_id)
     return sorted(map(StepRow._make, found()), key=lambda step: step.number)
 
 

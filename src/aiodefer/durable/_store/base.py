@@ -248,4 +248,4 @@ class Store(ABC):
 
 def log_warnings(statements: Statements) -> None:
     for row, text in statements.warnings:
-        logger.warning("stored %s %s", row.subject, text, extra=row.subject.extra)
+        logger.warning("stored %s %s", row.subject, text)

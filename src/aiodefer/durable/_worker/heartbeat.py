@@ -160,7 +160,6 @@ def _warn_of_orphan(row: Row) -> None:
         "end it with `await jobs.cancel(%r)` or `aiodefer cancel URL KEY`, or declare it again",
         row.subject,
         row.key,
-        extra=row.subject.extra,
     )
 
 

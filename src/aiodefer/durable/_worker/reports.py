@@ -122,4 +122,4 @@ def report_ignored(result: ClaimResult, *, may_be_recorded: bool = False) -> Non
 
 def log(level: int, row: Row, text: str, error: BaseException | None = None) -> None:
     subject = row.subject
-    logger.log(level, "stored %s %s", subject, text, exc_info=error, extra=subject.extra)
+    logger.log(level, "stored %s %s", subject, text, exc_info=error)
