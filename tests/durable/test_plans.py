@@ -10,7 +10,7 @@ import anyio
 import pytest
 
 from aiodefer import Debounce, Every, Limit, Retry, Snooze
-from aiodefer.durable import DurableScheduler
+from aiodefer.durable import DurableScheduler, steps
 from aiodefer.durable._admin import JobFilter, TimeSpans
 from aiodefer.durable._store.sqlite.store import SqliteStore
 from aiodefer.testing import ManualClock
@@ -19,7 +19,9 @@ from .databases import Postgres, Sqlite
 from .support import START
 
 ROWS, SCALE = 20_000, 50  # So many rows, with the statistics of a million.
-LARGE = ("aiodefer_jobs", "aiodefer_runs", "aiodefer_budgets", "aiodefer_waitlists")
+LARGE = [
+    f"aiodefer_{each}" for each in ("jobs", "runs", "budgets", "waitlists", "steps", "children")
+]
 JIT_ABOVE_COST = 100_000
 # `statistics()` says that it reads every row, and a worker's start checks each waitlist once.
 MAY_SCAN = r"FROM aiodefer_jobs GROUP BY 1$|^SELECT digest, budget FROM aiodefer_waitlists"
@@ -35,6 +37,16 @@ SELECT -n, 1, 4e15 + n, 0, 1, true, true, 'other' || n % 500, 'key' || n, 'succe
 FROM generate_series(1, {ROWS}) AS n;
 INSERT INTO aiodefer_budgets SELECT md5(n::text), '[]', 0, NULL, 4e15
 FROM generate_series(1, {ROWS}) AS n;
+UPDATE aiodefer_jobs SET has_steps = true WHERE id >= -{ROWS // 4};
+UPDATE aiodefer_jobs SET parent_id = id % 400 - 1, parent_step = 'step' WHERE id < -{ROWS // 2};
+INSERT INTO aiodefer_steps (job_id, digest, name, kind, state, number, token, started_at, plan_size)
+SELECT -1 - n % {ROWS // 4}, md5(n::text), 'step', CASE WHEN n <= 400 THEN 'gather' ELSE 'run' END,
+    CASE WHEN n <= 400 THEN 'waiting' ELSE 'succeeded' END, n, 1, 0, 0
+FROM generate_series(1, {ROWS}) AS n;
+INSERT INTO aiodefer_children SELECT -1 - n % 400, -n, 'succeeded', 'null'
+FROM generate_series(1, {ROWS}) AS n;
+ALTER TABLE aiodefer_steps SET (autovacuum_enabled = false);
+ALTER TABLE aiodefer_children SET (autovacuum_enabled = false);
 ALTER TABLE aiodefer_jobs SET (autovacuum_enabled = false);
 ALTER TABLE aiodefer_runs SET (autovacuum_enabled = false);
 ANALYZE;
@@ -113,6 +125,55 @@ async def use_everything(db, seed):
         await jobs.cancel(f"series {seed}")
         await clock.advance(1000)
         await jobs.delete_all(state="failed")
+    await use_steps(db, seed, clock)
+
+
+async def use_steps(db, seed, clock):
+    jobs = DurableScheduler(db.url, clock=clock, on_error=lambda *_: None)
+    keys, broken = [f"flow {seed} {n}" for n in range(4)], {1}
+
+    @jobs.task(f"child {seed}")
+    async def child(number: int) -> int:
+        await steps.sleep(f"rest {seed}", number)
+        if number in broken:
+            raise OSError
+        return number
+
+    @jobs.task(f"parent {seed}", keep_result=True)
+    async def parent(seconds: int) -> list[int]:
+        await steps.run(f"run {seed}", lambda: seed)
+        await steps.receive(f"early {seed}")
+        await steps.receive(f"late {seed}", timeout=100 + seed)
+        return await steps.gather(f"all {seed}", child, zip([1, *[seconds] * seed]))
+
+    async with jobs:
+        done, _, gone, stranded = [
+            await jobs.schedule(0, parent, 2 if key == keys[0] else 900, key=key) for key in keys
+        ]
+        for key in keys:
+            await jobs.send(key, f"early {seed}", seed)
+        await clock.advance(1)
+        with closing(db.connect()) as connection:
+            jobs.send_blocking(keys[0], f"unwanted {seed}", seed, connection=connection)
+        for key in keys:
+            await jobs.send(key, f"late {seed}", seed)
+        await clock.advance(5)
+        assert len(await jobs.steps(done.id)) == 4
+        await jobs.explain(stranded.id)
+        broken.clear()
+        assert await jobs.retry(done.id)
+        assert await jobs.cancel(keys[1])
+        # Work for the audit. These statements have no value in their text either.
+        with closing(db.connect()) as connection:
+            mark = "?" if db.kind == "sqlite" else "%s"
+            connection.execute(f"DELETE FROM aiodefer_jobs WHERE id = {mark}", [gone.id])
+            connection.execute(f"DELETE FROM aiodefer_jobs WHERE parent_id = {mark}", [stranded.id])
+        for _ in range(6):
+            await clock.advance(30)
+        assert await jobs.result(done.id) == [1, *[2] * seed]
+        assert (await jobs.find(stranded.id)).state == "failed"
+        await jobs.delete_all(state="failed")
+        assert await jobs.count(name=f"child {seed}") == 0
 
 
 @pytest.fixture(scope="module")

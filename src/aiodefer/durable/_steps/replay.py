@@ -14,11 +14,13 @@ from aiodefer._policy.timescales import END_OF_TIME
 from aiodefer.durable._checks import check_text
 from aiodefer.durable._rules.claims import ClaimResult, Outcome
 from aiodefer.durable._rules.row import Row
-from aiodefer.durable._store.base import RejectedError, StoreError
+from aiodefer.durable._rules.rowset import RowSet
+from aiodefer.durable._store.base import RejectedError, Store, StoreError
 from aiodefer.durable._store.thread import StoreThread, Work
 
 from .gather import TooLargeError
 from .row import MAX_JOB_BYTES, MAX_STEPS, StepKind, StepRow, digest_of
+from .rules import own_row
 from .tables import read_steps
 
 T = TypeVar("T")
@@ -188,13 +190,21 @@ class Replay:
         if self._saved is None:
             async with self._loading:
                 if self._saved is None:
-                    id = self.claim.id
-                    steps = await self._ask(lambda store: store.read(lambda s: read_steps(s, id)))
+                    if (steps := await self._ask(self._read_own_steps)) is None:
+                        self._lose_lease()
                     self._saved = {step.digest: step for step in steps}
                     self._count, self.used_bytes = len(steps), sum(step.size for step in steps)
                     self._next_number = steps[-1].number if steps else 0
             self._check_open()
         return self._saved
+
+    def _read_own_steps(self, store: Store) -> list[StepRow] | None:
+        """None if the lease is lost: the job or its slot may have ended, and dropped its steps."""
+        with store.transaction(write=False) as statements:
+            steps = read_steps(statements, self.claim.id)
+            # Afterwards, since a lease that still holds was held while the steps were read.
+            rows = RowSet(statements.with_ids([self.claim.id], "none")(), (), now=0, tick=0)
+        return None if own_row(rows, self.claim) is None else steps
 
     async def _ask(self, work: Work[T]) -> T:
         """Do `work` on the store. An outage is waited out, for about a minute."""

@@ -1,0 +1,174 @@
+"""Workflows on real worker processes, which are killed and frozen.
+
+AIODEFER_TEST_FAULTS sets how many kills and freezes there are. Each comes with five workflows, so
+200 is the full size. With `-s`, a test prints its figures.
+"""
+
+import os
+import random
+import signal
+import time
+import uuid
+from collections import Counter, defaultdict
+
+import anyio
+import pytest
+
+from aiodefer.durable import DurableScheduler, StoreError
+
+from .databases import Postgres
+from .support import ONE_LOOP, eventually
+from .workflows import declare_workflow, expected_result
+
+pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
+
+FAULTS = int(os.environ.get("AIODEFER_TEST_FAULTS", 2))
+PER_FAULT, WIDTH, LEASE = 5, 3, 1
+
+
+def start(workers, db, **settings):
+    command = ["-m", "aiodefer", "worker", "tests.durable.workflows:jobs"]
+    return workers.spawn(command, URL=db.url, DIRECTORY=workers.directory, **settings)
+
+
+def values(workers, kind):
+    """All the values that the journal has for each label."""
+    found = defaultdict(set)
+    for line in workers.labels(kind):
+        label, value = line.split("=")
+        found[label].add(value)
+    return found
+
+
+def check_journal(workers, numbers, width):
+    results = values(workers, "result")
+    for number in numbers:
+        assert results[str(number)] == {expected_result(number, width)}, number
+    for kind in ("answer", "child"):  # No step was saved twice, and no child stored twice.
+        assert {label: each for label, each in values(workers, kind).items() if len(each) > 1} == {}
+
+
+def leftovers(db):
+    tables = ("aiodefer_jobs", "aiodefer_steps", "aiodefer_children")
+    return [row for table in tables for row in db.execute(f"SELECT * FROM {table}")]
+
+
+def deadlocks_since(cluster, offset):
+    return (cluster.directory / "log").read_bytes()[offset:].count(b"deadlock detected")
+
+
+async def insist(call, *args, **options):
+    """A frozen worker may hold a lock for longer than a caller waits."""
+    for _ in range(10):
+        try:
+            return await call(*args, **options)
+        except StoreError:
+            await anyio.sleep(0.1)
+    return await call(*args, **options)
+
+
+@pytest.mark.timeout(120 + 5 * FAULTS)
+@pytest.mark.parametrize("setup", ["sqlite", "postgres", "pooled"])
+async def test_workflows_end_with_the_right_results_under_kills_and_freezes(
+    request, workers, setup
+):
+    db, draw, figures = request.getfixturevalue(setup), random.Random(0), Counter()
+    began_at, awake = time.monotonic(), {}
+
+    def add_worker():
+        process = start(workers, db, LEASE=LEASE, STEP_SECONDS=0.05)
+        awake[process.pid] = process
+
+    async def busy_worker():
+        """A worker that has just begun a step."""
+        seen = len(workers.events("ran"))
+        for number in range(figures["workflows"], figures["workflows"] + PER_FAULT):
+            await insist(jobs.schedule, 0, workflow, number, WIDTH, key=str(number))
+            await insist(jobs.send, str(number), "bonus", -number)
+        figures["workflows"] += PER_FAULT
+        pids = await eventually(
+            lambda: [pid for _, _, pid in workers.events("ran")[seen:] if pid in awake]
+        )
+        await anyio.sleep(draw.uniform(0, 0.15))
+        return awake.pop(pids[-1])
+
+    async def freeze(process, seconds):
+        process.send_signal(signal.SIGSTOP)
+        await anyio.sleep(seconds)
+        process.send_signal(signal.SIGCONT)
+        awake[process.pid] = process
+
+    async def is_done():
+        for job in await jobs.jobs(state="failed"):
+            has_lapsed = "lapsed 3 times" in job.last_error
+            assert has_lapsed or "did not succeed" in job.last_error, job.last_error
+            if await jobs.retry(job.id):
+                figures["retried after lapses" if has_lapsed else "retried for a child"] += 1
+        return not await jobs.count()
+
+    async with DurableScheduler(db.url, worker=False) as jobs:
+        workflow = declare_workflow(jobs)
+        for _ in range(2 if FAULTS < 10 else 4):
+            add_worker()
+        async with anyio.create_task_group() as group:
+            for fault in range(FAULTS):
+                victim = await busy_worker()
+                if fault % 2:
+                    victim.kill()
+                    victim.wait()
+                    if fault < FAULTS - 1:
+                        add_worker()
+                else:
+                    group.start_soon(freeze, victim, draw.uniform(0.5, 1.5) * LEASE)
+                figures["kills" if fault % 2 else "freezes"] += 1
+        await eventually(is_done)
+    assert [process.poll() for process in awake.values()] == [None] * len(awake)
+    for process in awake.values():
+        process.kill()
+
+    check_journal(workers, range(FAULTS * PER_FAULT), WIDTH)
+    assert leftovers(db) == []
+    assert "unexpected error" not in workers.log()
+    assert "deadlock" not in workers.log()
+    figures["steps"] = len(values(workers, "answer"))
+    figures["runs of steps"] = len(workers.events("ran"))
+    figures["children"] = len(values(workers, "child"))
+    print(setup, dict(figures), f"{time.monotonic() - began_at:.0f} s")
+
+
+@pytest.mark.timeout(120 + 5 * FAULTS)
+async def test_workers_that_end_children_of_the_same_parents_never_deadlock(cluster, workers):
+    db = Postgres(cluster.url(), f"test_{uuid.uuid4().hex}")
+    offset, width = (cluster.directory / "log").stat().st_size, 20
+    async with DurableScheduler(db.url, worker=False) as jobs:
+        workflow = declare_workflow(jobs)
+        processes = [start(workers, db) for _ in range(3)]
+        await workers.have_started(len(processes))
+        for first in range(0, max(1, FAULTS // 10) * 8, 8):
+            await jobs.pause_task("part")
+            numbers = range(first, first + 8)
+            for number in numbers:
+                await jobs.schedule(0, workflow, number, width, key=str(number))
+            parts = "SELECT count(*) FROM aiodefer_jobs WHERE name = 'part'"
+            await eventually(lambda: db.execute(parts) == [(8 * width,)])  # noqa: B023
+            # Shuffled, so that each turn ends children of several parents, in any order.
+            db.execute(
+                "UPDATE aiodefer_jobs SET due_at = 1 + id * 7919 % 101,"
+                " visible_at = 1 + id * 7919 % 101 WHERE name = 'part'"
+            )
+            await jobs.resume_task("part")
+            for number in numbers:  # Callers lock the parents too, and then their children.
+                await anyio.sleep(0.02)
+                if number % 4:
+                    assert await jobs.send(str(number), "bonus", -number)
+                else:
+                    await jobs.cancel(str(number))
+            await eventually(lambda: db.count() == 0)
+            check_journal(workers, [number for number in numbers if number % 4], width)
+    for process in processes:
+        process.kill()
+        process.wait()
+    assert deadlocks_since(cluster, offset) == 0
+    assert len({pid for _, _, pid in workers.events("child")}) > 1
+    assert leftovers(db) == []
+    db.drop()

@@ -1,0 +1,70 @@
+"""An application of workflows, for the tests' worker processes."""
+
+import os
+import uuid
+
+import anyio
+
+from aiodefer import current_run
+from aiodefer.durable import DurableScheduler, steps
+
+from .service import declare_tasks, write
+
+
+async def stamp(label, name):
+    """A step with a new answer at each run, so that the journal shows any second answer."""
+
+    async def draw() -> str:
+        write("ran", f"{label}.{name}")
+        await anyio.sleep(float(os.environ.get("STEP_SECONDS", 0)))
+        return uuid.uuid4().hex
+
+    write("answer", f"{label}.{name}={await steps.run(name, draw)}")
+
+
+def declare_workflow(jobs):
+    @jobs.task("leaf")
+    async def leaf(label: str, value: int) -> int:
+        write("child", f"{label}={current_run().stored_id}")
+        return value
+
+    @jobs.task("part")
+    async def part(label: str, number: int, index: int) -> int:
+        write("child", f"{label}={current_run().stored_id}")
+        await stamp(label, "work")
+        rows = [(f"{label}/{n}", n) for n in range(2)] if index == 0 else None
+        return number * index + (sum(await steps.gather("leaves", leaf, rows)) if rows else 0)
+
+    @jobs.task("workflow")
+    async def workflow(number: int, width: int):
+        await stamp(number, "first")
+        rows = [(f"{number}/{n}", number, n) for n in range(width)]
+        parts = await steps.gather("parts", part, rows)
+        await steps.sleep("rest", 0.05)
+        bonus = await steps.receive("bonus", int)
+        await stamp(number, "last")
+        write("result", f"{number}={','.join(map(str, [*parts, bonus]))}")
+
+    return workflow
+
+
+def expected_result(number, width):
+    """What a workflow writes, if its bonus is minus its number."""
+    return ",".join(map(str, [1, *(number * n for n in range(1, width)), -number]))
+
+
+def build():
+    jobs = DurableScheduler(
+        os.environ["URL"],
+        worker=False,  # The `worker` command overrides it.
+        lease=float(os.environ.get("LEASE", 60)),
+        poll_interval=0.05,
+        max_concurrency=8,
+    )
+    declare_tasks(jobs)
+    declare_workflow(jobs)
+    return jobs
+
+
+if "DIRECTORY" in os.environ:
+    jobs = build()
