@@ -4,8 +4,10 @@ AIODEFER_TEST_FAULTS sets how many kills and freezes there are. Each comes with 
 200 is the full size. With `-s`, a test prints its figures.
 """
 
+import multiprocessing
 import os
 import random
+import re
 import signal
 import time
 import uuid
@@ -18,7 +20,7 @@ from aiodefer.durable import DurableScheduler, StoreError
 
 from .databases import Postgres
 from .support import ONE_LOOP, eventually
-from .workflows import declare_workflow, expected_result
+from .workflows import declare_workflow, expected_result, work
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
 
@@ -26,9 +28,19 @@ FAULTS = int(os.environ.get("AIODEFER_TEST_FAULTS", 2))
 PER_FAULT, WIDTH, LEASE = 5, 3, 1
 
 
-def start(workers, db, **settings):
-    command = ["-m", "aiodefer", "worker", "tests.durable.workflows:jobs"]
-    return workers.spawn(command, URL=db.url, DIRECTORY=workers.directory, **settings)
+def start(workers, db, lease=60, step_seconds=0):
+    """Fork a worker from a process that has done the imports, which take longer than its life."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["psycopg", "anyio._backends._asyncio", work.__module__])
+    process = context.Process(target=work, args=(db.url, workers.directory, lease, step_seconds))
+    process.start()
+    workers.callback(kill, process)
+    return process
+
+
+def kill(process):
+    process.kill()
+    process.join()
 
 
 def values(workers, kind):
@@ -38,6 +50,13 @@ def values(workers, kind):
         label, value = line.split("=")
         found[label].add(value)
     return found
+
+
+def runners(workers, offset):
+    """The process of each step that has run since the journal had this size."""
+    with workers.journal.open("rb") as journal:
+        journal.seek(offset)
+        return [int(pid) for pid in re.findall(rb"ran \S+ (\d+)\n", journal.read())]
 
 
 def check_journal(workers, numbers, width):
@@ -76,35 +95,35 @@ async def test_workflows_end_with_the_right_results_under_kills_and_freezes(
     began_at, awake = time.monotonic(), {}
 
     def add_worker():
-        process = start(workers, db, LEASE=LEASE, STEP_SECONDS=0.05)
+        process = start(workers, db, LEASE, step_seconds=0.05)
         awake[process.pid] = process
 
     async def busy_worker():
         """A worker that has just begun a step."""
-        seen = len(workers.events("ran"))
+        await eventually(lambda: has_at_most(4 * PER_FAULT))  # So the faults meet every stage.
+        seen = workers.journal.stat().st_size
         for number in range(figures["workflows"], figures["workflows"] + PER_FAULT):
             await insist(jobs.schedule, 0, workflow, number, WIDTH, key=str(number))
             await insist(jobs.send, str(number), "bonus", -number)
         figures["workflows"] += PER_FAULT
-        pids = await eventually(
-            lambda: [pid for _, _, pid in workers.events("ran")[seen:] if pid in awake]
-        )
+        pids = await eventually(lambda: [pid for pid in runners(workers, seen) if pid in awake])
         await anyio.sleep(draw.uniform(0, 0.15))
         return awake.pop(pids[-1])
 
     async def freeze(process, seconds):
-        process.send_signal(signal.SIGSTOP)
+        os.kill(process.pid, signal.SIGSTOP)
         await anyio.sleep(seconds)
-        process.send_signal(signal.SIGCONT)
+        os.kill(process.pid, signal.SIGCONT)
         awake[process.pid] = process
 
-    async def is_done():
-        for job in await jobs.jobs(state="failed"):
+    async def has_at_most(count):
+        """Retry the failed jobs, and say whether no more workflows than this are unfinished."""
+        for job in await insist(jobs.jobs, state="failed"):
             has_lapsed = "lapsed 3 times" in job.last_error
             assert has_lapsed or "did not succeed" in job.last_error, job.last_error
-            if await jobs.retry(job.id):
+            if await insist(jobs.retry, job.id):
                 figures["retried after lapses" if has_lapsed else "retried for a child"] += 1
-        return not await jobs.count()
+        return await insist(jobs.count, name="workflow") <= count
 
     async with DurableScheduler(db.url, worker=False) as jobs:
         workflow = declare_workflow(jobs)
@@ -114,17 +133,14 @@ async def test_workflows_end_with_the_right_results_under_kills_and_freezes(
             for fault in range(FAULTS):
                 victim = await busy_worker()
                 if fault % 2:
-                    victim.kill()
-                    victim.wait()
-                    if fault < FAULTS - 1:
-                        add_worker()
+                    kill(victim)
+                    add_worker()
                 else:
                     group.start_soon(freeze, victim, draw.uniform(0.5, 1.5) * LEASE)
                 figures["kills" if fault % 2 else "freezes"] += 1
-        await eventually(is_done)
-    assert [process.poll() for process in awake.values()] == [None] * len(awake)
-    for process in awake.values():
-        process.kill()
+        await eventually(lambda: has_at_most(0))
+    assert all(process.is_alive() for process in awake.values())
+    workers.close()
 
     check_journal(workers, range(FAULTS * PER_FAULT), WIDTH)
     assert leftovers(db) == []
@@ -143,7 +159,7 @@ async def test_workers_that_end_children_of_the_same_parents_never_deadlock(clus
     async with DurableScheduler(db.url, worker=False) as jobs:
         workflow = declare_workflow(jobs)
         processes = [start(workers, db) for _ in range(3)]
-        await workers.have_started(len(processes))
+        await eventually(lambda: len(workers.events("worker")) == len(processes))
         for first in range(0, max(1, FAULTS // 10) * 8, 8):
             await jobs.pause_task("part")
             numbers = range(first, first + 8)
@@ -165,9 +181,7 @@ async def test_workers_that_end_children_of_the_same_parents_never_deadlock(clus
                     await jobs.cancel(str(number))
             await eventually(lambda: db.count() == 0)
             check_journal(workers, [number for number in numbers if number % 4], width)
-    for process in processes:
-        process.kill()
-        process.wait()
+    workers.close()
     assert deadlocks_since(cluster, offset) == 0
     assert len({pid for _, _, pid in workers.events("child")}) > 1
     assert leftovers(db) == []

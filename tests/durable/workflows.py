@@ -1,5 +1,6 @@
 """An application of workflows, for the tests' worker processes."""
 
+import logging
 import os
 import uuid
 
@@ -8,7 +9,7 @@ import anyio
 from aiodefer import current_run
 from aiodefer.durable import DurableScheduler, steps
 
-from .service import declare_tasks, write
+from .service import write
 
 
 async def stamp(label, name):
@@ -16,7 +17,7 @@ async def stamp(label, name):
 
     async def draw() -> str:
         write("ran", f"{label}.{name}")
-        await anyio.sleep(float(os.environ.get("STEP_SECONDS", 0)))
+        await anyio.sleep(float(os.environ["STEP_SECONDS"]))
         return uuid.uuid4().hex
 
     write("answer", f"{label}.{name}={await steps.run(name, draw)}")
@@ -53,18 +54,16 @@ def expected_result(number, width):
     return ",".join(map(str, [1, *(number * n for n in range(1, width)), -number]))
 
 
-def build():
-    jobs = DurableScheduler(
-        os.environ["URL"],
-        worker=False,  # The `worker` command overrides it.
-        lease=float(os.environ.get("LEASE", 60)),
-        poll_interval=0.05,
-        max_concurrency=8,
-    )
-    declare_tasks(jobs)
-    declare_workflow(jobs)
-    return jobs
+def work(url, directory, lease, step_seconds):
+    """Be a worker, until killed."""
+    os.environ.update(DIRECTORY=str(directory), STEP_SECONDS=str(step_seconds))
+    logging.basicConfig(filename=directory / "log", level=logging.INFO)
 
+    async def serve():
+        jobs = DurableScheduler(url, lease=lease, poll_interval=0.1, max_concurrency=8)
+        declare_workflow(jobs)
+        async with jobs:
+            write("worker", "started")
+            await anyio.sleep_forever()
 
-if "DIRECTORY" in os.environ:
-    jobs = build()
+    anyio.run(serve)
