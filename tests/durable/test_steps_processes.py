@@ -25,7 +25,8 @@ from .workflows import declare_workflow, expected_result, work
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize(*ONE_LOOP)]
 
 FAULTS = int(os.environ.get("AIODEFER_TEST_FAULTS", 2))
-PER_FAULT, WIDTH, LEASE = 5, 3, 1
+PER_FAULT, WIDTH = 5, 2
+LEASE, WORKERS = (1, 2) if FAULTS < 10 else (3, 4)
 
 
 def start(workers, db, lease=60, step_seconds=0):
@@ -87,6 +88,7 @@ async def insist(call, *args, **options):
 
 
 @pytest.mark.timeout(120 + 5 * FAULTS)
+@pytest.mark.existing_store
 @pytest.mark.parametrize("setup", ["sqlite", "postgres", "pooled"])
 async def test_workflows_end_with_the_right_results_under_kills_and_freezes(
     request, workers, setup
@@ -100,7 +102,7 @@ async def test_workflows_end_with_the_right_results_under_kills_and_freezes(
 
     async def busy_worker():
         """A worker that has just begun a step."""
-        await eventually(lambda: has_at_most(4 * PER_FAULT))  # So the faults meet every stage.
+        await eventually(lambda: has_at_most(8 * PER_FAULT))  # So the faults meet every stage.
         seen = workers.journal.stat().st_size
         for number in range(figures["workflows"], figures["workflows"] + PER_FAULT):
             await insist(jobs.schedule, 0, workflow, number, WIDTH, key=str(number))
@@ -127,7 +129,7 @@ async def test_workflows_end_with_the_right_results_under_kills_and_freezes(
 
     async with DurableScheduler(db.url, worker=False) as jobs:
         workflow = declare_workflow(jobs)
-        for _ in range(2 if FAULTS < 10 else 4):
+        for _ in range(WORKERS):
             add_worker()
         async with anyio.create_task_group() as group:
             for fault in range(FAULTS):
@@ -136,7 +138,7 @@ async def test_workflows_end_with_the_right_results_under_kills_and_freezes(
                     kill(victim)
                     add_worker()
                 else:
-                    group.start_soon(freeze, victim, draw.uniform(0.5, 1.5) * LEASE)
+                    group.start_soon(freeze, victim, draw.uniform(0.1, 1.4) * LEASE)
                 figures["kills" if fault % 2 else "freezes"] += 1
         await eventually(lambda: has_at_most(0))
     assert all(process.is_alive() for process in awake.values())

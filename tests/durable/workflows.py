@@ -60,7 +60,7 @@ def work(url, directory, lease, step_seconds):
     logging.basicConfig(filename=directory / "log", level=logging.INFO)
 
     async def serve():
-        jobs = DurableScheduler(url, lease=lease, poll_interval=0.1, max_concurrency=8)
+        jobs = DurableScheduler(url, lease=lease, poll_interval=0.2, max_concurrency=8)
         declare_workflow(jobs)
         async with jobs:
             write("worker", "started")
