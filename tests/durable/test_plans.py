@@ -12,6 +12,7 @@ import pytest
 from aiodefer import Debounce, Every, Limit, Retry, Snooze
 from aiodefer.durable import DurableScheduler, steps
 from aiodefer.durable._admin import JobFilter, TimeSpans
+from aiodefer.durable._steps.audit import _STEP_ROWS_PER_AUDIT
 from aiodefer.durable._store.sqlite.store import SqliteStore
 from aiodefer.testing import ManualClock
 
@@ -38,10 +39,11 @@ FROM generate_series(1, {ROWS}) AS n;
 INSERT INTO aiodefer_budgets SELECT md5(n::text), '[]', 0, NULL, 4e15
 FROM generate_series(1, {ROWS}) AS n;
 UPDATE aiodefer_jobs SET has_steps = true WHERE id >= -{ROWS // 4};
+UPDATE aiodefer_jobs SET waits_for = 'children', waits_on = 'step' WHERE id >= -400;
 UPDATE aiodefer_jobs SET parent_id = id % 400 - 1, parent_step = 'step' WHERE id < -{ROWS // 2};
 INSERT INTO aiodefer_steps (job_id, digest, name, kind, state, number, token, started_at, plan_size)
-SELECT -1 - n % {ROWS // 4}, md5(n::text), 'step', CASE WHEN n <= 400 THEN 'gather' ELSE 'run' END,
-    CASE WHEN n <= 400 THEN 'waiting' ELSE 'succeeded' END, n, 1, 0, 0
+SELECT -1 - n % {ROWS // 4}, md5(n::text), 'step', CASE WHEN n < 400 THEN 'gather' ELSE 'run' END,
+    CASE WHEN n < 400 THEN 'waiting' ELSE 'succeeded' END, n, 1, 0, 0
 FROM generate_series(1, {ROWS}) AS n;
 INSERT INTO aiodefer_children SELECT -1 - n % 400, -n, 'succeeded', 'null'
 FROM generate_series(1, {ROWS}) AS n;
@@ -211,9 +213,11 @@ def test_no_statement_reads_a_large_table_whole_or_starts_the_jit(plans):
         text, plan = each["Query Text"], each["Plan"]
         if plan["Total Cost"] > JIT_ABOVE_COST and each["Settings"].get("jit") != "off":
             faults.add(("JIT", text))
+        # An audit reads the next part of the steps, which is as long however many there are.
+        most = _STEP_ROWS_PER_AUDIT if text.endswith("AS owners") else ROWS / 5
         for node in nodes_of(plan):
             read = node["Actual Rows"] + node.get("Rows Removed by Filter", 0)
-            is_scan = node["Node Type"] == "Seq Scan" or read * node["Actual Loops"] > ROWS / 5
+            is_scan = node["Node Type"] == "Seq Scan" or read * node["Actual Loops"] > most
             if is_scan and node.get("Relation Name") in LARGE and not re.search(MAY_SCAN, text):
                 faults.add((f"{node['Node Type']} {node.get('Index Name')}", text))
     assert len({each["Query Text"] for each in plans[0]}) > 80
