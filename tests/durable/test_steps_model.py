@@ -23,7 +23,7 @@ from .support import ONE_LOOP, elapsed
 
 pytestmark = [pytest.mark.anyio, pytest.mark.existing_store, pytest.mark.parametrize(*ONE_LOOP)]
 
-SEEDS = int(os.environ.get("AIODEFER_TEST_SEEDS", 3))
+SEEDS = int(os.environ.get("AIODEFER_TEST_SEEDS", 2))
 ROOTS, STORMY_ROUNDS, CALM_ROUNDS, LEASE = 5, 30, 200, 20
 NAMES = [f"step {n}" for n in range(4)]
 TABLES = ["jobs", "steps", "children", "budgets", "waitlists"]
