@@ -147,7 +147,9 @@ class Codec:
 
     def _adapter_of_result(self) -> TypeAdapter[tuple[Any, ...]]:
         if self._result_adapter is None:
-            kind = self._resolve(_signature_of(self._function).return_annotation, "the result")
+            # A step's codec is used at once, so no name can have been defined since.
+            signature = self._signature if self._what == "step" else _signature_of(self._function)
+            kind = self._resolve(signature.return_annotation, "the result")
             self._result_adapter = self._build_adapter((kind,), "returns")
         return self._result_adapter
 

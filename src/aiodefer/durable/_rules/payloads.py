@@ -34,7 +34,7 @@ class Arguments(NamedTuple):
 def add_header(keywords: Sequence[str], values: str) -> str:
     """The payload of a JSON list of values, which no older release will run."""
     rest = "]" if values == "[]" else f",{values[1:]}"
-    return f"{_HEADER}{json.dumps(keywords)}}}{rest}"
+    return f"{_HEADER}{json.dumps(keywords) if keywords else '[]'}}}{rest}"
 
 
 def with_header(payload: str) -> str:

@@ -17,7 +17,7 @@ from .tables import cancel_children, delete_steps
 # In seconds. With two audits in each minute, no parent waits for longer than one.
 AUDIT_INTERVAL = 30.0
 _BATCH = 250
-_STEP_ROWS_PER_AUDIT = 5000
+_STEP_ROWS_PER_AUDIT = 1000
 
 _STRANDED = f"""SELECT job_id, (
         SELECT waits_for = 'children' AND (

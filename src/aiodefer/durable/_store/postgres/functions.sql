@@ -266,24 +266,27 @@ BEGIN
 END $$;
 
 -- Saves the runs of steps of jobs that are no series, as `SaveRun` would, if all their claims hold.
--- Gives the time.
-CREATE FUNCTION aiodefer_save_runs_v1(identity text, given_time bigint, ids bigint[], runs json)
+-- A claim is its job's id, its token and its start, with spaces between. Gives the time.
+CREATE FUNCTION aiodefer_save_runs_v1(
+    identity text, given_time bigint, ids bigint[], claims text[], runs json)
 RETURNS bigint LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     now bigint := coalesce(given_time, (extract(epoch FROM clock_timestamp()) * 1e6)::bigint);
+    held text[];
+    must_update boolean;
 BEGIN
-    PERFORM FROM aiodefer_jobs WHERE id = ANY(ids) ORDER BY id FOR UPDATE;
-    IF NOT aiodefer_is_usual_v1(identity) OR EXISTS (
-        SELECT FROM json_to_recordset(runs) AS run (job_id bigint, token bigint, claimed_at bigint)
-        WHERE (
-            SELECT token = run.token AND started_at = claimed_at
-            AND state IN ('running', 'cancelled')
-            FROM aiodefer_jobs WHERE id = job_id) IS NOT true
-    ) THEN
+    SELECT array_agg(concat_ws(' ', id, token, started_at)), bool_or(lapses > 0 OR NOT has_steps)
+    INTO held, must_update FROM (
+        SELECT id, token, started_at, lapses, has_steps FROM aiodefer_jobs
+        WHERE id = ANY(ids) AND state || '' IN ('running', 'cancelled') ORDER BY id FOR UPDATE
+    ) AS locked;
+    IF NOT (aiodefer_is_usual_v1(identity) AND coalesce(held @> claims, false)) THEN
         RETURN NULL;
+    ELSIF must_update THEN
+        UPDATE aiodefer_jobs
+        SET has_steps = true, attempts = greatest(1, attempts - lapses), lapses = 0
+        WHERE id = ANY(ids) AND (lapses > 0 OR NOT has_steps);
     END IF;
-    UPDATE aiodefer_jobs SET has_steps = true, attempts = greatest(1, attempts - lapses), lapses = 0
-    WHERE id = ANY(ids) AND (lapses > 0 OR NOT has_steps);
     INSERT INTO aiodefer_steps (job_id, digest, name, kind, state, number, token, started_at,
         ended_at, plan_size, value, error)
     SELECT job_id, digest, name, 'run', state, number, token, now - duration, now, 0, value, error

@@ -44,11 +44,12 @@ def is_plain_save(change: Change[Any]) -> bool:
 
 def save_plain(call: CallFunction, saves: Sequence[SaveRun]) -> list[StepRow] | None:
     """Save the steps and give their rows, or else do nothing and give None."""
-    runs = [
-        each.step._asdict() | {"duration": each.duration, "claimed_at": each.claim.started_at}
-        for each in saves
-    ]
-    now = call("aiodefer_save_runs_v1", to_array([each.id for each in saves]), to_json(runs))
+    now = call(
+        "aiodefer_save_runs_v1",
+        to_array([each.id for each in saves]),
+        to_array({f"{each.id} {each.claim.token} {each.claim.started_at}" for each in saves}),
+        to_json([each.step._asdict() | {"duration": each.duration} for each in saves]),
+    )
     return None if now is None else [each.saved_at(now) for each in saves]
 
 
