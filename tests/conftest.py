@@ -1,7 +1,9 @@
 import asyncio
 import gc
 import os
+import re
 import sys
+from collections import Counter
 from contextlib import closing
 
 import pytest
@@ -47,8 +49,42 @@ LOOPS_FOR = {
 }
 
 
-def pytest_collection_modifyitems(items):
-    items[:] = [item for item in items if not is_a_repeat(item)]
+# `--quick` runs these alone, on one loop, in memory and on SQLite.
+QUICK = re.compile(
+    r"tests/(scheduler|conformance|test_capture|test_layers|durable/test_(jobs|keys|leases|lifecycle"
+    r"|lifespan|results|series|task_sets|steps|gather)\.py)"
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick", action="store_true", help="only the main rules, for work in progress"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    is_wanted = is_quick if config.getoption("--quick") else lambda item: not is_a_repeat(item)
+    items[:] = filter(is_wanted, items)
+
+
+def is_quick(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    return (
+        QUICK.match(item.nodeid) is not None
+        and params.get("anyio_backend", "asyncio") == "asyncio"
+        and params.get("build", params.get("db", params.get("timers"))) in (None, "heap", "sqlite")
+        and not {"postgres", "cluster"} & set(item.fixturenames)
+        and "postgres" not in item.name
+    )
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Say what was skipped and why. A reason that can be cured says how."""
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()))
+    if reasons:
+        terminalreporter.section("skipped")
+    for reason, count in reasons.most_common():
+        terminalreporter.line(f"{count:5} {reason.removeprefix('Skipped: ')}")
 
 
 def pytest_collection_finish():
@@ -85,7 +121,7 @@ def cluster():
 
     if find_binaries() is None:
         skip_for_want_of(
-            "PostgreSQL's initdb is not installed; install it, or set AIODEFER_TEST_POSTGRES"
+            "PostgreSQL is not installed: apt install postgresql, or set AIODEFER_TEST_POSTGRES"
         )
     with Cluster() as cluster:
         yield cluster

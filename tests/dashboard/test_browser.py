@@ -33,7 +33,9 @@ def browser():
     """One for the module. Its driver keeps a loop running in this thread, so no longer."""
     path = os.environ.get("AIODEFER_TEST_CHROMIUM") or shutil.which("chromium")
     if path is None:
-        skip_for_want_of("Chromium is not installed; install it, or set AIODEFER_TEST_CHROMIUM")
+        skip_for_want_of(
+            "Chromium is not installed: apt install chromium, or set AIODEFER_TEST_CHROMIUM"
+        )
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=PATIENCE)

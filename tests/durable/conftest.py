@@ -44,7 +44,7 @@ def postgres(request):
 def pooled(request, cluster):
     """A database of its own, behind a PgBouncer of its own. A parameter changes its settings."""
     if find_pgbouncer() is None:
-        skip_for_want_of("PgBouncer is not installed")
+        skip_for_want_of("PgBouncer is not installed: apt install pgbouncer")
     name = f"test_{uuid.uuid4().hex}"
     with psycopg.connect(cluster.url(), autocommit=True) as connection:
         connection.execute(f"CREATE DATABASE {name}")
@@ -138,7 +138,7 @@ def source_of(tmp_path_factory):
     def source_of(release):
         source = released.extract(tmp_path_factory.mktemp(f"release-{release}-"), release)
         if source is None:
-            pytest.skip(f"the history with commit {released.COMMITS[release]} is not at hand")
+            pytest.skip(f"commit {released.COMMITS[release]} is not at hand: git fetch --unshallow")
         return source
 
     return source_of

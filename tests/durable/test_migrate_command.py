@@ -27,7 +27,9 @@ def apply(db, script):
         psql = shutil.which("psql") or shutil.which("psql", path=find_binaries())
         command = [psql, "--no-psqlrc", "--set=ON_ERROR_STOP=1", db.url]
     if command[0] is None:
-        skip_for_want_of(f"the shell of {db.kind} is not installed")
+        skip_for_want_of(
+            f"the shell of {db.kind} is not installed: apt install postgresql-client sqlite3"
+        )
     done = subprocess.run(command, input=script, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
 
