@@ -7,7 +7,7 @@ EXTRAS := trio,uvloop,fastapi,aiohttp,prometheus,durable,postgres,rrule,opentele
 # The tests and the benchmark start hundreds of processes, which would each compile the source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo dashboard install test lint bench
+.PHONY: demo dashboard install test quick lint bench
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/quickstart.py
@@ -21,6 +21,10 @@ install: $(VENV)/.test
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
+
+# The main rules on one loop, in memory and on SQLite, in under a minute.
+quick: $(VENV)/.test
+	$(BIN)/python -m pytest --quick --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
