@@ -16,7 +16,7 @@ SOURCE = Path(__file__).parents[1] / "src" / "aiodefer"
 LAYERS = """
     __main__ dashboard _cli integrations
     durable.__init__ durable.steps durable._current durable._scheduler durable._admin
-    durable._lifetime durable._capture durable._bulk durable._settings durable._results
+    durable._lifetime durable._capture durable._bulk durable._results
     durable._borrowed durable._worker durable._steps.replay durable._steps.audit durable._calls
     durable._decorators durable._tasks durable._codec durable._checks durable._steps.gather
     durable._store durable._steps durable._store.statements durable._store.sql

@@ -64,6 +64,11 @@ def to_seconds(value: object, name: str, *, positive: bool = False) -> float:
     return seconds
 
 
+def to_timeout(value: object, name: str) -> float:
+    """As `to_seconds`, with None for no limit."""
+    return math.inf if value is None else to_seconds(value, name)
+
+
 def to_utc(value: object, name: str) -> datetime:
     """The aware datetime `value` in UTC, where subtraction and comparison mean real time."""
     if not isinstance(value, datetime):
@@ -111,3 +116,10 @@ def check_choice(value: object, name: str, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"{name} cannot be {show(value)}; choose one of {listed}")
+
+
+def check_on_error(on_error: object) -> None:
+    if on_error is not None and not callable(on_error):
+        raise TypeError(
+            f"on_error must be callable, not {show(on_error)}; pass a function of (job, error)"
+        )

@@ -11,7 +11,15 @@ from types import TracebackType
 from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from ._callbacks import forget_async_library
-from ._checks import Duration, check_choice, check_count, show, to_seconds
+from ._checks import (
+    Duration,
+    check_choice,
+    check_count,
+    check_on_error,
+    show,
+    to_seconds,
+    to_timeout,
+)
 from ._clock import Clock, to_clock
 from ._intake import Intake, context_for
 from ._loop.lifecycle import Lifecycle
@@ -79,11 +87,8 @@ class Scheduler(Scheduling):
         concurrency = _to_limit(max_concurrency, "max_concurrency")
         pending = _to_limit(max_pending, "max_pending")
         check_count(max_threads, "max_threads")
-        self._stop_timeout = _to_timeout(stop_timeout, "stop_timeout")
-        if on_error is not None and not callable(on_error):
-            raise TypeError(
-                f"on_error must be callable, not {show(on_error)}; pass a function of (job, error)"
-            )
+        self._stop_timeout = to_timeout(stop_timeout, "stop_timeout")
+        check_on_error(on_error)
         if timers is not None and not isinstance(timers, TimerStructure):
             raise TypeError(
                 f"timers cannot be {show(timers)}; pass a new TimerHeap(), TimerWheel() or "
@@ -256,7 +261,7 @@ class Scheduler(Scheduling):
         """
         check_choice(mode, "mode", ("drain", "cancel"))
         is_default = timeout is _Default.STOP_TIMEOUT
-        seconds = self._stop_timeout if is_default else _to_timeout(timeout, "timeout")
+        seconds = self._stop_timeout if is_default else to_timeout(timeout, "timeout")
         return await self._lifecycle.stop(seconds if mode == "drain" else NO_DRAIN)
 
     async def __aenter__(self) -> Self:
@@ -318,7 +323,3 @@ class Scheduler(Scheduling):
 
 def _to_limit(value: object, name: str) -> float:
     return inf if value is None else check_count(value, name)
-
-
-def _to_timeout(value: object, name: str) -> float:
-    return inf if value is None else to_seconds(value, name)

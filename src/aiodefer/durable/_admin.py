@@ -21,7 +21,7 @@ from ._rules.details import JobDetails, JobFilter, JobPosition
 from ._rules.figures import SeriesNote, StoreFigures, TaskFigures, WorkerInfo
 from ._rules.payloads import load_progress, split_header
 from ._rules.requests import CancelOne, Change, Delete, Revive
-from ._rules.row import LISTED_STATES, Row, RowState, StoredJob
+from ._rules.row import ALL_STATES, LISTED_STATES, Row, RowState, StoredJob
 from ._rules.runs import RunFilter, RunRow
 from ._rules.status import DUE, PENDING, RUNNING, Status
 from ._rules.steering import Pause, Resume, RunNow
@@ -73,7 +73,6 @@ Action: TypeAlias = Literal[
     "retry", "delete", "remove", "cancel", "interrupt", "pause", "resume", "run"
 ]
 
-ALL_STATES: tuple[RowState, ...] = (*LISTED_STATES, "cancelled")
 
 _STEERING: dict[Action, Callable[..., Change[bool]]] = {
     "pause": Pause,

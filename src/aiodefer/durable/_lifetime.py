@@ -4,11 +4,12 @@ import os
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import anyio
 
 from aiodefer._log import logger
+from aiodefer._loop.session import NO_DRAIN
 from aiodefer._policy.timescales import Micros
 from aiodefer._runtime import Latch, trio_task
 
@@ -187,19 +188,19 @@ class Lifetime:
             )
         self._driver = driver = WorkerDriver(worker, writer, self.settings.clock)
         if lifespan is not None:
-            lifespan.on_lost = partial(driver.stop, "cancel", None)
+            lifespan.on_lost = partial(driver.stop, NO_DRAIN)
         await driver.open()
         opened.push_async_callback(driver.close)
         return True
 
-    async def stop(self, mode: Literal["drain", "cancel"], timeout: float | None) -> None:
+    async def stop(self, timeout: float) -> None:
         driver, lifespan, entering = self._own_driver(), self._lifespan, self._entering
         self._started_in = None
         self._stops += 1
         try:
             try:
                 if driver is not None:
-                    await driver.stop(mode, timeout)
+                    await driver.stop(timeout)
             finally:
                 if lifespan is not None and entering is not None:
                     lifespan.cancel_entering()  # That start leaves it, once it finds this stop.

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta
-from math import inf
 from types import EllipsisType, TracebackType
 from typing import Any, Literal, Self, TypeAlias, TypeVarTuple, Unpack
 
 from aiodefer._callbacks import MISSING
-from aiodefer._checks import Duration, check_choice, check_count, to_seconds
+from aiodefer._checks import Duration, check_choice, check_count, to_seconds, to_timeout
 from aiodefer._clock import Clock, to_clock
 from aiodefer._loop.middleware import Middleware, check_middleware
+from aiodefer._loop.session import NO_DRAIN
 from aiodefer._policy import Debounce, Recurring, Wait
 from aiodefer._policy.conflict import OnConflict
 from aiodefer._policy.timescales import to_micros
@@ -24,7 +24,16 @@ from ._admin import Action, Admin, to_filter
 from ._bulk import Bulk, OwnCommits
 from ._calls import CallChecker, CallOptions, NamedTask, NoOptions, refuse_options
 from ._capture import Capture, CapturedRows
-from ._checks import check_flag, check_id, check_sought_key, check_task_name, check_text
+from ._checks import (
+    check_after,
+    check_flag,
+    check_id,
+    check_sought_key,
+    check_task_name,
+    check_text,
+    to_queues,
+    to_states,
+)
 from ._codec import encode_signal
 from ._decorators import TaskDecorators, Tasks, registries_of
 from ._lifetime import Lifetime
@@ -35,7 +44,6 @@ from ._rules.requests import Cancel, Change
 from ._rules.row import LISTED_STATES, StoredJob, StoreStatistics
 from ._rules.runs import RUN_OUTCOMES, RunFilter, RunOutcome, StoredRun
 from ._rules.steering import Pause, Resume, RunNow
-from ._settings import check_after, check_on_error, to_queues, to_states, to_timeout
 from ._steps.row import StoredStep
 from ._steps.rules import SendSignal, to_stored_step
 from ._store.url import StoreFactory, StoreUrl, to_store_factory, to_test_store
@@ -110,12 +118,12 @@ class DurableScheduler(TaskDecorators):
             queues=None if queues is None else to_queues(queues),
             middleware=check_middleware(middleware),
             lifespan=check_lifespan(lifespan),
-            keep_failed=to_timeout(keep_failed, "keep_failed"),
+            keep_failed=None if keep_failed is None else to_seconds(keep_failed, "keep_failed"),
         )
         self._stop_timeout = to_timeout(stop_timeout, "stop_timeout")
         self._schema = schema
         self._calls = CallChecker(self._tasks, settings.middleware)
-        self._reporter = ResultReporter(self._tasks, check_on_error(on_error))
+        self._reporter = ResultReporter(self._tasks, on_error)
         new_store = to_store_factory(url, schema=schema, migrate=migrate)
         self._lifetime = Lifetime(new_store, settings, self._tasks, self._reporter, self)
         self._admin = Admin(lambda: self._lifetime, self._tasks)
@@ -416,7 +424,7 @@ class DurableScheduler(TaskDecorators):
             TimeoutError: It has not ended in time. The job goes on.
             LookupError: The store has neither the job nor a run of it.
         """
-        seconds = inf if timeout is None else to_seconds(timeout, "timeout")
+        seconds = to_timeout(timeout, "timeout")
         return await self._lifetime.results.result(check_id(id), seconds)
 
     async def retry(self, id: int) -> bool:
@@ -498,7 +506,7 @@ class DurableScheduler(TaskDecorators):
         """
         check_choice(mode, "mode", ("drain", "cancel"))
         seconds = self._stop_timeout if timeout is ... else to_timeout(timeout, "timeout")
-        await self._lifetime.stop(mode, seconds)
+        await self._lifetime.stop(seconds if mode == "drain" else NO_DRAIN)
 
     async def __aenter__(self) -> Self:
         await self._lifetime.enter_block()

@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 from math import inf
-from typing import Literal
 
 import anyio
 
@@ -65,19 +64,18 @@ class WorkerDriver:
         await host.open(self._step_on_loop, lambda: self._leave_loop(subscriptions))
         self._contexts.push_async_callback(host.close)
 
-    async def stop(self, mode: Literal["drain", "cancel"], timeout: float | None) -> None:
+    async def stop(self, timeout: float) -> None:
         """Stop the worker and wait for its end. Any number of tasks may call this, even a run."""
         self.worker.stop_claiming()
         try:
-            await self._wind_down(mode, timeout)
+            await self._wind_down(timeout)
         except anyio.get_cancelled_exc_class():
             with anyio.CancelScope(shield=True):
-                await self._wind_down("cancel", None)
+                await self._wind_down(NO_DRAIN)
             raise
 
-    async def _wind_down(self, mode: Literal["drain", "cancel"], timeout: float | None) -> None:
-        seconds = inf if timeout is None else timeout
-        await self.worker.runner.stop(seconds if mode == "drain" else NO_DRAIN)
+    async def _wind_down(self, timeout: float) -> None:
+        await self.worker.runner.stop(timeout)
         self._must_leave_loop = True
         self.worker.wake()
         await self.stopped()

@@ -6,6 +6,8 @@ from contextlib import suppress
 from logging import DEBUG, ERROR, INFO, WARNING
 from typing import TypeAlias
 
+from aiodefer._callbacks import place_of
+from aiodefer._checks import check_on_error
 from aiodefer._log import logger
 from aiodefer._loop.attempts import AttemptRunner
 from aiodefer._policy.slots import warn_of_displaced
@@ -26,6 +28,9 @@ class ResultReporter:
     """Counts and reports results. It outlives each worker, so its counts survive a restart."""
 
     def __init__(self, tasks: TaskRegistry, on_error: OnStoredError | None) -> None:
+        check_on_error(on_error)
+        if on_error is not None:
+            place_of(on_error, None)  # Refuses what could never run.
         self.succeeded = 0
         self.expired = 0
         self.events = Events(threading.Lock())
