@@ -21,7 +21,7 @@ from ._codec import NO_KEYWORDS
 from ._rules.limits import dump_group
 from ._rules.requests import Enqueue
 from ._rules.series import dump_trigger
-from ._tasks import RegisteredTask, TaskOptions, TaskRegistry, build_task
+from ._tasks import RegisteredTask, TaskRegistry
 
 
 class CallOptions(NamedTuple):
@@ -147,7 +147,7 @@ class CallChecker:
 def refuse_options(unknown: Mapping[str, object]) -> None:
     """Refuse the keywords that a call which stores jobs does not take."""
     for name in unknown:
-        if name in TaskOptions._fields:
+        if name in ("retry", "timeout", "limit", "priority", "queue", "keep_result"):
             remedy = f"it goes on the task, as in @jobs.task('some-name', {name}=...)"
         elif name in SeriesOptions.__annotations__:
             remedy = f"it goes on the trigger, as in Every(60, {name}=...)"
@@ -174,7 +174,7 @@ def _check_when(
 
 @lru_cache(maxsize=1024)
 def _unknown_task(name: str) -> RegisteredTask:
-    return build_task(name, _unknown_function, TaskOptions(), {})
+    return RegisteredTask(name, _unknown_function, {})
 
 
 def _unknown_function(*args: JsonValue, **kwargs: JsonValue) -> JsonValue:

@@ -8,7 +8,7 @@ from aiodefer._callbacks import name_of
 from aiodefer._checks import Duration, show
 from aiodefer._policy import Limit, Recurring, Retry
 
-from ._tasks import TaskOptions, TaskRegistry
+from ._tasks import RegisteredTask, TaskRegistry
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -47,10 +47,13 @@ class TaskDecorators:
                 "write @jobs.task('some-name')"
             )
         scope = _names_of_caller()
-        options = TaskOptions(retry, timeout, limit, priority, queue, keep_result)
 
         def register(function: F) -> F:
-            self._tasks.add(name, function, options, scope)
+            self._tasks.add(
+                RegisteredTask(
+                    name, function, scope, retry, timeout, limit, priority, queue, keep_result
+                )
+            )
             return function
 
         return register
@@ -82,11 +85,11 @@ class TaskDecorators:
                 "write, for example, @jobs.scheduled(Every(60), name='sweep')"
             )
         names_before = len(self._tasks.by_name)
-        options = TaskOptions(retry, timeout, limit, priority, queue)
 
         def register(function: F) -> F:
             known_as = name_of(function) if name is None else name
-            self._tasks.declare(trigger, known_as, function, options, max_lateness, names_before)
+            task = RegisteredTask(known_as, function, {}, retry, timeout, limit, priority, queue)
+            self._tasks.declare(trigger, task, max_lateness, names_before)
             return function
 
         return register

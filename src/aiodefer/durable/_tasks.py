@@ -1,15 +1,15 @@
 """The functions that stored jobs can name, and the series that are declared of them."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakSet
 
 from aiodefer._callbacks import is_fatal, name_of
 from aiodefer._checks import Duration
-from aiodefer._options import Options
+from aiodefer._options import JobOptions, Options
 from aiodefer._policy import Limit, Recurring, Retry
 from aiodefer._policy.limit import check_priority
 
@@ -23,9 +23,17 @@ from ._rules.runs import RunRow, StoredRun
 from ._rules.series import dump_trigger, known_trigger
 
 
-class TaskOptions(NamedTuple):
-    """What a decorator was given, not yet checked."""
+@dataclass(eq=False)
+class RegisteredTask:
+    """A function and its options, which are checked as it is built.
 
+    Args:
+        scope: The local names where it was declared, which a string annotation may use.
+    """
+
+    name: str
+    function: Callable[..., Any]
+    scope: InitVar[Mapping[str, Any]]
     retry: Retry | None = None
     timeout: Duration | None = None
     limit: Limit | None = None
@@ -33,18 +41,16 @@ class TaskOptions(NamedTuple):
     queue: str = "default"
     keep_result: bool = False
 
-
-@dataclass(frozen=True)
-class RegisteredTask:
-    name: str
-    function: Callable[..., Any]
-    retry: Retry | None
-    timeout: float | None
-    codec: Codec
-    keep_result: bool = False
-    limit: Limit | None = None
-    priority: int = 0
-    queue: str = "default"
+    def __post_init__(self, scope: Mapping[str, Any]) -> None:
+        check_task_name(self.name)
+        given: JobOptions = {"retry": self.retry, "timeout": self.timeout, "limit": self.limit}
+        self.seconds = Options(self.function, given).timeout  # The timeout, as a number.
+        if isinstance(self.function, partial):
+            vars(self.function)  # With a __dict__, a partial around it no longer merges with it.
+        self.codec = Codec(self.name, self.function, scope)
+        check_flag(self.keep_result, "keep_result")
+        self.priority = check_priority(self.priority)
+        check_queue(self.queue)
 
 
 class TaskRegistry:
@@ -71,16 +77,9 @@ class TaskRegistry:
         for source in sources:  # Only now, when no name can refuse this registry.
             source._followers.add(self)
 
-    def add(
-        self,
-        name: str,
-        function: Callable[..., Any],
-        options: TaskOptions,
-        scope: Mapping[str, Any],
-    ) -> None:
-        task = build_task(name, function, options, scope)
+    def add(self, task: RegisteredTask) -> None:
         for registry in self._with_followers(task):
-            registry.by_name[name] = task
+            registry.by_name[task.name] = task
 
     def queues(self) -> set[str]:
         return {task.queue for task in list(self.by_name.values())}
@@ -88,9 +87,7 @@ class TaskRegistry:
     def declare(
         self,
         trigger: Recurring,
-        name: str,
-        function: Callable[..., Any],
-        options: TaskOptions,
+        task: RegisteredTask,
         max_lateness: Duration | None,
         names_before: int,
     ) -> None:
@@ -98,12 +95,11 @@ class TaskRegistry:
 
         `names_before` counts the tasks from before its function's decorators.
         """
-        task = build_task(name, function, options, {})
         series = dump_trigger(trigger, is_declared=True)
-        former_names = self._former_names(function, series, names_before)
+        former_names = self._former_names(task.function, series, names_before)
         declaration = Declare(
-            key=name,
-            name=name,
+            key=task.name,
+            name=task.name,
             args=task.codec.encode(()),
             when=trigger,
             series=series,
@@ -114,8 +110,8 @@ class TaskRegistry:
             limit_group=dump_group(task.limit, ()),
         )
         for registry in self._with_followers(task):
-            registry.triggers[name] = trigger
-            registry.by_name[name] = task
+            registry.triggers[task.name] = trigger
+            registry.by_name[task.name] = task
             others = [each for each in registry.declarations if each.name not in former_names]
             registry.declarations = [*others, declaration]
             registry.on_declared(declaration)
@@ -178,27 +174,6 @@ class TaskRegistry:
         except Exception:  # The annotation has changed, and a listing must still work.
             result = plain_value(run.result or "null")
         return StoredRun._from_row(run, result)
-
-
-def build_task(
-    name: str, function: Callable[..., Any], options: TaskOptions, scope: Mapping[str, Any]
-) -> RegisteredTask:
-    check_task_name(name)
-    retry, timeout, limit, priority, queue, keep_result = options
-    checked = Options(function, {"retry": retry, "timeout": timeout, "limit": limit})
-    if isinstance(function, partial):
-        vars(function)  # Once it has a __dict__, a partial around it no longer merges with it.
-    return RegisteredTask(
-        name=name,
-        function=function,
-        retry=checked.retry,
-        timeout=checked.timeout,
-        codec=Codec(name, function, scope),
-        keep_result=check_flag(keep_result, "keep_result"),
-        limit=checked.limit,
-        priority=check_priority(priority),
-        queue=check_queue(queue),
-    )
 
 
 def _locate(function: object) -> str:

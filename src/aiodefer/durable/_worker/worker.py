@@ -342,7 +342,7 @@ class Worker:
                 else:
                     (task, (args, kwargs)), call = admitted, LeasedAttempt(self, lease)
                     function = partial(task.function, **kwargs) if kwargs else task.function
-                    jobs.append(self.runner.prepare(call, task.name, function, args, task.timeout))
+                    jobs.append(self.runner.prepare(call, task.name, function, args, task.seconds))
                     calls[lease] = call
             except Exception as error:
                 self._table.end(lease, ClaimResult.of_error(lease.claim, Outcome.FAILED, error))
