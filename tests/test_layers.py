@@ -18,7 +18,7 @@ LAYERS = """
     durable.__init__ durable.steps durable._current durable._scheduler durable._admin
     durable._lifetime durable._capture durable._bulk durable._results
     durable._borrowed durable._worker durable._steps.replay durable._steps.audit durable._calls
-    durable._decorators durable._tasks durable._codec durable._checks durable._steps.gather
+    durable._tasks durable._codec durable._checks durable._steps.gather
     durable._store durable._steps durable._store.statements durable._store.sql
     durable._rules.entries durable._steps.rules durable._rules durable._steps.row durable
     __init__ testing _manual_clock _scheduler _map _scope _scheduling _intake _loop _state _options

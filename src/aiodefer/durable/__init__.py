@@ -9,7 +9,6 @@ except ImportError as error:
 
 from . import steps
 from ._current import current_jobs, resource
-from ._decorators import Tasks
 from ._results import JobFailedError
 from ._rules.figures import TaskStatistics, WorkerInfo
 from ._rules.row import StoredJob, StoreStatistics
@@ -18,6 +17,7 @@ from ._scheduler import DurableScheduler
 from ._steps.replay import StepFailedError
 from ._steps.row import StoredStep
 from ._store.base import StoreError
+from ._tasks import Tasks
 
 __all__ = [
     "DurableScheduler",

@@ -35,7 +35,6 @@ from ._checks import (
     to_states,
 )
 from ._codec import encode_signal
-from ._decorators import TaskDecorators, Tasks, registries_of
 from ._lifetime import Lifetime
 from ._results import no_such_job
 from ._rules.entries import Request
@@ -47,6 +46,7 @@ from ._rules.steering import Pause, Resume, RunNow
 from ._steps.row import StoredStep
 from ._steps.rules import SendSignal, to_stored_step
 from ._store.url import StoreFactory, StoreUrl, to_store_factory, to_test_store
+from ._tasks import TaskDecorators, Tasks, registries_of
 from ._worker.lifespan import check_lifespan
 from ._worker.reports import OnStoredError, ResultReporter
 from ._worker.settings import Lifespan, WorkerSettings
