@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any, NoReturn
 
 from aiodefer._clock import Clock
-from aiodefer._policy.timescales import Micros, to_micros
+from aiodefer._policy.timescales import to_micros
 from aiodefer.testing import CapturedCall
 
 from ._rules.requests import Answers, Enqueue, RequestBatch
@@ -17,33 +17,30 @@ from ._tasks import TaskRegistry
 
 
 class Capture:
-    """Notes the calls that would have changed the store, in `calls`."""
+    """The calls that would have changed the store, and the ids for their made-up jobs."""
 
-    def __init__(self, tasks: TaskRegistry) -> None:
+    def __init__(self) -> None:
         self.calls: list[CapturedCall] = []
-        self._tasks = tasks
-        self._ids = count(1)
-
-    def schedule(self, when: object, request: Enqueue, now: Micros) -> Row:
-        """Note a job, and make up the row that an empty store would have given it."""
-        row = request.new_row(RowSet((), (), now, tick=0, spare_ids=self._ids))
-        job = self._tasks.snapshot(row)
-        self.calls.append(
-            CapturedCall("schedule", when, job.name, job.args, job.kwargs, job.key, job.tag)
-        )
-        return row
+        self.ids = count(1)
 
 
 class CapturedRows:
-    """The `Destination` of one call of `schedule_many`."""
+    """Takes the jobs of one call of `schedule`, or of `schedule_many` as its `Destination`."""
 
-    def __init__(self, capture: Capture, when: object, clock: Clock) -> None:
+    def __init__(self, capture: Capture, tasks: TaskRegistry, when: object, clock: Clock) -> None:
         self.now = to_micros(clock.now())
         self._capture = capture
+        self._tasks = tasks
         self._when = when
 
     def store(self, request: Enqueue) -> Row:
-        return self._capture.schedule(self._when, request, self.now)
+        """Note a job, and make up the row that an empty store would have given it."""
+        row = request.new_row(RowSet((), (), self.now, tick=0, spare_ids=self._capture.ids))
+        job = self._tasks.snapshot(row)
+        self._capture.calls.append(
+            CapturedCall("schedule", self._when, job.name, job.args, job.kwargs, job.key, job.tag)
+        )
+        return row
 
     async def apply(self, change: RequestBatch) -> Answers:
         rows = [self.store(each) for each in change.requests if isinstance(each, Enqueue)]

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -42,36 +43,31 @@ class Home(NamedTuple):
     lifespan: LifespanTask | None
 
 
+@dataclass(eq=False, repr=False)
 class Lifetime:
     """Keeps the store's threads connected between start and stop, and runs any worker.
 
     Args:
-        jobs: The `DurableScheduler`, for its runs to find.
+        _jobs: The `DurableScheduler`, for its runs to find.
         capture: With one, nothing starts, and whatever would reach the store raises.
     """
 
-    def __init__(
-        self,
-        new_store: StoreFactory,
-        settings: WorkerSettings,
-        tasks: TaskRegistry,
-        reporter: ResultReporter,
-        jobs: object,
-        capture: Capture | None = None,
-    ) -> None:
-        new_thread = StoreThread if capture is None else ClosedThread
+    new_store: StoreFactory
+    settings: WorkerSettings
+    _tasks: TaskRegistry
+    _reporter: ResultReporter
+    _jobs: object
+    capture: Capture | None = None
+
+    def __post_init__(self) -> None:
+        new_thread = StoreThread if self.capture is None else ClosedThread
         # Two connections, so that listing a million rows cannot hold up the renewal of a lease.
-        self.writer, self.reader = new_thread(new_store()), new_thread(new_store())
+        self.writer, self.reader = new_thread(self.new_store()), new_thread(self.new_store())
         for store in (self.writer.store, self.reader.store):
-            store.context, store.on_wake = StoreContext(settings.clock, tasks.triggers), self._wake
+            store.context = StoreContext(self.settings.clock, self._tasks.triggers)
+            store.on_wake = self._wake
         self.borrower = Borrower(self.writer, self.reader)
-        self.results = Results(self.reader, self.writer, tasks, settings.poll_interval)
-        self.new_store = new_store
-        self.settings = settings
-        self.capture = capture
-        self._jobs = jobs
-        self._tasks = tasks
-        self._reporter = reporter
+        self.results = Results(self.reader, self.writer, self._tasks, self.settings.poll_interval)
         self._started_in: int | None = None  # A process id: a forked child has not started.
         self._stops = 0
         self._driver: WorkerDriver | None = None
@@ -100,9 +96,6 @@ class Lifetime:
     def has_lost_lifespan(self) -> bool:
         return self._lifespan is not None and self._lifespan.is_lost
 
-    def _is_in_lifespan(self) -> bool:
-        return self._lifespan is not None and self._lifespan.is_around_caller()
-
     def declare(self, declaration: Declare) -> None:
         """Store a series that was declared after the worker's start."""
         if self.is_started() and self.settings.is_worker:
@@ -117,7 +110,7 @@ class Lifetime:
     async def start(self) -> AsyncExitStack:
         """Open the store and start any worker. Returns what its task must close on trio."""
         stops, opened = self._stops, AsyncExitStack()
-        if self._is_in_lifespan():
+        if self._lifespan is not None and self._lifespan.is_around_caller():
             raise RuntimeError(
                 "a lifespan cannot start its own DurableScheduler, which is waiting for it; open "
                 "only what the tasks use in it, and start the scheduler elsewhere"

@@ -45,7 +45,7 @@ from ._rules.runs import RUN_OUTCOMES, RunFilter, RunOutcome, StoredRun
 from ._rules.steering import Pause, Resume, RunNow
 from ._steps.row import StoredStep
 from ._steps.rules import SendSignal, to_stored_step
-from ._store.url import StoreFactory, StoreUrl, to_store_factory, to_test_store
+from ._store.url import StoreUrl, to_store_factory, to_test_store
 from ._tasks import TaskDecorators, Tasks, registries_of
 from ._worker.lifespan import check_lifespan
 from ._worker.reports import OnStoredError, ResultReporter
@@ -541,13 +541,14 @@ class DurableScheduler(TaskDecorators):
         return capture is not None
 
     def _captured_rows(self, when: When) -> CapturedRows | None:
-        capture = self._lifetime.capture
-        return None if capture is None else CapturedRows(capture, when, self._admin.clock)
+        if (capture := self._lifetime.capture) is None:
+            return None
+        return CapturedRows(capture, self._tasks, when, self._admin.clock)
 
     @contextmanager
     def _capturing(self) -> Iterator[list[CapturedCall]]:
-        own, capture = self._lifetime, Capture(self._tasks)
-        with self._replacing_lifetime("capture", own.new_store, own.settings, capture):
+        capture = Capture()
+        with self._replacing_lifetime("capture", capture=capture):
             yield capture.calls
 
     def _using(
@@ -565,19 +566,13 @@ class DurableScheduler(TaskDecorators):
             lifespan=own.settings.lifespan if lifespan is ... else check_lifespan(lifespan),
         )
         new_store = own.new_store if url is None else to_test_store(url, self._schema)
-        return self._replacing_lifetime("override", new_store, settings, own.capture)
+        return self._replacing_lifetime("override", new_store=new_store, settings=settings)
 
     @contextmanager
-    def _replacing_lifetime(
-        self,
-        caller: str,
-        new_store: StoreFactory,
-        settings: WorkerSettings,
-        capture: Capture | None,
-    ) -> Iterator[None]:
+    def _replacing_lifetime(self, caller: str, **changes: Any) -> Iterator[None]:
         own = self._lifetime
         own.check_at_rest(caller)
-        self._lifetime = Lifetime(new_store, settings, self._tasks, self._reporter, self, capture)
+        self._lifetime = replace(own, **changes)
         try:
             yield
         finally:
