@@ -1,8 +1,8 @@
 """`schedule_many`: any number of rows, a chunk at a time."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, Protocol
 
@@ -66,36 +66,33 @@ class _Chunk(NamedTuple):
     groups: list[str | None]
 
 
+@dataclass(repr=False)
 class Bulk:
     """One call of `schedule_many`.
 
     Args:
-        pattern: The request of every row, but for its arguments, its group and what `key_of` gives.
+        _pattern: The request of every row, but for its arguments, its group and any key of its own.
     """
 
-    def __init__(
-        self,
-        pattern: Enqueue,
-        bound: BoundTask,
-        rows: Iterable[Sequence[Any]],
-        key_of: Callable[..., str] | None,
-    ) -> None:
-        if key_of is not None and not callable(key_of):
+    _pattern: Enqueue
+    _bound: BoundTask
+    _rows: Iterable[Sequence[Any]]
+    _key_of: Callable[..., str] | None
+    _passed: int = 0  # Rows that were stored, or that kept their key's job.
+    _stored: int = 0
+
+    def __post_init__(self) -> None:
+        if self._key_of is not None and not callable(self._key_of):
             raise TypeError(
-                f"key must be a function of a row's arguments, not {show(key_of)}; write, for "
-                "example, key=lambda order_id: f'order:{order_id}'"
+                f"key must be a function of a row's arguments, not {show(self._key_of)}; write, "
+                "for example, key=lambda order_id: f'order:{order_id}'"
             )
-        if not isinstance(rows, Iterable):
+        if not isinstance(self._rows, Iterable):
             raise TypeError(
-                f"rows must be an iterable of argument tuples, not {show(rows)}; pass a list or "
-                "a generator, and an async one's rows a batch at a time"
+                f"rows must be an iterable of argument tuples, not {show(self._rows)}; pass a list "
+                "or a generator, and an async one's rows a batch at a time"
             )
-        self._pattern = pattern
-        self._bound = bound
-        self._rows: Iterator[Sequence[Any]] = iter(rows)
-        self._key_of = key_of
-        self._passed = 0  # Rows that were stored, or that kept their key's job.
-        self._stored = 0
+        self._rows = iter(self._rows)  # So that each chunk goes on where the last one ended.
 
     async def store(self, destination: Destination, *, is_atomic: bool) -> int:
         """Store the rows' jobs, and return how many.
