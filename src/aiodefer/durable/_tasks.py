@@ -87,6 +87,11 @@ class TaskRegistry:
     def queues(self) -> set[str]:
         return {task.queue for task in list(self.by_name.values())}
 
+    def in_queues(self, queues: Collection[str] | None) -> list[RegisteredTask]:
+        """The tasks that a worker of these queues claims. None stands for all queues."""
+        tasks = list(self.by_name.values())
+        return [task for task in tasks if queues is None or task.queue in queues]
+
     def declare(
         self,
         trigger: Recurring,

@@ -3,7 +3,7 @@
 import os
 import secrets
 import socket
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import cache, partial
 from importlib import metadata
 from logging import DEBUG, WARNING
@@ -19,7 +19,7 @@ from aiodefer.durable._store.base import Store, StoreError
 from aiodefer.durable._store.reads.workers import declared_rows, find_orphans
 from aiodefer.durable._store.sql import MAX_INTEGER, to_json
 from aiodefer.durable._store.thread import Call, StoreThread
-from aiodefer.durable._tasks import RegisteredTask, TaskRegistry
+from aiodefer.durable._tasks import TaskRegistry
 
 from .settings import WorkerSettings
 
@@ -29,26 +29,15 @@ _FIRST_TIMEOUT = 2.0
 
 
 class Heartbeat:
-    """Keeps one worker's row alive, on the store's thread.
+    """Keeps one worker's row alive, on the store's thread."""
 
-    Args:
-        claimed: Gives the tasks that the worker claims.
-    """
-
-    def __init__(
-        self,
-        thread: StoreThread,
-        settings: WorkerSettings,
-        tasks: TaskRegistry,
-        claimed: Callable[[], Collection[RegisteredTask]],
-    ) -> None:
+    def __init__(self, thread: StoreThread, settings: WorkerSettings, tasks: TaskRegistry) -> None:
         self._host = to_storable(socket.gethostname())
         self.worker_id = f"{self._host}:{os.getpid()}:{secrets.token_hex(3)}"
         self._thread = thread
         self._settings = settings
         self._duration = min(max(settings.lease, _SHORTEST), _LONGEST)
         self._tasks = tasks
-        self._claimed = claimed
         self._due_at = -inf  # On the worker's clock.
         self._task_count = 0
         self._call: Call[None] | None = None
@@ -101,7 +90,7 @@ class Heartbeat:
     def _next_beat(self, now: float, running: int) -> Callable[[Store], None]:
         self._due_at, self._task_count = now + self._duration / 3, len(self._tasks.by_name)
         series = frozenset(each.name for each in self._tasks.declarations)
-        tasks = {task.name: task.limit for task in self._claimed()}
+        tasks = {task.name: task.limit for task in self._tasks.in_queues(self._settings.queues)}
         return partial(self._beat, tasks=tasks, series=series, running=running)
 
     def _forget_announced_series(self, store: Store) -> None:

@@ -11,6 +11,8 @@ or has lasted a whole lease. That bound keeps a long run from idling the worker.
 from collections.abc import Collection, Mapping, Sequence
 from math import inf
 
+from aiodefer._checks import MAX_SECONDS
+from aiodefer._clock import VirtualClock
 from aiodefer._policy import JobProgress, Limit
 from aiodefer._policy.timescales import SECOND, Micros, seconds_to_micros
 from aiodefer.durable._rules.claims import ClaimResult
@@ -18,6 +20,8 @@ from aiodefer.durable._rules.payloads import dump_progress
 from aiodefer.durable._rules.requests import Declare
 from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.turn import MAX_TURN_BYTES, Turn, TurnReply
+
+from .settings import WorkerSettings
 
 # Shares of a lease. Between the two is the time for renewals to fail and be tried again, and after
 # the second is the time for an interrupted run to clean up.
@@ -46,30 +50,23 @@ class Lease:
 
 
 class LeaseTable:
-    def __init__(
-        self,
-        lease: float,
-        capacity: int,
-        look_ahead: float,
-        report_interval: float,
-        generation: int,
-        worker: str,
-        keeps_history: bool,
-    ) -> None:
+    def __init__(self, settings: WorkerSettings, generation: int, worker: str) -> None:
         self.leases: set[Lease] = set()
         # The claims that have ended, until that is known to be committed.
         self.results: dict[Lease, ClaimResult] = {}
         self.is_claiming = True
-        self._lease = lease
-        self._capacity = capacity
+        self._settings = settings
+        self._capacity = settings.max_concurrency
+        self._lease = settings.lease
+        # Past the next poll. A virtual clock leaps, and must be told of whatever it can reach.
+        is_virtual = isinstance(settings.clock, VirtualClock)
+        look_ahead = MAX_SECONDS if is_virtual else 2 * settings.poll_interval
         self._look_ahead = seconds_to_micros(look_ahead)
-        self._report_interval = report_interval
         self._has_reports = False  # Whether a lease may have progress that is not yet stored.
         self._may_report_at = -inf
         self._reporting: dict[Lease, JobProgress] = {}
         self._generation = generation
         self._worker = worker
-        self._keeps_history = keeps_history
         self._must_declare = False
         self._must_watch = False
         self._look_at = -inf  # When there may be something to claim.
@@ -178,7 +175,7 @@ class LeaseTable:
             can_run_alone=self._alone_at() <= now,
             look_ahead=self._look_ahead,
             worker=self._worker,
-            keeps_history=self._keeps_history,
+            keeps_history=self._settings.history is not None,
             limits=limits,
             watched=running if must_watch else (),
         )
@@ -242,7 +239,7 @@ class LeaseTable:
             and not lease.is_lost
         }
         if self._reporting:
-            self._may_report_at = now + self._report_interval
+            self._may_report_at = now + self._settings.poll_interval
         return [(lease.claim, dump_progress(each)) for lease, each in self._reporting.items()]
 
     def _split_results(self, is_renewal_due: bool) -> tuple[list[Lease], list[Lease]]:

@@ -7,6 +7,7 @@ from functools import partial
 from logging import DEBUG, WARNING
 from math import inf
 
+from aiodefer._clock import VirtualClock
 from aiodefer._log import logger
 from aiodefer._policy.timescales import Micros, seconds_to_micros
 from aiodefer.durable._steps.audit import AUDIT_INTERVAL, Audit
@@ -24,29 +25,21 @@ _PAUSE_FACTOR = 9
 
 
 class Pruner:
-    """Prunes the store, and audits its steps, on the store's thread and between turns.
-
-    Args:
-        is_paced: False under a virtual clock, which waits until all is done.
-    """
+    """Prunes the store, and audits its steps, on the store's thread and between turns."""
 
     def __init__(
-        self,
-        thread: StoreThread,
-        settings: WorkerSettings,
-        wake: Callable[[], None],
-        is_paced: bool,
+        self, thread: StoreThread, settings: WorkerSettings, wake: Callable[[], None]
     ) -> None:
         history, keep_failed = settings.history, settings.keep_failed
         self._history = None if history is None else seconds_to_micros(history)
         self._keep_failed = None if keep_failed is None else seconds_to_micros(keep_failed)
         tenth = min(inf if each is None else each for each in (history, keep_failed)) / 10
         self._interval = min(max(tenth, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
-        self._is_paced = is_paced
+        self._is_paced = not isinstance(settings.clock, VirtualClock)  # That waits for all of it.
         self._pass_at = self._audit_at = -inf  # On the worker's clock.
         self._runs: Counter[str] = Counter()
         self._store, self._audit = thread.store, Audit()
-        chore = partial(_Chore, thread, wake, _PAUSE_FACTOR if is_paced else 0)
+        chore = partial(_Chore, thread, wake, _PAUSE_FACTOR if self._is_paced else 0)
         self._pruning = chore("The history could not be pruned, and grows until it is: %s")
         self._auditing = chore("The jobs that wait for children could not be checked: %s")
 

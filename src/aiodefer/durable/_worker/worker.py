@@ -12,7 +12,6 @@ from logging import DEBUG, ERROR, WARNING
 from math import inf
 from typing import Any
 
-from aiodefer._checks import MAX_SECONDS
 from aiodefer._clock import VirtualClock, to_clock
 from aiodefer._log import Subject, logger
 from aiodefer._loop.attempts import AttemptRunner, KeptAttempt
@@ -28,7 +27,7 @@ from aiodefer.durable._steps.replay import Replay
 from aiodefer.durable._store.base import StoreError
 from aiodefer.durable._store.thread import Call, StoreThread
 from aiodefer.durable._store.turn.turn import take_turn
-from aiodefer.durable._tasks import RegisteredTask, TaskRegistry
+from aiodefer.durable._tasks import TaskRegistry
 
 from .events import EventReporter
 from .heartbeat import Heartbeat
@@ -68,7 +67,7 @@ class Worker:
         generation: int,
         home: object,
     ) -> None:
-        self.heartbeat = Heartbeat(thread, settings, tasks, self._own_tasks)
+        self.heartbeat = Heartbeat(thread, settings, tasks)
         self.runner = AttemptRunner(
             to_clock(settings.clock), lambda: self.until_recorded(), settings.middleware, home
         )
@@ -82,17 +81,8 @@ class Worker:
         self._reporter = reporter
         self._monotonic = to_clock(settings.clock).monotonic
         self._is_virtual = isinstance(settings.clock, VirtualClock)
-        self._table = LeaseTable(
-            settings.lease,
-            settings.max_concurrency,
-            # Past the next poll. A virtual clock leaps, and must be told of whatever it can reach.
-            look_ahead=MAX_SECONDS if self._is_virtual else 2 * settings.poll_interval,
-            report_interval=settings.poll_interval,
-            generation=generation,
-            worker=self.heartbeat.worker_id,
-            keeps_history=settings.history is not None,
-        )
-        self._pruner = Pruner(thread, settings, lambda: self.wake(), not self._is_virtual)
+        self._table = LeaseTable(settings, generation, self.heartbeat.worker_id)
+        self._pruner = Pruner(thread, settings, lambda: self.wake())
         self._calls: dict[Lease, LeasedAttempt] = {}
         self._ended: deque[Lease] = deque()
         self._displaced = DisplacedSlots(self._tasks.triggers)
@@ -223,7 +213,7 @@ class Worker:
             table.watch_now()
             self._watch_at = time.monotonic() + self._settings.poll_interval
         if may_try and table.next_turn_at() <= now:
-            tasks = self._own_tasks()
+            tasks = self._tasks.in_queues(self._settings.queues)
             limits = {task.name: task.limit for task in tasks if task.limit is not None}
             names = [task.name for task in tasks]
             turn = table.begin_turn(now, names, limits, self._tasks.declarations)
@@ -231,10 +221,6 @@ class Worker:
             call = Call(work, lambda: self.wake())
             self._thread.submit(call, urgent=True)
             self._in_flight = turn, call
-
-    def _own_tasks(self) -> list[RegisteredTask]:
-        queues, tasks = self._settings.queues, list(self._tasks.by_name.values())
-        return [task for task in tasks if queues is None or task.queue in queues]
 
     def _end_turn(self, turn: Turn, call: Call[TurnReply]) -> None:
         try:
