@@ -26,9 +26,8 @@ from ._store.transactions import rebase_series
 from ._store.turn.limits import prepare_waitlists
 from ._store.url import StoreFactory
 from ._tasks import TaskRegistry
-from ._worker.driver import WorkerDriver
+from ._worker.driver import WorkerDriver, tell_peers
 from ._worker.lifespan import LifespanTask
-from ._worker.peers import tell_peers
 from ._worker.reports import ResultReporter
 from ._worker.settings import WorkerSettings
 from ._worker.worker import Worker

@@ -3,7 +3,7 @@
 import atexit
 import os
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 from math import inf
@@ -11,7 +11,7 @@ from math import inf
 import anyio
 
 from aiodefer._callbacks import fatal_part, is_fatal
-from aiodefer._clock import Activity, Clock, VirtualClock
+from aiodefer._clock import Clock, VirtualClock
 from aiodefer._log import logger
 from aiodefer._loop.session import NO_DRAIN
 from aiodefer._policy.timescales import Micros
@@ -20,7 +20,6 @@ from aiodefer.durable._rules.rowset import ALREADY
 from aiodefer.durable._store.base import PATIENCE, Store
 from aiodefer.durable._store.thread import StoreThread
 
-from .peers import join_peers
 from .worker import Worker
 
 # After a step that raised, so that an error which repeats does not spin the loop.
@@ -29,6 +28,10 @@ _PAUSE_AFTER_ERROR = 0.5
 _BACKUP = 1.0
 # A full worker passes on all the jobs of this many seconds in one message.
 _PASS_ON_AFTER = 0.02
+
+# The workers on each virtual clock. Such a clock leaps as soon as every worker is idle, so neither
+# a poll nor a NOTIFY would be in time, and the schedulers of a test wake each other directly.
+_peers: dict[Worker, Clock] = {}
 
 
 class WorkerDriver:
@@ -58,8 +61,9 @@ class WorkerDriver:
         subscriptions = ExitStack()
         subscriptions.callback(self._thread.store.watch(self._hear))
         if isinstance(self._clock, VirtualClock):
-            subscriptions.callback(self._clock._follow(self))
-            subscriptions.callback(join_peers(self._clock, worker.expect_job))
+            subscriptions.callback(self._clock._follow(worker))
+            _peers[worker] = self._clock
+            subscriptions.callback(_peers.pop, worker)
         worker.poke()
         await host.open(self._step_on_loop, lambda: self._leave_loop(subscriptions))
         self._contexts.push_async_callback(host.close)
@@ -171,22 +175,12 @@ class WorkerDriver:
             self._thread.let_go(self)
             atexit.unregister(wait_at_exit)
 
-    # As a `Follower` of a virtual clock.
 
-    def poke(self) -> None:
-        self.worker.poke()
-
-    def is_idle(self) -> bool:
-        # The store's thread first: it tells the worker of a new job before it counts as idle.
-        return self._thread.is_idle() and self.worker.is_idle()
-
-    def next_deadline(self) -> float:
-        return self.worker.next_deadline()
-
-    def active_runs(self) -> Collection[Activity]:
-        return ()  # The runner follows the clock too.
-
-    blocked_runs = active_runs
+def tell_peers(clock: Clock | None, visible_at: Micros) -> None:
+    """Tell the workers on this clock when a job becomes claimable, whatever their store."""
+    for worker, its_clock in _peers.copy().items():
+        if its_clock is clock:
+            worker.expect_job(visible_at)
 
 
 def _wake_all_workers(store: Store) -> None:

@@ -51,7 +51,7 @@ _SUCCEEDED = Outcome.SUCCEEDED  # A member of an enum is slow to look up.
 class Worker:
     """Claims and runs jobs, from one start to its stop.
 
-    Only `wake`, `expect_job`, `look_within`, `poke` and `running` are for other threads.
+    Only `wake`, `expect_job`, `look_within`, `running` and a clock's calls are for other threads.
 
     Args:
         generation: The store's generation, from before the series were declared.
@@ -114,9 +114,6 @@ class Worker:
             return False
         return None if self._wake_times or self._in_flight else not self._failures
 
-    def poke(self) -> None:
-        self.expect_job(WAKE_ALL)
-
     def running(self) -> list[Row]:
         """The claims whose task has not yet returned."""
         return [lease.claim for lease in self._calls.copy()]
@@ -129,10 +126,6 @@ class Worker:
         self.stop_claiming()
         self.heartbeat.end(is_store_up=not self._failures)
 
-    def is_idle(self) -> bool:
-        is_busy = self._ended or self._wake_times or self._in_flight or self._is_stepping
-        return not is_busy and self._pruner.is_idle() and self.heartbeat.is_idle()
-
     def has_recorded_all(self) -> bool:
         """Whether the store knows of every run that has ended."""
         return not (self._ended or self._table.results or self._in_flight)
@@ -141,11 +134,6 @@ class Worker:
         """Whether the worker has stopped claiming, and owes the store nothing."""
         table = self._table
         return not (table.is_claiming or table.leases or table.results or self._in_flight)
-
-    def next_deadline(self) -> float:
-        """When the worker next has something to do, by its own clock."""
-        is_waiting = self._in_flight is not None or self._failures
-        return min(self._table.next_give_up_at(), inf if is_waiting else self._table.next_turn_at())
 
     def step(self) -> float:
         """Act on all that has happened. Returns the real seconds for which nothing else will.
@@ -191,6 +179,28 @@ class Worker:
         for lease in self._table.leases - self._calls.keys():
             self._table.end(lease, ClaimResult(lease.claim, Outcome.LAPSED))
         self._table.look_now()
+
+    # As a `Follower` of a virtual clock.
+
+    def poke(self) -> None:
+        self.expect_job(WAKE_ALL)
+
+    def is_idle(self) -> bool:
+        # The store's thread first: it tells the worker of a new job before it counts as idle.
+        if not self._thread.is_idle():
+            return False
+        is_busy = self._ended or self._wake_times or self._in_flight or self._is_stepping
+        return not is_busy and self._pruner.is_idle() and self.heartbeat.is_idle()
+
+    def next_deadline(self) -> float:
+        """When the worker next has something to do, by its own clock."""
+        is_waiting = self._in_flight is not None or self._failures
+        return min(self._table.next_give_up_at(), inf if is_waiting else self._table.next_turn_at())
+
+    def active_runs(self) -> tuple[()]:
+        return ()  # The runner follows the clock too.
+
+    blocked_runs = active_runs
 
     # Turns.
 
