@@ -3,10 +3,8 @@
 import atexit
 import os
 import threading
-from collections.abc import Callable
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
-from math import inf
 
 import anyio
 
@@ -15,7 +13,7 @@ from aiodefer._clock import Clock, VirtualClock
 from aiodefer._log import logger
 from aiodefer._loop.session import NO_DRAIN
 from aiodefer._policy.timescales import Micros
-from aiodefer._runtime import BaseSignal, Signal, new_host
+from aiodefer._runtime import Latch, Signal, new_host
 from aiodefer.durable._rules.rowset import ALREADY
 from aiodefer.durable._store.base import PATIENCE, Store
 from aiodefer.durable._store.thread import StoreThread
@@ -46,15 +44,15 @@ class WorkerDriver:
         self._contexts = AsyncExitStack()
         self._is_picked = False
         self._must_leave_loop = False
-        self._has_left_loop = False
-        self._watchers: set[BaseSignal] = set()
+        self._has_left_loop = Latch()
+        self._has_stepped = Signal()
 
     def is_on_loop(self) -> bool:
-        return not (self._has_left_loop or self._host.is_dead())
+        return not (self._has_left_loop.is_set or self._host.is_dead())
 
     async def open(self) -> None:
         worker, host = self.worker, self._host
-        worker.until_recorded = partial(self._wait_until, worker.has_recorded_all, PATIENCE)
+        worker.until_recorded = self._until_recorded
         await worker.runner.open()
         self._contexts.push_async_callback(worker.runner.close)
         self._thread.hold(self)
@@ -85,7 +83,8 @@ class WorkerDriver:
         await self.stopped()
 
     async def stopped(self) -> None:
-        await self._wait_until(lambda: self._has_left_loop, inf)
+        if self.is_on_loop():
+            await self._has_left_loop.wait()
 
     async def close(self) -> None:
         """Close the worker's task groups. Call it after `stop`, on trio in the task of `open`."""
@@ -93,17 +92,14 @@ class WorkerDriver:
         self.worker.wake()
         await self._contexts.aclose()
 
-    async def _wait_until(self, condition: Callable[[], bool], timeout: float) -> None:
-        give_up_at = anyio.current_time() + timeout
-        while True:
-            # The signal comes before the look, because the worker may be on another thread's loop.
-            self._watchers.add(signal := Signal())
-            try:
-                if condition() or not self.is_on_loop() or anyio.current_time() >= give_up_at:
-                    return
-                await signal.wait_for(give_up_at - anyio.current_time())
-            finally:
-                self._watchers.discard(signal)
+    async def _until_recorded(self) -> None:
+        """For the runner's stop, which is one task on the worker's own loop."""
+        give_up_at = anyio.current_time() + PATIENCE
+        while self.is_on_loop() and not self.worker.has_recorded_all():
+            if (left := give_up_at - anyio.current_time()) <= 0:
+                return
+            self._has_stepped = Signal()
+            await self._has_stepped.wait_for(left)
 
     def _hear(self, at: Micros, picked: str | None) -> None:
         """Another process has made a job claimable, and may have picked one worker for it."""
@@ -120,16 +116,12 @@ class WorkerDriver:
             if not has_room:
                 self._thread.call_after(_PASS_ON_AFTER, _wake_all_workers)
 
-    def _tell_watchers(self) -> None:
-        for signal in self._watchers.copy():
-            signal.set()
-
     def _step(self) -> float:
         """Step the worker once. An error is logged; an exit goes to the loop, which then ends."""
         try:
             return self.worker.step()
         except BaseException as error:
-            if is_fatal(error) and not self._has_left_loop:
+            if is_fatal(error) and not self._has_left_loop.is_set:
                 self._host.propagate(fatal_part(error))
             else:
                 logger.exception("The worker met an unexpected error, and goes on")
@@ -142,13 +134,13 @@ class WorkerDriver:
             self.worker.wake = signal.set
             pause = self._step()
             self._pass_on_if_full()
-            self._tell_watchers()
+            self._has_stepped.set()
             await signal.wait_for(pause)
 
     def _leave_loop(self, subscriptions: ExitStack) -> None:
         subscriptions.close()
         self.worker.resign()
-        self._has_left_loop = True
+        self._has_left_loop.set()
         if self.worker.is_finished():
             self._thread.let_go(self)
         else:
@@ -157,7 +149,7 @@ class WorkerDriver:
             threading.Thread(
                 target=self._step_in_thread, name="aiodefer-leases", daemon=True
             ).start()
-        self._tell_watchers()
+        self._has_stepped.set()
 
     def _step_in_thread(self) -> None:
         # Python joins a run's thread first, and calls this next, which leaves time to release it.
