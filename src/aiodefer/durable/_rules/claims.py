@@ -18,7 +18,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from enum import Enum
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 from aiodefer._policy.snooze import Snooze
 from aiodefer._policy.timescales import SECOND, Micros, seconds_to_micros, to_micros
@@ -40,6 +40,8 @@ _CUT_SHORT = "it was cancelled in mid-run, and that run was cut short; retry it,
 
 
 class Outcome(Enum):
+    """How a claim ended. The history has most of these under the same names."""
+
     SUCCEEDED = "it ran to its end"
     FAILED = "it raised or timed out, or its leases keep lapsing"
     SNOOZED = "it asked to be called again later"
@@ -53,18 +55,6 @@ class Outcome(Enum):
 
 
 UNFINISHED = (Outcome.RELEASED, Outcome.INTERRUPTED, Outcome.LAPSED)
-
-_IN_HISTORY: dict[Outcome, RunOutcome] = {
-    Outcome.SUCCEEDED: "succeeded",
-    Outcome.FAILED: "failed",
-    Outcome.SNOOZED: "snoozed",
-    Outcome.SUSPENDED: "suspended",
-    Outcome.DAMAGED: "failed",
-    Outcome.UNREADABLE: "failed",
-    Outcome.EXPIRED: "expired",
-    Outcome.INTERRUPTED: "interrupted",
-    Outcome.LAPSED: "lapsed",
-}
 
 
 class ClaimResult(NamedTuple):
@@ -289,7 +279,9 @@ def _add_to_history(rows: RowSet, result: ClaimResult, before: Row, after: Row) 
         return  # No attempt was made, and none is used up.
     is_over = rows.get(after.id) is None or not after.is_live
     ended_at = rows.now if result.ended_at is None else result.ended_at
-    run = RunRow.of(result.claim, _IN_HISTORY[outcome], ended_at)._replace(
+    is_unusable = outcome in (Outcome.DAMAGED, Outcome.UNREADABLE)
+    word = cast(RunOutcome, "failed" if is_unusable else outcome.name.lower())
+    run = RunRow.of(result.claim, word, ended_at)._replace(
         error=result.last_error,
         traceback=result.traceback,
         result=result.value,

@@ -87,33 +87,21 @@ def judge(
     if result.ending is not Ending.SUCCEEDED:
         retry = replace(task.retry, on=Exception) if is_error_lost and task.retry else task.retry
         return _judge_trouble(lease, retry, result)._replace(ended_at=ended_at)
-    if lease.claim.parent_id is not None:
-        return _judge_child(lease.claim, task, result.value)._replace(ended_at=ended_at)
-    value = _to_json(lease.claim, task, result.value) if task.keep_result else None
-    return ClaimResult(lease.claim, Outcome.SUCCEEDED, ended_at, value)
-
-
-def _judge_child(claim: Row, task: RegisteredTask, value: object) -> ClaimResult:
-    """A child that has returned. Its parent needs the value, so one that cannot be stored fails."""
+    claim, is_child = lease.claim, lease.claim.parent_id is not None
+    if not (is_child or task.keep_result):
+        return ClaimResult(claim, Outcome.SUCCEEDED, ended_at)
     try:
-        answer = task.codec.encode_result(value)
+        value = task.codec.encode_result(result.value)  # It runs the user's serializers.
     except BaseException as raised:
         if is_fatal(raised):
             raise
-        error = TypeError(f"its result cannot be stored for its parent: {describe(raised)}")
-        return ClaimResult.of_error(claim, Outcome.FAILED, error)
-    kept = answer if task.keep_result else None
-    return ClaimResult(claim, Outcome.SUCCEEDED, value=kept, answer=answer)
-
-
-def _to_json(claim: Row, task: RegisteredTask, value: object) -> str:
-    try:
-        return task.codec.encode_result(value)  # It runs the user's serializers.
-    except BaseException as error:
-        if is_fatal(error):
-            raise
-        log(ERROR, claim, f"has succeeded, but its result is not kept: {describe(error)!r}")
-        return "null"
+        if is_child:  # Its parent needs the value, so it fails.
+            error = TypeError(f"its result cannot be stored for its parent: {describe(raised)}")
+            return ClaimResult.of_error(claim, Outcome.FAILED, error)._replace(ended_at=ended_at)
+        log(ERROR, claim, f"has succeeded, but its result is not kept: {describe(raised)!r}")
+        value = "null"
+    kept, answer = value if task.keep_result else None, value if is_child else None
+    return ClaimResult(claim, Outcome.SUCCEEDED, ended_at, kept, answer=answer)
 
 
 def _judge_trouble(lease: Lease, retry: Retry | None, result: AttemptResult) -> ClaimResult:
