@@ -29,12 +29,11 @@ from aiodefer.durable._store.thread import Call, StoreThread
 from aiodefer.durable._store.turn.turn import take_turn
 from aiodefer.durable._tasks import TaskRegistry
 
-from .events import EventReporter
 from .heartbeat import Heartbeat
 from .leases import Lease, LeaseTable
 from .outcomes import admit, details_of, judge
 from .pruner import Pruner
-from .reports import DisplacedSlots, ResultReporter, log, report_ignored
+from .reports import DisplacedSlots, EventReporter, ResultReporter, log, report_ignored
 from .settings import WorkerSettings
 from .waiters import is_awaiting_result, notify_waiters
 
@@ -158,7 +157,7 @@ class Worker:
                 self._consider_a_turn(now)
             until_pruning = self._pruner.step(now, self._table.is_claiming and not self._failures)
             beat_at = inf if self._failures else self.heartbeat.step(now, len(self._calls))
-            self._events.deliver()
+            self._reporter.events.deliver()
             self._warn_of_standstill()
         except BaseException:
             self._recover()
