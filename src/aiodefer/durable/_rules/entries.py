@@ -78,9 +78,7 @@ class Unusable(Change[None]):
     entry: Entry
     reason: str
 
-    @property
-    def new_rows(self) -> int:
-        return 1
+    new_rows = 1
 
     def apply(self, rows: RowSet) -> None:
         error = f"{DAMAGED}entry {self.entry.id} of the outbox could not be used: {self.reason}"

@@ -79,13 +79,11 @@ class Enqueue(Change[Row]):
     trace: str | None = None
     limit_group: str | None = None
 
+    new_rows = 1
+
     @property
     def whole_keys(self) -> tuple[str, ...]:
         return self.keys if self.on_conflict in ("replace", "update") else ()
-
-    @property
-    def new_rows(self) -> int:
-        return 1
 
     @property
     def _updates_series(self) -> bool:
@@ -403,9 +401,7 @@ class DeleteIfOld(Change[bool]):
     id: int
     cutoff: Micros
 
-    @property
-    def whole_keys(self) -> tuple[str, ...]:
-        return ()
+    whole_keys = ()
 
     def apply(self, rows: RowSet) -> bool:
         if (row := rows.get(self.id)) is None or row.state != "failed":
@@ -423,9 +419,7 @@ class Unpark(Change[None]):
 
     id: int
 
-    @property
-    def whole_keys(self) -> tuple[str, ...]:
-        return ()
+    whole_keys = ()
 
     def apply(self, rows: RowSet) -> None:
         if (row := rows.get(self.id)) is not None and row.state == "pending":

@@ -6,7 +6,6 @@ A run that `run_now` adds to a series borrows the row: `due_at` and `attempts` a
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 
 from aiodefer._policy import Recurring
 from aiodefer._policy.timescales import Micros
@@ -18,7 +17,6 @@ from .series import _cursor, _wait_for, known_trigger, trigger_of, wait_at
 from .status import has_begun_slot
 
 
-@dataclass(frozen=True, kw_only=True)
 class Pause(Change[bool]):
     def apply(self, rows: RowSet) -> bool:
         live = _targets(self, rows)
@@ -27,7 +25,6 @@ class Pause(Change[bool]):
         return bool(live)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Resume(Change[bool]):
     def apply(self, rows: RowSet) -> bool:
         live = _targets(self, rows)
@@ -38,13 +35,10 @@ class Resume(Change[bool]):
         return bool(live)
 
 
-@dataclass(frozen=True, kw_only=True)
 class RunNow(Change[bool]):
     """Makes the key's first pending job due now, ends its sleep, or adds a run to its series."""
 
-    @property
-    def whole_keys(self) -> tuple[str, ...]:
-        return ()
+    whole_keys = ()
 
     def wanted_steps(self, rows: RowSet) -> Iterable[StepKey]:
         return [(row.id, row.waits_on) for row in _targets(self, rows) if row.waits_on]
