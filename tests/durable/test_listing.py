@@ -8,7 +8,7 @@ import pytest
 
 from aiodefer import Every, Limit
 from aiodefer.durable import StoreError, _admin
-from aiodefer.durable._rules.details import JobFilter
+from aiodefer.durable._rules.status import JobFilter
 from aiodefer.durable._store.reads.jobs import list_rows
 from aiodefer.durable._store.url import to_store_factory
 

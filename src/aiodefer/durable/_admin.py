@@ -17,13 +17,12 @@ from aiodefer._policy.timescales import Micros
 
 from ._checks import check_text
 from ._lifetime import Lifetime
-from ._rules.details import JobDetails, JobFilter, JobPosition
 from ._rules.figures import SeriesNote, StoreFigures, TaskFigures, WorkerInfo
 from ._rules.payloads import load_progress, split_header
 from ._rules.requests import CancelOne, Change, Delete, Revive
 from ._rules.row import ALL_STATES, LISTED_STATES, Row, RowState, StoredJob
 from ._rules.runs import RunFilter, RunRow
-from ._rules.status import DUE, PENDING, RUNNING, Status
+from ._rules.status import DUE, PENDING, RUNNING, JobDetails, JobFilter, JobPosition, Status
 from ._rules.steering import Pause, Resume, RunNow
 from ._steps.row import StepRow
 from ._steps.tables import read_steps

@@ -18,10 +18,10 @@ from aiodefer._policy.conflict import OnConflict, Standing, newest_rival, resolv
 from aiodefer._policy.stored import Declared
 from aiodefer._policy.timescales import SECOND, Micros, to_micros
 
-from .details import JobFilter
 from .row import DAMAGED, LISTED_STATES, Row
 from .rowset import RowSet
 from .series import advance, begin_series, known_trigger, rebase, recheck, reopen, trigger_of
+from .status import JobFilter
 
 T = TypeVar("T")
 

@@ -1,13 +1,13 @@
-"""Where a stored job stands, and why it waits. Free of I/O.
+"""Where a stored job stands, why it waits, and whether a reader asks for it. Free of I/O.
 
 A row's condition is spread over its columns, since older releases read and write them too. This
 file is the one place that decodes it. `STATUS` in `_store/sql.py` is the twin of `status_of`, for
 counting, and a test holds the two together.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from enum import StrEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from aiodefer._policy import Limit, Recurring
 from aiodefer._policy.timescales import END_OF_TIME, Micros, seconds_to_micros, to_datetime
@@ -15,7 +15,10 @@ from aiodefer._policy.wait import Wait, list_waits
 
 from .limits import SharedBudget
 from .notes import Notes
-from .row import Row
+from .row import Row, RowState
+
+# The order of a listing: a job's due time, then its id.
+JobPosition: TypeAlias = tuple[Micros, int]
 
 
 class Status(StrEnum):
@@ -133,3 +136,52 @@ def _own_waits(row: Row, trigger: Recurring | None, status: Status, now: Micros)
     if status is Status.UNREADABLE or Notes.of(row).unreadable_since is not None:
         next_try = row.visible_at or now
         yield Wait("unreadable", to_datetime(next_try) if next_try > now else None)
+
+
+class JobFilter(NamedTuple):
+    """The jobs that match every member that is set.
+
+    Attributes:
+        paused: Only paused jobs, and those of `paused_tasks`.
+    """
+
+    states: Collection[RowState]
+    name: str | None = None
+    tag: str | None = None
+    key: str | None = None
+    paused: bool = False
+    paused_tasks: Collection[str] = ()
+
+    def accepts(self, row: Row) -> bool:
+        return (
+            row.state in self.states
+            and self.name in (None, row.name)
+            and self.tag in (None, row.tag)
+            and self.key in (None, row.key)
+            and (not self.paused or row.is_paused or row.name in self.paused_tasks)
+        )
+
+
+class JobDetails(NamedTuple):
+    """A stored job's row, and what that means at one moment.
+
+    Attributes:
+        trigger: None for a one-shot job, and for code that this process lacks.
+        limit: The task's limit, as its workers have announced it.
+    """
+
+    row: Row
+    status: Status
+    waits: tuple[Wait, ...]
+    trigger: Recurring | None
+    limit: Limit | None
+    is_task_paused: bool
+
+    @property
+    def expires_at(self) -> Micros | None:
+        """When a waiting one-shot job becomes too late to start, if it has a `max_lateness`."""
+        row = self.row
+        if row.max_lateness is None or row.state != "pending" or row.series is not None:
+            return None
+        has_begun = row.has_steps or Notes.of(row).was_interrupted
+        return None if has_begun else row.due_at + row.max_lateness

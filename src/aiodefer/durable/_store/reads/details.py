@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from aiodefer._policy.timescales import Micros
-from aiodefer.durable._rules.details import JobDetails
 from aiodefer.durable._rules.limits import BudgetRow, SharedBudget, budget_digest
 from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.series import known_trigger
-from aiodefer.durable._rules.status import Surroundings, status_of, waits_of
+from aiodefer.durable._rules.status import JobDetails, Surroundings, status_of, waits_of
 from aiodefer.durable._store.statements import Statements
 from aiodefer.durable._store.turn.limits import load_budgets
 

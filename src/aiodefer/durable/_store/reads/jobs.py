@@ -10,9 +10,9 @@ from itertools import starmap
 from typing import Any
 
 from aiodefer._policy.timescales import END_OF_TIME
-from aiodefer.durable._rules.details import JobFilter, JobPosition
 from aiodefer.durable._rules.row import Row, row_from_columns
 from aiodefer.durable._rules.runs import JobLookup, RunRow
+from aiodefer.durable._rules.status import JobFilter, JobPosition
 from aiodefer.durable._store.sql import IS_UNLEASED, MAX_INTEGER, RUN_COLUMNS, STATE
 from aiodefer.durable._store.statements import Args, Statements
 

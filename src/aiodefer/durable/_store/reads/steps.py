@@ -1,6 +1,6 @@
 """A bounded look at a job's steps and its children, of which there may be very many."""
 
-from aiodefer.durable._rules.details import JobDetails
+from aiodefer.durable._rules.status import JobDetails
 from aiodefer.durable._steps.row import StepRow
 from aiodefer.durable._store.statements import Statements
 
