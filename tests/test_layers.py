@@ -16,8 +16,9 @@ SOURCE = Path(__file__).parents[1] / "src" / "aiodefer"
 LAYERS = """
     __main__ dashboard _cli integrations
     durable.__init__ durable.steps durable._current durable._scheduler durable._admin
-    durable._lifetime durable._capture durable._bulk durable._results
-    durable._borrowed durable._worker durable._steps.replay durable._steps.audit durable._calls
+    durable._lifetime durable._capture durable._bulk
+    durable._borrowed durable._worker durable._results
+    durable._steps.replay durable._steps.audit durable._calls
     durable._tasks durable._codec durable._checks durable._steps.gather
     durable._store durable._steps durable._store.statements durable._store.sql
     durable._rules.entries durable._steps.rules durable._rules durable._steps.row durable

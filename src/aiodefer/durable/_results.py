@@ -1,19 +1,24 @@
 """`result`: waiting for the end of a stored job, with any number of other waiters."""
 
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from math import inf
+from threading import RLock
 from typing import Any
 
 import anyio
 
 from aiodefer._checks import show
-from aiodefer._clock import VirtualClock, to_clock
+from aiodefer._clock import Activity, VirtualClock, to_clock
 from aiodefer._errors import AiodeferError, JobCancelledError, JobExpiredError
 from aiodefer._log import logger
-from aiodefer._runtime import Signal
+from aiodefer._options import Keeper
+from aiodefer._runtime import Signal, call_on_loops, new_host
+from aiodefer._state.attempt import CURRENT_ATTEMPT
 
 from ._rules.requests import Change
 from ._rules.row import Row
@@ -23,7 +28,6 @@ from ._store.base import Store, StoreError
 from ._store.reads.jobs import live_ids, look_up
 from ._store.thread import StoreThread
 from ._tasks import TaskRegistry
-from ._worker.waiters import ResultWaiter, notify_waiters, waiting_for
 
 # How long after its timeout `result` still waits for a look at the store: `timeout=0` needs one.
 _LAST_LOOK = 1.0
@@ -46,6 +50,95 @@ class MarkAwaited(Change[bool]):
         if (row := rows.get(self.id)) is not None:
             rows.put(row._replace(is_awaited=True))
         return row is not None
+
+
+class ResultWaiter:
+    """One call of `result`. A virtual clock waits for it, and does not leap past its timeout."""
+
+    def __init__(self, id: int, deadline: float) -> None:
+        self.id = id
+        self.deadline = deadline
+        self.host = new_host()
+        self.signal = Signal()
+        self.must_look = True
+        self.is_asleep = False
+        self.has_slept = False  # So its job had not ended when it first looked.
+        self.is_unmarked = False  # The store refused its mark, so it tries again after each poll.
+        self._attempt = CURRENT_ATTEMPT.get()
+
+    def poke(self) -> None:
+        self.must_look = True
+        self.signal.set()
+
+    async def sleep(self, seconds: float) -> None:
+        """Wait for a poke, for at most this many real seconds."""
+        self.is_asleep = self.has_slept = True
+        await self.signal.wait_for(seconds)
+        self.is_asleep = False
+        self.signal = Signal()  # A poke that set only the old one has left its flag.
+
+    def is_own_run(self, row: Row) -> bool:
+        """Whether the waiter is inside the very attempt that this row is claimed for."""
+        attempt = self._attempt
+        if attempt is None or attempt.is_over or (keeper := attempt.options.keeper) is None:
+            return False
+        return row.is_leased and keeper.subject == row.subject
+
+    def is_idle(self) -> bool:
+        return self.is_asleep and not self.must_look
+
+    def next_deadline(self) -> float:
+        return self.deadline
+
+    def active_runs(self) -> Collection[Activity]:
+        return ()
+
+    def blocked_runs(self) -> Collection[Activity]:
+        return () if self._attempt is None else (self._attempt,)
+
+
+# The waiters under their job's id, and under the keeper of any run that they are in. So finding a
+# few costs the same beside any number.
+# A job's end is told to every scheduler's waiters: a virtual clock would not wait for their polls.
+# A waiter for the same id in another store only looks in vain.
+_index: dict[object, set[ResultWaiter]] = {}
+_index_lock = RLock()  # The collector may close an abandoned waiter while this is held.
+
+
+@contextmanager
+def _indexed(key: object, waiter: ResultWaiter) -> Iterator[None]:
+    with _index_lock:
+        (waiters := _index.setdefault(key, set())).add(waiter)
+    try:
+        yield
+    finally:
+        with _index_lock:
+            waiters.discard(waiter)
+            if not waiters:
+                _index.pop(key, None)
+
+
+def notify_waiters(ids: Iterable[int]) -> None:
+    """Have the waiters for these jobs look at the store. From any thread."""
+    if _index and (waiters := [waiter for id in ids for waiter in tuple(_index.get(id, ()))]):
+        for waiter in waiters:
+            waiter.must_look = True
+        call_on_loops((waiter.host, waiter.poke) for waiter in waiters)
+
+
+def is_awaiting_result(keeper: Keeper) -> bool:
+    """Whether the stored run that `keeper` stands for is waiting in `result`."""
+    return any(waiter.has_slept for waiter in tuple(_index.get(keeper, ())))
+
+
+def _forget_waiters() -> None:
+    # Their loops are the parent's, and so are the pipes that would wake them.
+    global _index, _index_lock
+    _index, _index_lock = {}, RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_waiters)
 
 
 class Results:
@@ -71,12 +164,16 @@ class Results:
         self._poll_all_at = self._warned_at = -inf
 
     async def result(self, id: int, seconds: float) -> Any:
-        with waiting_for(id, self._monotonic() + seconds, self._clock) as waiter:
-            try:
-                return await self._wait(waiter, seconds)
-            finally:
-                self._waiters.discard(waiter)
-                self._newcomers.pop(waiter, None)
+        waiter = ResultWaiter(id, self._monotonic() + seconds)
+        with ExitStack() as stack:
+            stack.enter_context(_indexed(id, waiter))
+            if (attempt := CURRENT_ATTEMPT.get()) is not None:
+                stack.enter_context(_indexed(attempt.options.keeper, waiter))
+            if isinstance(self._clock, VirtualClock):
+                stack.callback(self._clock._follow(waiter))
+            stack.callback(self._newcomers.pop, waiter, None)
+            stack.callback(self._waiters.discard, waiter)
+            return await self._wait(waiter, seconds)
 
     async def _wait(self, waiter: ResultWaiter, seconds: float) -> Any:
         seen: Row | None = None

@@ -19,6 +19,7 @@ from aiodefer._options import KeptDetails
 from aiodefer._policy import JobProgress
 from aiodefer._policy.timescales import Micros
 from aiodefer._state.job import Job
+from aiodefer.durable._results import is_awaiting_result, notify_waiters
 from aiodefer.durable._rules.claims import ClaimResult, Outcome
 from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.rowset import WAKE_ALL
@@ -35,7 +36,6 @@ from .outcomes import admit, details_of, judge
 from .pruner import Pruner
 from .reports import DisplacedSlots, EventReporter, ResultReporter, log, report_ignored
 from .settings import WorkerSettings
-from .waiters import is_awaiting_result, notify_waiters
 
 _FIRST_BACKOFF = 0.05
 _MAX_BACKOFF = 2.0
