@@ -164,3 +164,10 @@ def contain(error: BaseException, name: str) -> Exception:
     wrapped = RuntimeError(f"job {name!r} raised {show(error)}")
     wrapped.__cause__ = error
     return wrapped
+
+
+def check_on_error(on_error: object) -> None:
+    if on_error is not None and not callable(on_error):
+        raise TypeError(
+            f"on_error must be callable, not {show(on_error)}; pass a function of (job, error)"
+        )

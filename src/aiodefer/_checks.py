@@ -116,10 +116,3 @@ def check_choice(value: object, name: str, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"{name} cannot be {show(value)}; choose one of {listed}")
-
-
-def check_on_error(on_error: object) -> None:
-    if on_error is not None and not callable(on_error):
-        raise TypeError(
-            f"on_error must be callable, not {show(on_error)}; pass a function of (job, error)"
-        )

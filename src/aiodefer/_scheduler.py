@@ -10,16 +10,8 @@ from math import inf
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
-from ._callbacks import forget_async_library
-from ._checks import (
-    Duration,
-    check_choice,
-    check_count,
-    check_on_error,
-    show,
-    to_seconds,
-    to_timeout,
-)
+from ._callbacks import check_on_error, forget_async_library
+from ._checks import Duration, check_choice, check_count, show, to_seconds, to_timeout
 from ._clock import Clock, to_clock
 from ._intake import Intake, context_for
 from ._loop.lifecycle import Lifecycle

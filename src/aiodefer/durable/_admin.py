@@ -10,17 +10,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Concatenate, Literal, ParamSpec, TypeAlias, TypeVar
 
+from aiodefer._checks import check_choice
 from aiodefer._clock import Clock, to_clock
 from aiodefer._errors import KeyConflictError
 from aiodefer._log import Subject, logger
 from aiodefer._policy.timescales import Micros
+from aiodefer._state.states import JobState
 
 from ._checks import check_text
 from ._lifetime import Lifetime
 from ._rules.figures import SeriesNote, StoreFigures, TaskFigures, WorkerInfo
 from ._rules.payloads import load_progress, split_header
 from ._rules.requests import CancelOne, Change, Delete, Revive
-from ._rules.row import ALL_STATES, LISTED_STATES, Row, RowState, StoredJob
+from ._rules.row import LISTED_STATES, Row, RowState, StoredJob
 from ._rules.runs import RunFilter, RunRow
 from ._rules.status import DUE, PENDING, RUNNING, JobDetails, JobFilter, JobPosition, Status
 from ._rules.steering import Pause, Resume, RunNow
@@ -72,6 +74,8 @@ Action: TypeAlias = Literal[
     "retry", "delete", "remove", "cancel", "interrupt", "pause", "resume", "run"
 ]
 
+
+ALL_STATES: tuple[RowState, ...] = (*LISTED_STATES, "cancelled")
 
 _STEERING: dict[Action, Callable[..., Change[bool]]] = {
     "pause": Pause,
@@ -348,3 +352,11 @@ def to_filter(states: Collection[RowState], name: str | None, tag: str | None) -
         if text is not None:
             check_text(text, what)
     return JobFilter(states, name, tag)
+
+
+def to_states(state: JobState | str | None) -> Collection[RowState]:
+    """The rows' states that `jobs(state)` lists."""
+    if state is None:
+        return LISTED_STATES
+    check_choice(state, "state", [each.value for each in JobState])
+    return [each for each in ALL_STATES if each == state]

@@ -1,13 +1,11 @@
-"""Checks on the ids, names, flags and filters that users pass to a `DurableScheduler`."""
+"""Checks on the ids, names and flags that users pass to a `DurableScheduler`."""
 
-from collections.abc import Collection, Iterable
 from typing import TypeVar
 
-from aiodefer._checks import check_choice, show, to_seconds
+from aiodefer._checks import show, to_seconds
 from aiodefer._policy.timescales import Micros, seconds_to_micros
-from aiodefer._state.states import JobState
 
-from ._rules.row import ALL_STATES, LISTED_STATES, RowState, StoredJob
+from ._rules.row import StoredJob
 
 T = TypeVar("T")
 
@@ -74,28 +72,6 @@ def to_lateness(max_lateness: object) -> Micros | None:
     if max_lateness is None:
         return None
     return seconds_to_micros(to_seconds(max_lateness, "max_lateness"))
-
-
-def to_queues(given: Iterable[str]) -> frozenset[str]:
-    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
-        raise TypeError(
-            f"queues must be a list of names, not {show(given)}; write, for example, "
-            "queues=['mail']"
-        )
-    if not (queues := frozenset(map(check_queue, given))):
-        raise ValueError(
-            "queues is empty, so this worker would run nothing; pass None for all queues, or "
-            "worker=False for none"
-        )
-    return queues
-
-
-def to_states(state: JobState | str | None) -> Collection[RowState]:
-    """The rows' states that `jobs(state)` lists."""
-    if state is None:
-        return LISTED_STATES
-    check_choice(state, "state", [each.value for each in JobState])
-    return [each for each in ALL_STATES if each == state]
 
 
 def check_after(after: T | None, kind: type[T]) -> T | None:

@@ -20,7 +20,7 @@ from aiodefer._state.events import Listener
 from aiodefer._state.states import JobState
 from aiodefer.testing import CapturedCall
 
-from ._admin import Action, Admin, to_filter
+from ._admin import Action, Admin, to_filter, to_states
 from ._bulk import Bulk, OwnCommits
 from ._calls import CallChecker, CallOptions, NamedTask, NoOptions, refuse_options
 from ._capture import Capture, CapturedRows
@@ -31,8 +31,6 @@ from ._checks import (
     check_sought_key,
     check_task_name,
     check_text,
-    to_queues,
-    to_states,
 )
 from ._codec import encode_signal
 from ._lifetime import Lifetime
@@ -49,7 +47,7 @@ from ._store.url import StoreUrl, to_store_factory, to_test_store
 from ._tasks import TaskDecorators, Tasks, registries_of
 from ._worker.lifespan import check_lifespan
 from ._worker.reports import OnStoredError, ResultReporter
-from ._worker.settings import Lifespan, WorkerSettings
+from ._worker.settings import Lifespan, WorkerSettings, to_queues
 
 Ts = TypeVarTuple("Ts")
 When: TypeAlias = Duration | datetime | Debounce | Recurring

@@ -27,7 +27,6 @@ from .payloads import Arguments, load_progress
 RowState: TypeAlias = Literal["pending", "running", "failed", "cancelled", "finished"]
 # The states of the jobs that `jobs()` lists by default, and that can be changed.
 LISTED_STATES: tuple[RowState, ...] = ("pending", "running", "failed")
-ALL_STATES: tuple[RowState, ...] = (*LISTED_STATES, "cancelled")
 
 WaitsFor: TypeAlias = Literal["sleep", "signal", "children"]
 

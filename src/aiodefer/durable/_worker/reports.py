@@ -8,8 +8,7 @@ from logging import DEBUG, ERROR, INFO, WARNING
 from threading import get_ident
 from typing import Any, TypeAlias
 
-from aiodefer._callbacks import place_of
-from aiodefer._checks import check_on_error
+from aiodefer._callbacks import check_on_error, place_of
 from aiodefer._log import logger
 from aiodefer._loop.attempts import AttemptRunner
 from aiodefer._policy.slots import warn_of_displaced
