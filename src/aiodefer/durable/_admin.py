@@ -252,7 +252,7 @@ class Admin:
 
     async def change_one(self, action: Action, id: int) -> bool:
         """Act on one job. Raises if a retry finds its key taken."""
-        [answer] = await self._change(action, [id], None, lambda _: 0) or [False]
+        [answer] = await self._change(action, [id], None, {id: 0}) or [False]
         if isinstance(answer, KeyConflictError):
             raise answer
         return answer
@@ -270,7 +270,7 @@ class Admin:
             chunk = ids[start : start + _JOBS_PER_COMMIT]
             delays = {id: spread * index / len(ids) for index, id in enumerate(chunk, start)}
             try:
-                answers = await self._change(action, chunk, wanted, delays.__getitem__)
+                answers = await self._change(action, chunk, wanted, delays)
             except StoreError as error:
                 call = "cancel_all" if action == "interrupt" else f"{action}_all"
                 stopped = f"{call} stopped after {changed} of {len(ids)} job(s)"
@@ -287,16 +287,12 @@ class Admin:
         return changed
 
     async def _change(
-        self,
-        action: Action,
-        ids: Sequence[int],
-        wanted: JobFilter | None,
-        delay_of: Callable[[int], float],
+        self, action: Action, ids: Sequence[int], wanted: JobFilter | None, delays: dict[int, float]
     ) -> list[bool | KeyConflictError]:
         def to_change(row: Row) -> Change[bool]:
             job: dict[str, Any] = {"id": row.id, "key": row.key, "parent_id": row.parent_id}
             if action == "retry":
-                return Revive(**job, delay=delay_of(row.id))
+                return Revive(**job, delay=delays[row.id])
             if action in ("delete", "remove"):
                 return Delete(**job, wanted=wanted, interrupt=action == "remove")
             if action in ("cancel", "interrupt"):

@@ -8,18 +8,17 @@ lease, starts apart from all others. Claims pause before it and after it, until 
 or has lasted a whole lease. That bound keeps a long run from idling the worker.
 """
 
-from collections.abc import Collection, Mapping, Sequence
 from math import inf
 
 from aiodefer._checks import MAX_SECONDS
 from aiodefer._clock import VirtualClock
-from aiodefer._policy import JobProgress, Limit
+from aiodefer._policy import JobProgress
 from aiodefer._policy.timescales import SECOND, Micros, seconds_to_micros
 from aiodefer.durable._rules.claims import ClaimResult
 from aiodefer.durable._rules.payloads import dump_progress
-from aiodefer.durable._rules.requests import Declare
 from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.turn import MAX_TURN_BYTES, Turn, TurnReply
+from aiodefer.durable._tasks import TaskRegistry
 
 from .settings import WorkerSettings
 
@@ -141,13 +140,7 @@ class LeaseTable:
             lease.is_given_up = True
         return ending
 
-    def begin_turn(
-        self,
-        now: float,
-        names: Collection[str],
-        limits: Mapping[str, Limit],
-        series: Sequence[Declare],
-    ) -> Turn:
+    def begin_turn(self, now: float, tasks: TaskRegistry) -> Turn:
         # All are renewed together, so that a worker needs three renewals a lease, not three a job.
         is_renewal_due = self._next_renewal_at() <= now
         self._recording, left_over = self._split_results(is_renewal_due)
@@ -159,14 +152,15 @@ class LeaseTable:
             self._look_at = inf  # The reply will say, and so will any wake from here on.
         running = {lease.claim.id: lease.claim.token for lease in kept}
         must_watch, self._must_watch = self._must_watch, False
+        own = tasks.in_queues(self._settings.queues)
         return Turn(
             generation=self._generation,
-            declarations=tuple(series) if self._must_declare else (),
+            declarations=tuple(tasks.declarations) if self._must_declare else (),
             results=[self.results[lease] for lease in self._recording],
             renewals=[lease.claim for lease in self._renewing],
             reports=self._take_reports(now),
             lease=seconds_to_micros(self._lease),
-            names=names,
+            names=[task.name for task in own],
             room=room,
             running=running,
             suspects=not (
@@ -176,7 +170,7 @@ class LeaseTable:
             look_ahead=self._look_ahead,
             worker=self._worker,
             keeps_history=self._settings.history is not None,
-            limits=limits,
+            limits={task.name: task.limit for task in own if task.limit is not None},
             watched=running if must_watch else (),
         )
 

@@ -35,7 +35,8 @@ class Pruner:
         self._keep_failed = None if keep_failed is None else seconds_to_micros(keep_failed)
         tenth = min(inf if each is None else each for each in (history, keep_failed)) / 10
         self._interval = min(max(tenth, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
-        self._is_paced = not isinstance(settings.clock, VirtualClock)  # That waits for all of it.
+        # A virtual clock waits until all is done.
+        self._is_paced = not isinstance(settings.clock, VirtualClock)
         self._pass_at = self._audit_at = -inf  # On the worker's clock.
         self._runs: Counter[str] = Counter()
         self._store, self._audit = thread.store, Audit()

@@ -40,20 +40,10 @@ class ResultReporter:
         self._on_error = on_error
         self._tasks = tasks
 
-    def report(
-        self,
-        result: ClaimResult,
-        row: Row | None,
-        now: Micros,
-        runner: AttemptRunner,
-        *,
-        may_be_recorded: bool,
-    ) -> None:
-        """Count and log any result but a recorded success. `row` is None if it came too late."""
+    def report(self, result: ClaimResult, row: Row, now: Micros, runner: AttemptRunner) -> None:
+        """Count and log any recorded result but a success."""
         claim, outcome, error = result.claim, result.outcome, result.error
-        if row is None:
-            report_ignored(result, may_be_recorded=may_be_recorded)
-        elif outcome is Outcome.EXPIRED:
+        if outcome is Outcome.EXPIRED:
             self.expired += 1
             late = (now - claim.due_at) / SECOND
             text = f"was dropped: it was {late:.3f} s late, which is more than its max_lateness"

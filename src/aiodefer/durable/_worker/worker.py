@@ -222,10 +222,7 @@ class Worker:
             table.watch_now()
             self._watch_at = time.monotonic() + self._settings.poll_interval
         if may_try and table.next_turn_at() <= now:
-            tasks = self._tasks.in_queues(self._settings.queues)
-            limits = {task.name: task.limit for task in tasks if task.limit is not None}
-            names = [task.name for task in tasks]
-            turn = table.begin_turn(now, names, limits, self._tasks.declarations)
+            turn = table.begin_turn(now, self._tasks)
             work = partial(take_turn, turn=turn)
             call = Call(work, lambda: self.wake())
             self._thread.submit(call, urgent=True)
@@ -268,9 +265,10 @@ class Worker:
                 self._reporter.succeeded += 1
                 continue
             try:
-                self._reporter.report(
-                    result, row, reply.now, self.runner, may_be_recorded=may_be_recorded
-                )
+                if row is None:
+                    report_ignored(result, may_be_recorded=may_be_recorded)
+                else:
+                    self._reporter.report(result, row, reply.now, self.runner)
             except Exception as error:
                 log(ERROR, result.claim, f"ended as {result.outcome.name}, unreported", error)
         self._events.note_recorded(recorded)
