@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Concatenate, Literal, ParamSpec, TypeAlias, TypeVar
 
-from aiodefer._checks import check_choice
+from aiodefer._checks import check_choice, show
 from aiodefer._clock import Clock, to_clock
 from aiodefer._errors import KeyConflictError
 from aiodefer._log import Subject, logger
@@ -356,3 +356,13 @@ def to_states(state: JobState | str | None) -> Collection[RowState]:
         return LISTED_STATES
     check_choice(state, "state", [each.value for each in JobState])
     return [each for each in ALL_STATES if each == state]
+
+
+def check_after(after: T | None, kind: type[T]) -> T | None:
+    """Check the type of `after`, the last item of the page before."""
+    if after is not None and not isinstance(after, kind):
+        raise TypeError(
+            f"after must be a {kind.__name__}, not {show(after)}; pass the last one of the page "
+            "before"
+        )
+    return after

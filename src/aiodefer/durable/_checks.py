@@ -1,13 +1,9 @@
 """Checks on the ids, names and flags that users pass to a `DurableScheduler`."""
 
-from typing import TypeVar
-
 from aiodefer._checks import show, to_seconds
 from aiodefer._policy.timescales import Micros, seconds_to_micros
 
 from ._rules.row import StoredJob
-
-T = TypeVar("T")
 
 MAX_TEXT_LENGTH = 1000
 
@@ -72,13 +68,3 @@ def to_lateness(max_lateness: object) -> Micros | None:
     if max_lateness is None:
         return None
     return seconds_to_micros(to_seconds(max_lateness, "max_lateness"))
-
-
-def check_after(after: T | None, kind: type[T]) -> T | None:
-    """Check the type of `after`, the last item of the page before."""
-    if after is not None and not isinstance(after, kind):
-        raise TypeError(
-            f"after must be a {kind.__name__}, not {show(after)}; pass the last one of the page "
-            "before"
-        )
-    return after

@@ -20,18 +20,11 @@ from aiodefer._state.events import Listener
 from aiodefer._state.states import JobState
 from aiodefer.testing import CapturedCall
 
-from ._admin import Action, Admin, to_filter, to_states
+from ._admin import Action, Admin, check_after, to_filter, to_states
 from ._bulk import Bulk, OwnCommits
 from ._calls import CallChecker, CallOptions, NamedTask, NoOptions, refuse_options
 from ._capture import Capture, CapturedRows
-from ._checks import (
-    check_after,
-    check_flag,
-    check_id,
-    check_sought_key,
-    check_task_name,
-    check_text,
-)
+from ._checks import check_flag, check_id, check_sought_key, check_task_name, check_text
 from ._codec import encode_signal
 from ._lifetime import Lifetime
 from ._results import no_such_job
