@@ -64,6 +64,11 @@ def to_seconds(value: object, name: str, *, positive: bool = False) -> float:
     return seconds
 
 
+def to_timeout(value: object, name: str) -> float:
+    """As `to_seconds`, with None for no limit."""
+    return math.inf if value is None else to_seconds(value, name)
+
+
 def to_utc(value: object, name: str) -> datetime:
     """The aware datetime `value` in UTC, where subtraction and comparison mean real time."""
     if not isinstance(value, datetime):

@@ -10,20 +10,21 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Concatenate, Literal, ParamSpec, TypeAlias, TypeVar
 
+from aiodefer._checks import check_choice, show
 from aiodefer._clock import Clock, to_clock
 from aiodefer._errors import KeyConflictError
 from aiodefer._log import Subject, logger
 from aiodefer._policy.timescales import Micros
+from aiodefer._state.states import JobState
 
 from ._checks import check_text
 from ._lifetime import Lifetime
-from ._rules.details import JobDetails, JobFilter, JobPosition
 from ._rules.figures import SeriesNote, StoreFigures, TaskFigures, WorkerInfo
 from ._rules.payloads import load_progress, split_header
 from ._rules.requests import CancelOne, Change, Delete, Revive
 from ._rules.row import LISTED_STATES, Row, RowState, StoredJob
 from ._rules.runs import RunFilter, RunRow
-from ._rules.status import DUE, PENDING, RUNNING, Status
+from ._rules.status import DUE, PENDING, RUNNING, JobDetails, JobFilter, JobPosition, Status
 from ._rules.steering import Pause, Resume, RunNow
 from ._steps.row import StepRow
 from ._steps.tables import read_steps
@@ -72,6 +73,7 @@ T = TypeVar("T")
 Action: TypeAlias = Literal[
     "retry", "delete", "remove", "cancel", "interrupt", "pause", "resume", "run"
 ]
+
 
 ALL_STATES: tuple[RowState, ...] = (*LISTED_STATES, "cancelled")
 
@@ -250,7 +252,7 @@ class Admin:
 
     async def change_one(self, action: Action, id: int) -> bool:
         """Act on one job. Raises if a retry finds its key taken."""
-        [answer] = await self._change(action, [id], None, lambda _: 0) or [False]
+        [answer] = await self._change(action, [id], None, {id: 0}) or [False]
         if isinstance(answer, KeyConflictError):
             raise answer
         return answer
@@ -268,7 +270,7 @@ class Admin:
             chunk = ids[start : start + _JOBS_PER_COMMIT]
             delays = {id: spread * index / len(ids) for index, id in enumerate(chunk, start)}
             try:
-                answers = await self._change(action, chunk, wanted, delays.__getitem__)
+                answers = await self._change(action, chunk, wanted, delays)
             except StoreError as error:
                 call = "cancel_all" if action == "interrupt" else f"{action}_all"
                 stopped = f"{call} stopped after {changed} of {len(ids)} job(s)"
@@ -285,16 +287,12 @@ class Admin:
         return changed
 
     async def _change(
-        self,
-        action: Action,
-        ids: Sequence[int],
-        wanted: JobFilter | None,
-        delay_of: Callable[[int], float],
+        self, action: Action, ids: Sequence[int], wanted: JobFilter | None, delays: dict[int, float]
     ) -> list[bool | KeyConflictError]:
         def to_change(row: Row) -> Change[bool]:
             job: dict[str, Any] = {"id": row.id, "key": row.key, "parent_id": row.parent_id}
             if action == "retry":
-                return Revive(**job, delay=delay_of(row.id))
+                return Revive(**job, delay=delays[row.id])
             if action in ("delete", "remove"):
                 return Delete(**job, wanted=wanted, interrupt=action == "remove")
             if action in ("cancel", "interrupt"):
@@ -350,3 +348,21 @@ def to_filter(states: Collection[RowState], name: str | None, tag: str | None) -
         if text is not None:
             check_text(text, what)
     return JobFilter(states, name, tag)
+
+
+def to_states(state: JobState | str | None) -> Collection[RowState]:
+    """The rows' states that `jobs(state)` lists."""
+    if state is None:
+        return LISTED_STATES
+    check_choice(state, "state", [each.value for each in JobState])
+    return [each for each in ALL_STATES if each == state]
+
+
+def check_after(after: T | None, kind: type[T]) -> T | None:
+    """Check the type of `after`, the last item of the page before."""
+    if after is not None and not isinstance(after, kind):
+        raise TypeError(
+            f"after must be a {kind.__name__}, not {show(after)}; pass the last one of the page "
+            "before"
+        )
+    return after

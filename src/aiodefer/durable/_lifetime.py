@@ -3,12 +3,14 @@
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import anyio
 
 from aiodefer._log import logger
+from aiodefer._loop.session import NO_DRAIN
 from aiodefer._policy.timescales import Micros
 from aiodefer._runtime import Latch, trio_task
 
@@ -24,9 +26,8 @@ from ._store.transactions import rebase_series
 from ._store.turn.limits import prepare_waitlists
 from ._store.url import StoreFactory
 from ._tasks import TaskRegistry
-from ._worker.driver import WorkerDriver
+from ._worker.driver import WorkerDriver, tell_peers
 from ._worker.lifespan import LifespanTask
-from ._worker.peers import tell_peers
 from ._worker.reports import ResultReporter
 from ._worker.settings import WorkerSettings
 from ._worker.worker import Worker
@@ -41,36 +42,31 @@ class Home(NamedTuple):
     lifespan: LifespanTask | None
 
 
+@dataclass(eq=False, repr=False)
 class Lifetime:
     """Keeps the store's threads connected between start and stop, and runs any worker.
 
     Args:
-        jobs: The `DurableScheduler`, for its runs to find.
+        _jobs: The `DurableScheduler`, for its runs to find.
         capture: With one, nothing starts, and whatever would reach the store raises.
     """
 
-    def __init__(
-        self,
-        new_store: StoreFactory,
-        settings: WorkerSettings,
-        tasks: TaskRegistry,
-        reporter: ResultReporter,
-        jobs: object,
-        capture: Capture | None = None,
-    ) -> None:
-        new_thread = StoreThread if capture is None else ClosedThread
+    new_store: StoreFactory
+    settings: WorkerSettings
+    _tasks: TaskRegistry
+    _reporter: ResultReporter
+    _jobs: object
+    capture: Capture | None = None
+
+    def __post_init__(self) -> None:
+        new_thread = StoreThread if self.capture is None else ClosedThread
         # Two connections, so that listing a million rows cannot hold up the renewal of a lease.
-        self.writer, self.reader = new_thread(new_store()), new_thread(new_store())
+        self.writer, self.reader = new_thread(self.new_store()), new_thread(self.new_store())
         for store in (self.writer.store, self.reader.store):
-            store.context, store.on_wake = StoreContext(settings.clock, tasks.triggers), self._wake
+            store.context = StoreContext(self.settings.clock, self._tasks.triggers)
+            store.on_wake = self._wake
         self.borrower = Borrower(self.writer, self.reader)
-        self.results = Results(self.reader, self.writer, tasks, settings.poll_interval)
-        self.new_store = new_store
-        self.settings = settings
-        self.capture = capture
-        self._jobs = jobs
-        self._tasks = tasks
-        self._reporter = reporter
+        self.results = Results(self.reader, self.writer, self._tasks, self.settings.poll_interval)
         self._started_in: int | None = None  # A process id: a forked child has not started.
         self._stops = 0
         self._driver: WorkerDriver | None = None
@@ -99,9 +95,6 @@ class Lifetime:
     def has_lost_lifespan(self) -> bool:
         return self._lifespan is not None and self._lifespan.is_lost
 
-    def _is_in_lifespan(self) -> bool:
-        return self._lifespan is not None and self._lifespan.is_around_caller()
-
     def declare(self, declaration: Declare) -> None:
         """Store a series that was declared after the worker's start."""
         if self.is_started() and self.settings.is_worker:
@@ -116,7 +109,7 @@ class Lifetime:
     async def start(self) -> AsyncExitStack:
         """Open the store and start any worker. Returns what its task must close on trio."""
         stops, opened = self._stops, AsyncExitStack()
-        if self._is_in_lifespan():
+        if self._lifespan is not None and self._lifespan.is_around_caller():
             raise RuntimeError(
                 "a lifespan cannot start its own DurableScheduler, which is waiting for it; open "
                 "only what the tasks use in it, and start the scheduler elsewhere"
@@ -187,19 +180,19 @@ class Lifetime:
             )
         self._driver = driver = WorkerDriver(worker, writer, self.settings.clock)
         if lifespan is not None:
-            lifespan.on_lost = partial(driver.stop, "cancel", None)
+            lifespan.on_lost = partial(driver.stop, NO_DRAIN)
         await driver.open()
         opened.push_async_callback(driver.close)
         return True
 
-    async def stop(self, mode: Literal["drain", "cancel"], timeout: float | None) -> None:
+    async def stop(self, timeout: float) -> None:
         driver, lifespan, entering = self._own_driver(), self._lifespan, self._entering
         self._started_in = None
         self._stops += 1
         try:
             try:
                 if driver is not None:
-                    await driver.stop(mode, timeout)
+                    await driver.stop(timeout)
             finally:
                 if lifespan is not None and entering is not None:
                     lifespan.cancel_entering()  # That start leaves it, once it finds this stop.

@@ -3,25 +3,21 @@
 import atexit
 import os
 import threading
-from collections.abc import Callable, Collection
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
-from math import inf
-from typing import Literal
 
 import anyio
 
 from aiodefer._callbacks import fatal_part, is_fatal
-from aiodefer._clock import Activity, Clock, VirtualClock
+from aiodefer._clock import Clock, VirtualClock
 from aiodefer._log import logger
 from aiodefer._loop.session import NO_DRAIN
 from aiodefer._policy.timescales import Micros
-from aiodefer._runtime import BaseSignal, Signal, new_host
+from aiodefer._runtime import Latch, Signal, new_host
 from aiodefer.durable._rules.rowset import ALREADY
 from aiodefer.durable._store.base import PATIENCE, Store
 from aiodefer.durable._store.thread import StoreThread
 
-from .peers import join_peers
 from .worker import Worker
 
 # After a step that raised, so that an error which repeats does not spin the loop.
@@ -30,6 +26,10 @@ _PAUSE_AFTER_ERROR = 0.5
 _BACKUP = 1.0
 # A full worker passes on all the jobs of this many seconds in one message.
 _PASS_ON_AFTER = 0.02
+
+# The workers on each virtual clock. Such a clock leaps as soon as every worker is idle, so neither
+# a poll nor a NOTIFY would be in time, and the schedulers of a test wake each other directly.
+_peers: dict[Worker, Clock] = {}
 
 
 class WorkerDriver:
@@ -44,46 +44,47 @@ class WorkerDriver:
         self._contexts = AsyncExitStack()
         self._is_picked = False
         self._must_leave_loop = False
-        self._has_left_loop = False
-        self._watchers: set[BaseSignal] = set()
+        self._has_left_loop = Latch()
+        self._has_stepped = Signal()
 
     def is_on_loop(self) -> bool:
-        return not (self._has_left_loop or self._host.is_dead())
+        return not (self._has_left_loop.is_set or self._host.is_dead())
 
     async def open(self) -> None:
         worker, host = self.worker, self._host
-        worker.until_recorded = partial(self._wait_until, worker.has_recorded_all, PATIENCE)
+        worker.until_recorded = self._until_recorded
         await worker.runner.open()
         self._contexts.push_async_callback(worker.runner.close)
         self._thread.hold(self)
         subscriptions = ExitStack()
         subscriptions.callback(self._thread.store.watch(self._hear))
         if isinstance(self._clock, VirtualClock):
-            subscriptions.callback(self._clock._follow(self))
-            subscriptions.callback(join_peers(self._clock, worker.expect_job))
+            subscriptions.callback(self._clock._follow(worker))
+            _peers[worker] = self._clock
+            subscriptions.callback(_peers.pop, worker)
         worker.poke()
         await host.open(self._step_on_loop, lambda: self._leave_loop(subscriptions))
         self._contexts.push_async_callback(host.close)
 
-    async def stop(self, mode: Literal["drain", "cancel"], timeout: float | None) -> None:
+    async def stop(self, timeout: float) -> None:
         """Stop the worker and wait for its end. Any number of tasks may call this, even a run."""
         self.worker.stop_claiming()
         try:
-            await self._wind_down(mode, timeout)
+            await self._wind_down(timeout)
         except anyio.get_cancelled_exc_class():
             with anyio.CancelScope(shield=True):
-                await self._wind_down("cancel", None)
+                await self._wind_down(NO_DRAIN)
             raise
 
-    async def _wind_down(self, mode: Literal["drain", "cancel"], timeout: float | None) -> None:
-        seconds = inf if timeout is None else timeout
-        await self.worker.runner.stop(seconds if mode == "drain" else NO_DRAIN)
+    async def _wind_down(self, timeout: float) -> None:
+        await self.worker.runner.stop(timeout)
         self._must_leave_loop = True
         self.worker.wake()
         await self.stopped()
 
     async def stopped(self) -> None:
-        await self._wait_until(lambda: self._has_left_loop, inf)
+        if self.is_on_loop():
+            await self._has_left_loop.wait()
 
     async def close(self) -> None:
         """Close the worker's task groups. Call it after `stop`, on trio in the task of `open`."""
@@ -91,17 +92,14 @@ class WorkerDriver:
         self.worker.wake()
         await self._contexts.aclose()
 
-    async def _wait_until(self, condition: Callable[[], bool], timeout: float) -> None:
-        give_up_at = anyio.current_time() + timeout
-        while True:
-            # The signal comes before the look, because the worker may be on another thread's loop.
-            self._watchers.add(signal := Signal())
-            try:
-                if condition() or not self.is_on_loop() or anyio.current_time() >= give_up_at:
-                    return
-                await signal.wait_for(give_up_at - anyio.current_time())
-            finally:
-                self._watchers.discard(signal)
+    async def _until_recorded(self) -> None:
+        """For the runner's stop, which is one task on the worker's own loop."""
+        give_up_at = anyio.current_time() + PATIENCE
+        while self.is_on_loop() and not self.worker.has_recorded_all():
+            if (left := give_up_at - anyio.current_time()) <= 0:
+                return
+            self._has_stepped = Signal()
+            await self._has_stepped.wait_for(left)
 
     def _hear(self, at: Micros, picked: str | None) -> None:
         """Another process has made a job claimable, and may have picked one worker for it."""
@@ -118,16 +116,12 @@ class WorkerDriver:
             if not has_room:
                 self._thread.call_after(_PASS_ON_AFTER, _wake_all_workers)
 
-    def _tell_watchers(self) -> None:
-        for signal in self._watchers.copy():
-            signal.set()
-
     def _step(self) -> float:
         """Step the worker once. An error is logged; an exit goes to the loop, which then ends."""
         try:
             return self.worker.step()
         except BaseException as error:
-            if is_fatal(error) and not self._has_left_loop:
+            if is_fatal(error) and not self._has_left_loop.is_set:
                 self._host.propagate(fatal_part(error))
             else:
                 logger.exception("The worker met an unexpected error, and goes on")
@@ -140,13 +134,13 @@ class WorkerDriver:
             self.worker.wake = signal.set
             pause = self._step()
             self._pass_on_if_full()
-            self._tell_watchers()
+            self._has_stepped.set()
             await signal.wait_for(pause)
 
     def _leave_loop(self, subscriptions: ExitStack) -> None:
         subscriptions.close()
         self.worker.resign()
-        self._has_left_loop = True
+        self._has_left_loop.set()
         if self.worker.is_finished():
             self._thread.let_go(self)
         else:
@@ -155,7 +149,7 @@ class WorkerDriver:
             threading.Thread(
                 target=self._step_in_thread, name="aiodefer-leases", daemon=True
             ).start()
-        self._tell_watchers()
+        self._has_stepped.set()
 
     def _step_in_thread(self) -> None:
         # Python joins a run's thread first, and calls this next, which leaves time to release it.
@@ -173,22 +167,12 @@ class WorkerDriver:
             self._thread.let_go(self)
             atexit.unregister(wait_at_exit)
 
-    # As a `Follower` of a virtual clock.
 
-    def poke(self) -> None:
-        self.worker.poke()
-
-    def is_idle(self) -> bool:
-        # The store's thread first: it tells the worker of a new job before it counts as idle.
-        return self._thread.is_idle() and self.worker.is_idle()
-
-    def next_deadline(self) -> float:
-        return self.worker.next_deadline()
-
-    def active_runs(self) -> Collection[Activity]:
-        return ()  # The runner follows the clock too.
-
-    blocked_runs = active_runs
+def tell_peers(clock: Clock | None, visible_at: Micros) -> None:
+    """Tell the workers on this clock when a job becomes claimable, whatever their store."""
+    for worker, its_clock in _peers.copy().items():
+        if its_clock is clock:
+            worker.expect_job(visible_at)
 
 
 def _wake_all_workers(store: Store) -> None:

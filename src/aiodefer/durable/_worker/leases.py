@@ -8,16 +8,19 @@ lease, starts apart from all others. Claims pause before it and after it, until 
 or has lasted a whole lease. That bound keeps a long run from idling the worker.
 """
 
-from collections.abc import Collection, Mapping, Sequence
 from math import inf
 
-from aiodefer._policy import JobProgress, Limit
+from aiodefer._checks import MAX_SECONDS
+from aiodefer._clock import VirtualClock
+from aiodefer._policy import JobProgress
 from aiodefer._policy.timescales import SECOND, Micros, seconds_to_micros
 from aiodefer.durable._rules.claims import ClaimResult
 from aiodefer.durable._rules.payloads import dump_progress
-from aiodefer.durable._rules.requests import Declare
 from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.turn import MAX_TURN_BYTES, Turn, TurnReply
+from aiodefer.durable._tasks import TaskRegistry
+
+from .settings import WorkerSettings
 
 # Shares of a lease. Between the two is the time for renewals to fail and be tried again, and after
 # the second is the time for an interrupted run to clean up.
@@ -46,30 +49,23 @@ class Lease:
 
 
 class LeaseTable:
-    def __init__(
-        self,
-        lease: float,
-        capacity: int,
-        look_ahead: float,
-        report_interval: float,
-        generation: int,
-        worker: str,
-        keeps_history: bool,
-    ) -> None:
+    def __init__(self, settings: WorkerSettings, generation: int, worker: str) -> None:
         self.leases: set[Lease] = set()
         # The claims that have ended, until that is known to be committed.
         self.results: dict[Lease, ClaimResult] = {}
         self.is_claiming = True
-        self._lease = lease
-        self._capacity = capacity
+        self._settings = settings
+        self._capacity = settings.max_concurrency
+        self._lease = settings.lease
+        # Past the next poll. A virtual clock leaps, and must be told of whatever it can reach.
+        is_virtual = isinstance(settings.clock, VirtualClock)
+        look_ahead = MAX_SECONDS if is_virtual else 2 * settings.poll_interval
         self._look_ahead = seconds_to_micros(look_ahead)
-        self._report_interval = report_interval
         self._has_reports = False  # Whether a lease may have progress that is not yet stored.
         self._may_report_at = -inf
         self._reporting: dict[Lease, JobProgress] = {}
         self._generation = generation
         self._worker = worker
-        self._keeps_history = keeps_history
         self._must_declare = False
         self._must_watch = False
         self._look_at = -inf  # When there may be something to claim.
@@ -144,13 +140,7 @@ class LeaseTable:
             lease.is_given_up = True
         return ending
 
-    def begin_turn(
-        self,
-        now: float,
-        names: Collection[str],
-        limits: Mapping[str, Limit],
-        series: Sequence[Declare],
-    ) -> Turn:
+    def begin_turn(self, now: float, tasks: TaskRegistry) -> Turn:
         # All are renewed together, so that a worker needs three renewals a lease, not three a job.
         is_renewal_due = self._next_renewal_at() <= now
         self._recording, left_over = self._split_results(is_renewal_due)
@@ -162,14 +152,15 @@ class LeaseTable:
             self._look_at = inf  # The reply will say, and so will any wake from here on.
         running = {lease.claim.id: lease.claim.token for lease in kept}
         must_watch, self._must_watch = self._must_watch, False
+        own = tasks.in_queues(self._settings.queues)
         return Turn(
             generation=self._generation,
-            declarations=tuple(series) if self._must_declare else (),
+            declarations=tuple(tasks.declarations) if self._must_declare else (),
             results=[self.results[lease] for lease in self._recording],
             renewals=[lease.claim for lease in self._renewing],
             reports=self._take_reports(now),
             lease=seconds_to_micros(self._lease),
-            names=names,
+            names=[task.name for task in own],
             room=room,
             running=running,
             suspects=not (
@@ -178,8 +169,8 @@ class LeaseTable:
             can_run_alone=self._alone_at() <= now,
             look_ahead=self._look_ahead,
             worker=self._worker,
-            keeps_history=self._keeps_history,
-            limits=limits,
+            keeps_history=self._settings.history is not None,
+            limits={task.name: task.limit for task in own if task.limit is not None},
             watched=running if must_watch else (),
         )
 
@@ -242,7 +233,7 @@ class LeaseTable:
             and not lease.is_lost
         }
         if self._reporting:
-            self._may_report_at = now + self._report_interval
+            self._may_report_at = now + self._settings.poll_interval
         return [(lease.claim, dump_progress(each)) for lease, each in self._reporting.items()]
 
     def _split_results(self, is_renewal_due: bool) -> tuple[list[Lease], list[Lease]]:

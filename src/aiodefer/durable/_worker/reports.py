@@ -1,17 +1,22 @@
-"""Counting, logging and calling `on_error`, once the store has taken a claim's result."""
+"""Counts, logs, `on_error` and listeners' events, once the store has taken a claim's result."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from logging import DEBUG, ERROR, INFO, WARNING
-from typing import TypeAlias
+from threading import get_ident
+from typing import Any, TypeAlias
 
+from aiodefer._callbacks import check_on_error, place_of
 from aiodefer._log import logger
 from aiodefer._loop.attempts import AttemptRunner
 from aiodefer._policy.slots import warn_of_displaced
 from aiodefer._policy.stored import Declared
 from aiodefer._policy.timescales import SECOND, Micros
-from aiodefer._state.events import Events
+from aiodefer._state.events import EventKind, Events, JobEvent
+from aiodefer._state.run import Run
+from aiodefer._state.states import JobState
 from aiodefer.durable._rules.claims import UNFINISHED, ClaimResult, Outcome
 from aiodefer.durable._rules.row import Row, StoredJob
 from aiodefer.durable._rules.series import count_displaced, trigger_of
@@ -26,26 +31,19 @@ class ResultReporter:
     """Counts and reports results. It outlives each worker, so its counts survive a restart."""
 
     def __init__(self, tasks: TaskRegistry, on_error: OnStoredError | None) -> None:
+        check_on_error(on_error)
+        if on_error is not None:
+            place_of(on_error, None)  # Refuses what could never run.
         self.succeeded = 0
         self.expired = 0
         self.events = Events(threading.Lock())
         self._on_error = on_error
         self._tasks = tasks
 
-    def report(
-        self,
-        result: ClaimResult,
-        row: Row | None,
-        now: Micros,
-        runner: AttemptRunner,
-        *,
-        may_be_recorded: bool,
-    ) -> None:
-        """Count and log any result but a recorded success. `row` is None if it came too late."""
+    def report(self, result: ClaimResult, row: Row, now: Micros, runner: AttemptRunner) -> None:
+        """Count and log any recorded result but a success."""
         claim, outcome, error = result.claim, result.outcome, result.error
-        if row is None:
-            report_ignored(result, may_be_recorded=may_be_recorded)
-        elif outcome is Outcome.EXPIRED:
+        if outcome is Outcome.EXPIRED:
             self.expired += 1
             late = (now - claim.due_at) / SECOND
             text = f"was dropped: it was {late:.3f} s late, which is more than its max_lateness"
@@ -121,5 +119,50 @@ def report_ignored(result: ClaimResult, *, may_be_recorded: bool = False) -> Non
 
 
 def log(level: int, row: Row, text: str, error: BaseException | None = None) -> None:
-    subject = row.subject
-    logger.log(level, "stored %s %s", subject, text, exc_info=error)
+    logger.log(level, "stored %s %s", row.subject, text, exc_info=error)
+
+
+class EventReporter:
+    """Makes a worker's events. An end is told once the store has decided whether to retry."""
+
+    def __init__(self, events: Events, tasks: TaskRegistry) -> None:
+        self._events = events
+        self._tasks = tasks
+        self._loop_thread = get_ident()
+        self._ended: dict[tuple[int, int], tuple[Run, float]] = {}  # By id and token.
+
+    def note_start(self, claim: Row, run: Run) -> None:
+        job: Any = self._tasks.snapshot(claim)
+        self._events.undelivered.append(JobEvent("started", job, run=run))
+
+    def note_end(self, claim: Row, run: Run, duration: float) -> None:
+        self._ended[claim.id, claim.token] = run, duration
+
+    def note_recorded(self, recorded: Sequence[tuple[ClaimResult, Row | None]]) -> None:
+        """Queue the events of recorded results. A row is None if its result came too late."""
+        if not self._ended:
+            return
+        for result, row in recorded:
+            claim = result.claim
+            ended = self._ended.pop((claim.id, claim.token), None)
+            if ended is None or (kind := _kind_of(result, row)) is None:
+                continue
+            if get_ident() != self._loop_thread:
+                continue  # Its thread has outlived the stop, and listeners are called on the loop.
+            job: Any = self._tasks.snapshot((row or claim)._replace(args=claim.args))
+            if row is not None and row.state == "finished":  # A series ends as its last run did.
+                job = replace(job, state=JobState(kind))
+            elif kind == "succeeded" and job.state == "running":  # As its row was when deleted.
+                job = replace(job, state=JobState.SUCCEEDED)
+            self._events.undelivered.append(JobEvent(kind, job, result.error, *ended))
+
+
+def _kind_of(result: ClaimResult, row: Row | None) -> EventKind | None:
+    if result.outcome is Outcome.SUCCEEDED:
+        return "succeeded"
+    if result.outcome in (Outcome.SNOOZED, Outcome.SUSPENDED):
+        kind: EventKind = "snoozed" if result.outcome is Outcome.SNOOZED else "suspended"
+        return kind if row is not None and row.state == "pending" else None
+    if result.outcome is Outcome.FAILED:
+        return "retrying" if result.is_retried(row) else "failed"
+    return None

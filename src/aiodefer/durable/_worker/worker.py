@@ -12,7 +12,6 @@ from logging import DEBUG, ERROR, WARNING
 from math import inf
 from typing import Any
 
-from aiodefer._checks import MAX_SECONDS
 from aiodefer._clock import VirtualClock, to_clock
 from aiodefer._log import Subject, logger
 from aiodefer._loop.attempts import AttemptRunner, KeptAttempt
@@ -20,6 +19,7 @@ from aiodefer._options import KeptDetails
 from aiodefer._policy import JobProgress
 from aiodefer._policy.timescales import Micros
 from aiodefer._state.job import Job
+from aiodefer.durable._results import is_awaiting_result, notify_waiters
 from aiodefer.durable._rules.claims import ClaimResult, Outcome
 from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.rowset import WAKE_ALL
@@ -28,16 +28,14 @@ from aiodefer.durable._steps.replay import Replay
 from aiodefer.durable._store.base import StoreError
 from aiodefer.durable._store.thread import Call, StoreThread
 from aiodefer.durable._store.turn.turn import take_turn
-from aiodefer.durable._tasks import RegisteredTask, TaskRegistry
+from aiodefer.durable._tasks import TaskRegistry
 
-from .events import EventReporter
 from .heartbeat import Heartbeat
 from .leases import Lease, LeaseTable
 from .outcomes import admit, details_of, judge
 from .pruner import Pruner
-from .reports import DisplacedSlots, ResultReporter, log, report_ignored
+from .reports import DisplacedSlots, EventReporter, ResultReporter, log, report_ignored
 from .settings import WorkerSettings
-from .waiters import is_awaiting_result, notify_waiters
 
 _FIRST_BACKOFF = 0.05
 _MAX_BACKOFF = 2.0
@@ -52,7 +50,7 @@ _SUCCEEDED = Outcome.SUCCEEDED  # A member of an enum is slow to look up.
 class Worker:
     """Claims and runs jobs, from one start to its stop.
 
-    Only `wake`, `expect_job`, `look_within`, `poke` and `running` are for other threads.
+    Only `wake`, `expect_job`, `look_within`, `running` and a clock's calls are for other threads.
 
     Args:
         generation: The store's generation, from before the series were declared.
@@ -68,7 +66,7 @@ class Worker:
         generation: int,
         home: object,
     ) -> None:
-        self.heartbeat = Heartbeat(thread, settings, tasks, self._own_tasks)
+        self.heartbeat = Heartbeat(thread, settings, tasks)
         self.runner = AttemptRunner(
             to_clock(settings.clock), lambda: self.until_recorded(), settings.middleware, home
         )
@@ -82,17 +80,8 @@ class Worker:
         self._reporter = reporter
         self._monotonic = to_clock(settings.clock).monotonic
         self._is_virtual = isinstance(settings.clock, VirtualClock)
-        self._table = LeaseTable(
-            settings.lease,
-            settings.max_concurrency,
-            # Past the next poll. A virtual clock leaps, and must be told of whatever it can reach.
-            look_ahead=MAX_SECONDS if self._is_virtual else 2 * settings.poll_interval,
-            report_interval=settings.poll_interval,
-            generation=generation,
-            worker=self.heartbeat.worker_id,
-            keeps_history=settings.history is not None,
-        )
-        self._pruner = Pruner(thread, settings, lambda: self.wake(), not self._is_virtual)
+        self._table = LeaseTable(settings, generation, self.heartbeat.worker_id)
+        self._pruner = Pruner(thread, settings, lambda: self.wake())
         self._calls: dict[Lease, LeasedAttempt] = {}
         self._ended: deque[Lease] = deque()
         self._displaced = DisplacedSlots(self._tasks.triggers)
@@ -124,9 +113,6 @@ class Worker:
             return False
         return None if self._wake_times or self._in_flight else not self._failures
 
-    def poke(self) -> None:
-        self.expect_job(WAKE_ALL)
-
     def running(self) -> list[Row]:
         """The claims whose task has not yet returned."""
         return [lease.claim for lease in self._calls.copy()]
@@ -139,10 +125,6 @@ class Worker:
         self.stop_claiming()
         self.heartbeat.end(is_store_up=not self._failures)
 
-    def is_idle(self) -> bool:
-        is_busy = self._ended or self._wake_times or self._in_flight or self._is_stepping
-        return not is_busy and self._pruner.is_idle() and self.heartbeat.is_idle()
-
     def has_recorded_all(self) -> bool:
         """Whether the store knows of every run that has ended."""
         return not (self._ended or self._table.results or self._in_flight)
@@ -151,11 +133,6 @@ class Worker:
         """Whether the worker has stopped claiming, and owes the store nothing."""
         table = self._table
         return not (table.is_claiming or table.leases or table.results or self._in_flight)
-
-    def next_deadline(self) -> float:
-        """When the worker next has something to do, by its own clock."""
-        is_waiting = self._in_flight is not None or self._failures
-        return min(self._table.next_give_up_at(), inf if is_waiting else self._table.next_turn_at())
 
     def step(self) -> float:
         """Act on all that has happened. Returns the real seconds for which nothing else will.
@@ -180,7 +157,7 @@ class Worker:
                 self._consider_a_turn(now)
             until_pruning = self._pruner.step(now, self._table.is_claiming and not self._failures)
             beat_at = inf if self._failures else self.heartbeat.step(now, len(self._calls))
-            self._events.deliver()
+            self._reporter.events.deliver()
             self._warn_of_standstill()
         except BaseException:
             self._recover()
@@ -201,6 +178,28 @@ class Worker:
         for lease in self._table.leases - self._calls.keys():
             self._table.end(lease, ClaimResult(lease.claim, Outcome.LAPSED))
         self._table.look_now()
+
+    # As a `Follower` of a virtual clock.
+
+    def poke(self) -> None:
+        self.expect_job(WAKE_ALL)
+
+    def is_idle(self) -> bool:
+        # The store's thread first: it tells the worker of a new job before it counts as idle.
+        if not self._thread.is_idle():
+            return False
+        is_busy = self._ended or self._wake_times or self._in_flight or self._is_stepping
+        return not is_busy and self._pruner.is_idle() and self.heartbeat.is_idle()
+
+    def next_deadline(self) -> float:
+        """When the worker next has something to do, by its own clock."""
+        is_waiting = self._in_flight is not None or self._failures
+        return min(self._table.next_give_up_at(), inf if is_waiting else self._table.next_turn_at())
+
+    def active_runs(self) -> tuple[()]:
+        return ()  # The runner follows the clock too.
+
+    blocked_runs = active_runs
 
     # Turns.
 
@@ -223,18 +222,11 @@ class Worker:
             table.watch_now()
             self._watch_at = time.monotonic() + self._settings.poll_interval
         if may_try and table.next_turn_at() <= now:
-            tasks = self._own_tasks()
-            limits = {task.name: task.limit for task in tasks if task.limit is not None}
-            names = [task.name for task in tasks]
-            turn = table.begin_turn(now, names, limits, self._tasks.declarations)
+            turn = table.begin_turn(now, self._tasks)
             work = partial(take_turn, turn=turn)
             call = Call(work, lambda: self.wake())
             self._thread.submit(call, urgent=True)
             self._in_flight = turn, call
-
-    def _own_tasks(self) -> list[RegisteredTask]:
-        queues, tasks = self._settings.queues, list(self._tasks.by_name.values())
-        return [task for task in tasks if queues is None or task.queue in queues]
 
     def _end_turn(self, turn: Turn, call: Call[TurnReply]) -> None:
         try:
@@ -273,9 +265,10 @@ class Worker:
                 self._reporter.succeeded += 1
                 continue
             try:
-                self._reporter.report(
-                    result, row, reply.now, self.runner, may_be_recorded=may_be_recorded
-                )
+                if row is None:
+                    report_ignored(result, may_be_recorded=may_be_recorded)
+                else:
+                    self._reporter.report(result, row, reply.now, self.runner)
             except Exception as error:
                 log(ERROR, result.claim, f"ended as {result.outcome.name}, unreported", error)
         self._events.note_recorded(recorded)
@@ -342,7 +335,7 @@ class Worker:
                 else:
                     (task, (args, kwargs)), call = admitted, LeasedAttempt(self, lease)
                     function = partial(task.function, **kwargs) if kwargs else task.function
-                    jobs.append(self.runner.prepare(call, task.name, function, args, task.timeout))
+                    jobs.append(self.runner.prepare(call, task.name, function, args, task.seconds))
                     calls[lease] = call
             except Exception as error:
                 self._table.end(lease, ClaimResult.of_error(lease.claim, Outcome.FAILED, error))
