@@ -7,10 +7,14 @@ EXTRAS := trio,uvloop,fastapi,aiohttp,prometheus,durable,postgres,rrule,opentele
 # The tests and the benchmark start hundreds of processes, which would each compile the source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo dashboard install test lint bench
+.PHONY: demo saas dashboard install test lint bench
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/quickstart.py
+
+# The tutorial's service, on SQLite. ARGS="--port 8001" moves it.
+saas: $(VENV)/.saas
+	$(BIN)/uvicorn --factory examples.saas.main:create_app $(ARGS)
 
 # A made-up shop on SQLite. ARGS="--port 8001" moves it.
 dashboard: $(VENV)/.dashboard
@@ -34,6 +38,10 @@ bench: $(VENV)/.bench
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) install --editable .
+	touch $@
+
+$(VENV)/.saas: $(VENV)/.base examples/saas/requirements.txt
+	$(PIP) install --editable ".[dashboard,fastapi,postgres]" -r examples/saas/requirements.txt
 	touch $@
 
 $(VENV)/.dashboard: $(VENV)/.base

@@ -1,4 +1,7 @@
-"""Every Python block in the manual is a whole program that runs, and every link leads somewhere."""
+"""Every Python block in the manual runs, and every link leads somewhere.
+
+A block is a whole program, except in the tutorial, whose blocks are parts of examples/saas.
+"""
 
 import dataclasses
 import importlib
@@ -16,6 +19,7 @@ from .test_packaging import PUBLIC_NAMES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 
 FENCED = re.compile(r"^( *)```(?P<language>\w*).*\n(?P<code>(?:.*\n)*?)\1```$", re.MULTILINE)
 LINK = re.compile(r"\]\((?![a-z]+:)([^)\s]+)\)")
@@ -30,8 +34,8 @@ PYTEST = """
 """
 
 
-def python_blocks():
-    for page in PAGES:
+def python_blocks(pages):
+    for page in pages:
         text = page.read_text(encoding="utf-8")
         for block in FENCED.finditer(text):
             if block["language"] == "python":
@@ -48,7 +52,7 @@ def anchors_of(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("code", list(python_blocks()))
+@pytest.mark.parametrize("code", list(python_blocks(page for page in PAGES if page != TUTORIAL)))
 def test_block_runs(code, tmp_path):
     (tmp_path / "block.py").write_text(code, encoding="utf-8")
     has_tests = re.search(r"^(async )?def test_", code, re.MULTILINE)
@@ -64,6 +68,18 @@ def test_block_runs(code, tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     # A failed job, or a warning in a finalizer, is printed but leaves the status at 0.
     assert not re.search("Traceback|Exception ignored", result.stderr), result.stderr
+
+
+@pytest.mark.parametrize("code", list(python_blocks([TUTORIAL])))
+def test_a_block_of_the_tutorial_is_in_its_file(code):
+    """Its first line names the file, and a line of `# ...` stands for lines that are left out."""
+    heading, _, body = code.partition("\n")
+    assert heading.startswith("# examples/saas/")
+    rest = "\n" + (ROOT / heading.removeprefix("# ")).read_text(encoding="utf-8")
+    for part in re.split(r"^ *# \.\.\.$", body, flags=re.MULTILINE):
+        lines = part.strip("\n")
+        assert f"\n{lines}\n" in rest
+        rest = rest[rest.index(f"\n{lines}\n") + len(lines) + 1 :]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -4,6 +4,7 @@ import importlib
 import os
 import pkgutil
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -16,6 +17,8 @@ from pathlib import Path
 import pytest
 
 import aiodefer
+
+from .saas_service import call, start_web
 
 ROOT = Path(__file__).parents[1]
 
@@ -96,12 +99,12 @@ def run(*command, cwd, check=True):
     return result.stdout
 
 
-def install(source, folder):
+def install(source, folder, *options):
     """The Python of a new environment that holds `source` and its requirements, and no more."""
     venv.create(folder / "env", symlinks=os.name != "nt")
     python = Path(sysconfig.get_path("scripts", "venv", {"base": folder / "env"})) / "python"
     pip = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--python", folder / "env"]
-    run(*pip, "install", "--no-compile", source, cwd=folder)
+    run(*pip, "install", "--no-compile", source, *options, cwd=folder)
     return python
 
 
@@ -130,6 +133,16 @@ def check_dashboard(python, wheel, folder):
     assert run(*program, cwd=folder).split() == ["200"] * 6
 
 
+def check_tutorial(python, wheel, folder):
+    """A copy of its service, with no more than its requirements.txt asks for."""
+    shutil.copytree(ROOT / "examples" / "saas", folder / "saas")
+    install(f"{wheel}[dashboard,durable,fastapi]", folder, "-r", "saas/requirements.txt")
+    with start_web(python, "saas", folder, {"PYTHONPATH": ""}) as web:
+        call(web, "POST", "/accounts", email="ann@example.com")
+        call(web, "POST", "/accounts/1/payment", plan="pro")
+        web.expect("Mail to 'ann@example.com': 'You are now on the pro plan'")
+
+
 def check_contents(sdist, wheel):
     package = ROOT / "src" / "aiodefer"
     sources = {path.relative_to(package.parent).as_posix() for path in package.rglob("*.py")}
@@ -140,7 +153,10 @@ def check_contents(sdist, wheel):
         for folder in ("templates", "static")
         for path in (package / "dashboard" / folder).iterdir()
     }
-    assert shipped >= sources | {"aiodefer/py.typed"}
+    assert shipped >= sources | {
+        "aiodefer/py.typed",
+        "aiodefer/durable/_store/postgres/functions.sql",
+    }
     assert all(name.startswith("aiodefer/") for name in shipped)
     with tarfile.open(sdist) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
@@ -159,6 +175,7 @@ def test_the_built_package_works_elsewhere(tmp_path):
     check_quickstart(python, tmp_path)
     check_types(python, tmp_path)
     check_dashboard(python, wheel, tmp_path)
+    check_tutorial(python, wheel, tmp_path)
 
 
 @pytest.mark.timeout(600)
