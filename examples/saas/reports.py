@@ -17,7 +17,7 @@ router = APIRouter()
 tasks = Tasks()
 
 
-@tasks.task("report", retry=Retry(5))
+@tasks.task("report", retry=Retry(5), timeout=30)
 async def report(account_id: int) -> None:
     notes = await read_notes(resource(Resources).database, account_id)
     await mail(account_id, f"Notes in your account: {len(notes)}")

@@ -17,7 +17,7 @@ router = APIRouter()
 tasks = Tasks()
 
 
-@tasks.task("trial", retry=Retry(5))
+@tasks.task("trial", retry=Retry(5), timeout=30)
 async def trial(account_id: int) -> None:
     try:
         plan = await steps.receive("paid", str, timeout=timedelta(days=14))
