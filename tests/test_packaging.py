@@ -4,6 +4,7 @@ import importlib
 import os
 import pkgutil
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -16,6 +17,8 @@ from pathlib import Path
 import pytest
 
 import aiodefer
+
+from .saas_service import call, start_web
 
 ROOT = Path(__file__).parents[1]
 
@@ -130,6 +133,19 @@ def check_dashboard(python, wheel, folder):
     assert run(*program, cwd=folder).split() == ["200"] * 6
 
 
+def check_tutorial(python, folder):
+    """A copy of its service runs on the installed aiodefer."""
+    shutil.copytree(ROOT / "examples" / "saas", folder / "saas")
+    # Installing FastAPI and SQLAlchemy would take seconds, so they are borrowed from the tests'
+    # environment. Its editable aiodefer stays behind, since PYTHONPATH follows no .pth file.
+    paths = [sysconfig.get_path("purelib"), sysconfig.get_path("platlib")]
+    assert [path for path in paths if Path(path, "aiodefer").exists()] == []
+    with start_web(python, "saas", folder, {"PYTHONPATH": os.pathsep.join(paths)}) as web:
+        call(web, "POST", "/accounts", email="ann@example.com")
+        call(web, "POST", "/accounts/1/payment", plan="pro")
+        web.expect("Mail to 'ann@example.com': 'You are now on the pro plan'")
+
+
 def check_contents(sdist, wheel):
     package = ROOT / "src" / "aiodefer"
     sources = {path.relative_to(package.parent).as_posix() for path in package.rglob("*.py")}
@@ -140,7 +156,10 @@ def check_contents(sdist, wheel):
         for folder in ("templates", "static")
         for path in (package / "dashboard" / folder).iterdir()
     }
-    assert shipped >= sources | {"aiodefer/py.typed"}
+    assert shipped >= sources | {
+        "aiodefer/py.typed",
+        "aiodefer/durable/_store/postgres/functions.sql",
+    }
     assert all(name.startswith("aiodefer/") for name in shipped)
     with tarfile.open(sdist) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
@@ -159,6 +178,7 @@ def test_the_built_package_works_elsewhere(tmp_path):
     check_quickstart(python, tmp_path)
     check_types(python, tmp_path)
     check_dashboard(python, wheel, tmp_path)
+    check_tutorial(python, tmp_path)
 
 
 @pytest.mark.timeout(600)

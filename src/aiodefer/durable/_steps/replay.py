@@ -73,10 +73,13 @@ class Replay:
         check_text(name, "a step's name")
         saved = await self._load()
         if (digest := digest_of(name)) in self._used:
+            remedy = f"give each its own, as in f{name + '-{index}'!r}"
+            if kind == "receive":
+                remedy = "wait for a signal once, with the whole timeout"
             self.fail(
                 RuntimeError(
                     f"the step {name!r} is used twice in one call of the task, and a step is known "
-                    f"by its name alone; give each its own, as in f{name + '-{index}'!r}"
+                    f"by its name alone; {remedy}"
                 )
             )
         self._used.add(digest)
