@@ -40,8 +40,7 @@ class Database:
         return self.execute("SELECT count(*) FROM aiodefer_jobs")[0][0]
 
     def drop_tables(self):
-        added = [table.name for table in POSTGRES.tables]
-        tables = ["aiodefer_schema", "aiodefer_jobs", "aiodefer_job_ids", *added]
+        tables = ["aiodefer_schema", "aiodefer_jobs", "aiodefer_job_ids", *POSTGRES.tables]
         drops = "".join(f"DROP TABLE IF EXISTS {table};" for table in tables)
         self.run_script(f"{self.lock_statement}; {drops} COMMIT")
 

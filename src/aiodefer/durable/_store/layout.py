@@ -18,11 +18,6 @@ RECORD_MIGRATION = (
 )
 
 
-class Table(NamedTuple):
-    name: str
-    body: str
-
-
 class Column(NamedTuple):
     """An added column. Older code inserts rows without it, so it needs a constant default."""
 
@@ -61,7 +56,7 @@ class Layout(NamedTuple):
 
     first_release: Sequence[str]
     new_id: str  # An expression for 32 random hex digits.
-    tables: Sequence[Table]
+    tables: Mapping[str, str]  # What follows each name in its CREATE TABLE.
     columns: Sequence[Column]
     indexes: Sequence[Index]
     functions: Mapping[str, str] = MappingProxyType({})  # The statement that creates each.
@@ -74,8 +69,8 @@ class Layout(NamedTuple):
         return all(name in present for name in self._needed())
 
     def _needed(self) -> list[str]:
-        tables = [table.name for table in self.tables]
-        return ["aiodefer_schema", *tables, *(each.path for each in self.columns), *self.functions]
+        columns = [each.path for each in self.columns]
+        return ["aiodefer_schema", *self.tables, *columns, *self.functions]
 
     def missing_indexes(self, present: Collection[str]) -> list[Index]:
         """The indexes that existing tables lack. A new table comes with its indexes."""
@@ -89,9 +84,9 @@ class Layout(NamedTuple):
             leftovers = ("aiodefer_store", "aiodefer_runs", "aiodefer_steps", "aiodefer_children")
             statements += [f"DELETE FROM {name}" for name in leftovers if name in present]
         statements += [
-            f"CREATE TABLE {table.name} {table.body}"
-            for table in self.tables
-            if table.name not in present
+            f"CREATE TABLE {name} {body}"
+            for name, body in self.tables.items()
+            if name not in present
         ]
         statements += [each.addition for each in self.columns if each.path not in present]
         return [

@@ -10,7 +10,7 @@ _WRITE = ("SELECT", "INSERT", "UPDATE", "DELETE")
 _TABLES = {
     "aiodefer_schema": ("SELECT",),
     "aiodefer_jobs": _WRITE,
-    **{table.name: _WRITE for table in POSTGRES.tables},
+    **dict.fromkeys(POSTGRES.tables, _WRITE),
 } | {"aiodefer_store": ("SELECT",), "aiodefer_outbox": ("SELECT", "INSERT", "DELETE")}
 
 _NEEDS = [
@@ -52,7 +52,7 @@ def missing_grants(execute: Execute) -> list[str]:
 
 def inherited_grants(execute: Execute, schema: str, present: Collection[str]) -> list[str]:
     """Give new parts the owner and the users of `aiodefer_jobs`, whoever runs the migration."""
-    tables = [table.name for table in POSTGRES.tables if table.name not in present]
+    tables = [name for name in POSTGRES.tables if name not in present]
     functions = [name for name in POSTGRES.functions if name not in present]
     owners = execute(
         f"SELECT relowner::regrole::text FROM ({_JOBS_TABLE}) AS jobs"
