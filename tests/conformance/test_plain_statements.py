@@ -10,6 +10,8 @@ from aiodefer._policy.timescales import SECOND, seconds_to_micros, to_micros
 from aiodefer.durable._rules.claims import ClaimResult, Outcome
 from aiodefer.durable._rules.row import Row
 from aiodefer.durable._store import statements
+from aiodefer.durable._store.postgres.statements import PostgresStatements
+from aiodefer.durable._store.sqlite.statements import SqliteStatements
 from aiodefer.durable._store.turn.turn import Turn, take_turn
 from aiodefer.durable._store.url import to_store_factory
 
@@ -133,7 +135,7 @@ def test_plain_statements_agree_with_the_rules(
     request, monkeypatch, functions, clock, kind, keeps_history, with_suspect
 ):
     db = request.getfixturevalue(kind)
-    dialect, used = to_store_factory(db.url)().dialect, []
+    dialect, used = {"sqlite": SqliteStatements, "postgres": PostgresStatements}[db.kind], []
 
     def spy(owner, name):
         original = getattr(owner, name)

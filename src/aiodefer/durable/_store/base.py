@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
+from contextlib import AbstractContextManager, closing, contextmanager
+from typing import Any, ClassVar, Literal, TypeVar
 
 from aiodefer._errors import AiodeferError
 from aiodefer._log import logger
@@ -12,7 +12,7 @@ from aiodefer.durable._rules.requests import Change
 from aiodefer.durable._rules.turn import Turn, TurnReply
 
 from .layout import MIGRATION, SCHEMA_VERSION, Layout
-from .sql import Execute, Send
+from .sql import Execute
 from .statements import Statements, StoreContext
 
 T = TypeVar("T")
@@ -36,15 +36,6 @@ class UnsettledError(Exception):
     """Nothing was done, because the outbox holds committed requests, which come first."""
 
 
-class Opening(NamedTuple):
-    """What a transaction finds as it begins."""
-
-    version: int
-    store_id: str | None
-    is_replaced: bool  # Whether this is a write to another store than the last.
-    has_requests: bool = False  # In the outbox, and this connection could settle them.
-
-
 class Store(ABC):
     """One connection, made when first needed and again after a failure. For one thread at a time.
 
@@ -54,7 +45,6 @@ class Store(ABC):
     """
 
     database: ClassVar[Literal["SQLite", "PostgreSQL"]]
-    dialect: ClassVar[type[Statements]]
     layout: ClassVar[Layout]
     address_parts: ClassVar[str] = "the URL"  # What tells one store from another, for messages.
 
@@ -84,9 +74,8 @@ class Store(ABC):
         """Commit at the end of the block, or roll back."""
         with self._session():
             try:
-                statements = self.dialect(self._begin(write=write), self.context)
-                yield statements
-                self._commit(statements.wake_at, statements.wake_for)
+                with self._transaction(write=write) as statements:
+                    yield statements
             except UnsettledError:
                 self._execute("ROLLBACK")
                 raise
@@ -113,9 +102,13 @@ class Store(ABC):
         """Carry out the oldest requests in the outbox. Returns whether none is left."""
         return True
 
-    def _check_opening(self, opening: Opening) -> None:
-        """Raise if a transaction that began with this opening must not go on."""
-        if opening.is_replaced:
+    def _check_opening(self, version: int, store_id: str | None, *, is_replaced: bool) -> None:
+        """Raise if a transaction that has found these as it began must not go on.
+
+        Args:
+            is_replaced: Whether this is a write to another store than the last.
+        """
+        if is_replaced:
             self.generation += 1
             logger.error(
                 "The store at %s was replaced, and the jobs of the old one are gone "
@@ -123,11 +116,9 @@ class Store(ABC):
                 self.label,
             )
         # Every time, because a newer deploy can migrate the store under this one.
-        self.check_version(opening.version)
-        if opening.store_id is None and not self.is_from_first_release:
+        self.check_version(version)
+        if store_id is None and not self.is_from_first_release:
             raise self._needs_migration()
-        if opening.has_requests and self.outbox == "unknown":
-            raise UnsettledError
 
     def _note_parts(self, present: Collection[str]) -> None:
         """Note which parts an old store lacks, so that the command does not use them."""
@@ -135,33 +126,27 @@ class Store(ABC):
 
     def check(self) -> None:
         """Open the store, and raise now for whatever would make its writes fail later."""
-        with self.transaction(write=False):
-            if not self.is_for_command and (obstacle := self._obstacle_to_writing()):
+        with self.transaction(write=False) as statements:
+            if not self.is_for_command and (obstacle := self._obstacle_to_writing(statements)):
                 raise StoreError(f"cannot write to the store at {self.label}: {obstacle}")
 
     def migrate(self) -> bool:
         """Create or upgrade the store, however long that takes. False if there was no need."""
-        with self._session():
-            try:
-                return self._migrate()
-            finally:
-                self.close()
+        with self._session(), closing(self):
+            return self._migrate()
 
     def migration_script(self) -> str:
         """What `migrate` would do now, and any grants, for the database's own shell."""
-        with self._session():
-            try:
-                return "".join(f"{statement};\n" for statement in self._script())
-            finally:
-                self.close()
+        with self._session(), closing(self):
+            return "".join(f"{statement};\n" for statement in self._script())
 
-    @abstractmethod
     def watch(self, on_wake: Callable[[Micros, str | None], None]) -> Callable[[], None]:
         """Pass other processes' wakes to `on_wake`, from any thread. Returns a function to stop.
 
         A wake is a time, and the id of the one worker that should look then, if one was picked.
         It only saves time. Any may be lost, so workers also poll.
         """
+        return lambda: None
 
     @abstractmethod
     def close(self) -> None:
@@ -172,19 +157,18 @@ class Store(ABC):
         """Surrounds each use of the connection, and turns the driver's errors into `StoreError`."""
 
     @abstractmethod
-    def _begin(self, *, write: bool) -> Send:
-        """Begin a transaction, and check its opening. A new connection may migrate first."""
+    def _transaction(self, *, write: bool) -> AbstractContextManager[Statements]:
+        """Begin, check the opening, and after the block commit and tell those who `watch`.
+
+        A new connection may migrate first. After an error, the caller rolls back.
+        """
 
     @abstractmethod
     def _execute(self, sql: str, /, *parameters: object) -> list[Any]:
         """Run one statement and return its rows."""
 
     @abstractmethod
-    def _commit(self, wake_at: Micros | None, task: str | None) -> None:
-        """Commit, and tell those who `watch` the store when to look at it."""
-
-    @abstractmethod
-    def _obstacle_to_writing(self) -> str | None:
+    def _obstacle_to_writing(self, statements: Statements) -> str | None:
         """What would make a write fail, with its remedy."""
 
     # The schema.

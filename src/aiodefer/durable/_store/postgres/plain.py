@@ -24,7 +24,7 @@ from aiodefer.durable._store.base import Store, StoreError
 from aiodefer.durable._store.sql import to_json
 from aiodefer.durable._store.turn.turn import find_passed_over, find_repeats
 
-from .notify import Wake
+from .pipeline import Wake
 from .statements import stripes_of, to_array, to_end_arrays
 
 # Calls a function in a transaction of its own, and gives its JSON, or None if it did nothing. The

@@ -1,20 +1,24 @@
-"""Sending many statements in one round trip, through libpq's pipeline mode.
+"""A connection, which can send many statements in one round trip, in libpq's pipeline mode.
 
 None of them is prepared under a name, so a pooler can pass them on.
 """
 
+import os
 import selectors
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from psycopg import errors, pq
+from psycopg import RawCursor, errors, pq
 from psycopg.adapt import PyFormat, Transformer
 
-from aiodefer.durable._store.sql import Answer
+from aiodefer._log import logger
 
-from .server import Connection
+from .server import Connection, Server
 
 _READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
+
+# A forked child shares these with its parent, so it may neither use them nor close them.
+_inherited: list[Connection] = []
 
 
 class Statement:
@@ -31,16 +35,49 @@ class Statement:
 class Wire:
     """One connection. After an error it must be closed."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, server: Server) -> None:
+        self.connection = connection = server.connect()
+        self.encoding = connection.info.parameter_status("server_encoding")
+        self._server = server
+        self._pid = os.getpid()
+        self._cursor = RawCursor(connection)  # One only: each is slow to make.
         self._pgconn = connection.pgconn
         self._transformer = Transformer(connection)
         # Unlike the default one, these have no descriptor of their own to close.
         self._selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
         self._selector.register(self._pgconn.socket, _READ)
 
-    def has_been_ended(self) -> bool:
-        """Whether the idle connection has something to read, which can only be its end."""
-        return bool(self._selector.select(0))
+    def is_alive(self) -> bool:
+        """Whether the idle connection can be used. Anything to read on it can only be its end."""
+        return self._pid == os.getpid() and not (self.connection.closed or self._selector.select(0))
+
+    def close(self) -> None:
+        if self._pid == os.getpid():
+            self.connection.close()
+        else:
+            _inherited.append(self.connection)
+
+    def execute(self, sql: str, parameters: Sequence[object]) -> list[Any]:
+        """Without parameters, `sql` may be several statements. The rows are the last one's."""
+        cursor = self._cursor.execute(sql, parameters or None)
+        while cursor.nextset():
+            pass
+        return cursor.fetchall() if cursor.rownumber is not None else []
+
+    def commit(self, statements: Sequence[Statement], notify: Statement | None) -> None:
+        """Send the statements, the COMMIT and any NOTIFY, in one round trip.
+
+        The NOTIFY comes last, or all others that notify would wait for this commit's flush.
+        """
+        commit = Statement("COMMIT")
+        try:
+            self.exchange([*statements, commit, notify] if notify else [*statements, commit])
+        except errors.Error as error:
+            if commit.rows is None:
+                raise
+            # The commit stands, and polls will find its work.
+            logger.warning("Could not notify the workers: %s", self._server.explain(error))
+            self.close()
 
     def exchange(self, statements: Sequence[Statement]) -> None:
         """Carry out these statements in order, as far as the first error, and raise that."""
@@ -88,40 +125,3 @@ class Wire:
                     raise errors.error_from_result(result)
                 return result
         raise errors.OperationalError("the connection was lost")
-
-
-class Pipeline:
-    """The statements of one transaction, held back until an answer is needed.
-
-    Args:
-        first_trip: Carries out the first statements, along with the transaction's beginning.
-        later_trip: Carries out any others.
-    """
-
-    def __init__(
-        self,
-        first_trip: Callable[[list[Statement]], None],
-        later_trip: Callable[[list[Statement]], None],
-    ) -> None:
-        self.has_begun = False
-        self._trips = first_trip, later_trip
-        self._held: list[Statement] = []
-
-    def __call__(self, sql: str, /, *parameters: object) -> Answer[list[Any]]:
-        self._held.append(statement := Statement(sql, *parameters))
-
-        def answer() -> list[Any]:
-            if statement.rows is None:
-                self.flush()
-            assert statement.rows is not None
-            return statement.rows
-
-        return answer
-
-    def flush(self) -> None:
-        trip, self.has_begun = self._trips[self.has_begun], True
-        trip(self.take_held())
-
-    def take_held(self) -> list[Statement]:
-        held, self._held = self._held, []
-        return held

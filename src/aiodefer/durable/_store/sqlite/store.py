@@ -11,18 +11,17 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from aiodefer._policy.timescales import Micros
 from aiodefer.durable._store.base import (
     PATIENCE,
     STORE_ID,
     VERSION,
-    Opening,
     RejectedError,
     Store,
     StoreError,
 )
 from aiodefer.durable._store.layout import RECORD_MIGRATION
-from aiodefer.durable._store.sql import Execute, Send, at_once, to_text
+from aiodefer.durable._store.sql import Execute, at_once, to_text
+from aiodefer.durable._store.statements import Statements
 
 from .schema import SQLITE
 from .statements import SqliteStatements
@@ -87,7 +86,6 @@ def _inode(path: str | Path) -> int | None:
 
 
 class SqliteStore(Store):
-    dialect = SqliteStatements
     database = "SQLite"
     layout = SQLITE
 
@@ -101,9 +99,6 @@ class SqliteStore(Store):
         self._in_use = threading.Condition()
         with _forking:
             _stores.add(self)
-
-    def watch(self, on_wake: Callable[[Micros, str | None], None]) -> Callable[[], None]:
-        return lambda: None
 
     def close(self) -> None:
         with self._in_use:
@@ -153,10 +148,16 @@ class SqliteStore(Store):
                     "its permissions"
                 ) from None
 
-    def _begin(self, *, write: bool) -> Send:
-        opening = self._retry_while_busy(lambda: self._try_to_begin(write=write), PATIENCE)
-        self._check_opening(opening)
-        return at_once(self._execute)
+    @contextmanager
+    def _transaction(self, *, write: bool) -> Iterator[Statements]:
+        self._retry_while_busy(lambda: self._try_to_begin(write=write), PATIENCE)
+        yield SqliteStatements(at_once(self._execute), self.context)
+        self._execute("COMMIT")  # SQLite has no way to tell another process.
+        if self._has_moved():
+            raise StoreError(
+                f"the file of the store at {self.label} was deleted or replaced during a "
+                "transaction; try again"
+            )
 
     def _retry_while_busy(
         self, attempt: Callable[[], T], patience: float, pause: float = 0.001
@@ -174,7 +175,7 @@ class SqliteStore(Store):
                 self.close()  # The connection was half way through something.
             self._in_use.wait(pause)  # Lets a fork go ahead, so that it waits for no other process.
 
-    def _try_to_begin(self, *, write: bool) -> Opening:
+    def _try_to_begin(self, *, write: bool) -> None:
         if self._has_moved():
             self.close()
         if self._opened is None:
@@ -185,18 +186,11 @@ class SqliteStore(Store):
         [(version, id, last_job_id)] = self._execute(
             f"SELECT ({VERSION}), ({store_id}), ({_LAST_JOB_ID})"
         )
-        if not write:
-            return Opening(version, id, is_replaced=False)
-        earlier, self._identity = self._identity, Identity(id, self._opened.file, last_job_id)
-        return Opening(version, id, earlier is not None and not self._identity.continues(earlier))
-
-    def _commit(self, wake_at: Micros | None, task: str | None) -> None:
-        self._execute("COMMIT")  # SQLite has no way to tell another process.
-        if self._has_moved():
-            raise StoreError(
-                f"the file of the store at {self.label} was deleted or replaced during a "
-                "transaction; try again"
-            )
+        is_replaced = False
+        if write:
+            earlier, self._identity = self._identity, Identity(id, self._opened.file, last_job_id)
+            is_replaced = earlier is not None and not self._identity.continues(earlier)
+        self._check_opening(version, id, is_replaced=is_replaced)
 
     def _open(self) -> Inodes:
         inode = self._connect()
@@ -246,7 +240,7 @@ class SqliteStore(Store):
             f"functions, which this Python's SQLite {sqlite3.sqlite_version} is not; upgrade it"
         )
 
-    def _obstacle_to_writing(self) -> str | None:
+    def _obstacle_to_writing(self, statements: Statements) -> str | None:
         if os.access(self.path, os.W_OK, effective_ids=os.access in os.supports_effective_ids):
             return None
         return "the file is read-only; let this user write to it and to its directory"
