@@ -12,7 +12,7 @@ from aiodefer._log import logger
 from aiodefer._policy.timescales import Micros
 from aiodefer._runtime import Latch, trio_task
 
-from ._borrowed.borrower import Borrower
+from ._borrowed import BORROWERS
 from ._capture import Capture, ClosedThread
 from ._results import Results
 from ._rules.requests import Declare
@@ -63,7 +63,7 @@ class Lifetime:
         self.writer, self.reader = new_thread(new_store()), new_thread(new_store())
         for store in (self.writer.store, self.reader.store):
             store.context, store.on_wake = StoreContext(settings.clock, tasks.triggers), self._wake
-        self.borrower = Borrower(self.writer, self.reader)
+        self.borrower = BORROWERS[self.writer.store.database](self.writer, self.reader)
         self.results = Results(self.reader, self.writer, tasks, settings.poll_interval)
         self.new_store = new_store
         self.settings = settings

@@ -3,15 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 import anyio
 
-from aiodefer._policy.timescales import Micros
+from aiodefer._policy.timescales import Micros, soonest
+from aiodefer.durable._rules.entries import Request
 from aiodefer.durable._rules.requests import Answers, Enqueue, RequestBatch
-from aiodefer.durable._store.base import PATIENCE
+from aiodefer.durable._store.base import PATIENCE, Store
 from aiodefer.durable._store.thread import StoreThread
 
-from .drivers import Link
+from .drivers import Link, to_link
 
 # The savepoint lets a call that fails leave nothing, though its caller goes on to commit.
 _SAVEPOINT = "SAVEPOINT aiodefer_many"
@@ -25,10 +27,11 @@ class CallerTransaction(ABC):
         wake_at: When this process's worker should look for what was stored, if that is of any use.
     """
 
-    def __init__(self, link: Link, now: Micros) -> None:
+    def __init__(self, link: Link, now: Micros, store: Store) -> None:
         self.now = now
         self.wake_at: Micros | None = None
         self._link = link
+        self._store = store
 
     @abstractmethod
     async def apply(self, change: RequestBatch) -> Answers:
@@ -67,12 +70,11 @@ class CallerTransaction(ABC):
             raise
 
     def _note(self, visible_at: Micros | None) -> None:
-        if visible_at is not None:
-            self.wake_at = visible_at if self.wake_at is None else min(self.wake_at, visible_at)
+        self.wake_at = soonest((self.wake_at, visible_at))
 
 
-class Joiner(ABC):
-    """One database's way into callers' transactions, for one scheduler."""
+class Borrower(ABC):
+    """Makes one scheduler's requests through callers' connections, from any thread."""
 
     def __init__(self, writer: StoreThread, reader: StoreThread) -> None:
         self._writer = writer
@@ -81,8 +83,35 @@ class Joiner(ABC):
     async def prepare(self) -> None:  # noqa: B027
         """Do at a scheduler's start what a first call would have to."""
 
+    async def call(self, request: Request, connection: object, *, is_blocking: bool = False) -> Any:
+        async with self.join(connection, is_blocking=is_blocking) as transaction:
+            answers = await transaction.apply(RequestBatch(requests=[request]))
+        if answers.refusal is not None:
+            raise answers.refusal
+        return answers.results[0]
+
+    def call_blocking(self, request: Request, connection: object) -> Any:
+        try:
+            self.call(request, connection, is_blocking=True).send(None)
+        except StopIteration as end:
+            return end.value
+        raise AssertionError("a sync connection has suspended")
+
+    @asynccontextmanager
+    async def join(
+        self, connection: object, *, is_blocking: bool = False
+    ) -> AsyncIterator[CallerTransaction]:
+        """Turn the object that a caller passes as `connection` into its open transaction."""
+        link, store = await to_link(connection, is_blocking=is_blocking), self._writer.store
+        if link.database != store.database:
+            raise another_database(store.label, f"a {link.database} database")
+        transaction = await self._join(link, is_blocking=is_blocking)
+        yield transaction
+        if transaction.wake_at is not None:
+            store.on_wake(transaction.wake_at)
+
     @abstractmethod
-    async def join(self, link: Link, *, is_blocking: bool) -> CallerTransaction: ...
+    async def _join(self, link: Link, *, is_blocking: bool) -> CallerTransaction: ...
 
 
 def another_database(label: str, found: str) -> ValueError:

@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from aiodefer._policy.timescales import Micros, seconds_to_micros, to_micros
+from aiodefer._policy.timescales import Micros, seconds_to_micros
 from aiodefer.durable._rules.entries import Entry, foresee, to_entry
 from aiodefer.durable._rules.requests import Answers, Enqueue, RequestBatch
 from aiodefer.durable._rules.row import Row, row_from_columns
@@ -34,7 +34,7 @@ from aiodefer.durable._store.postgres.statements import (
 from aiodefer.durable._store.sql import bind
 from aiodefer.durable._store.thread import StoreThread
 
-from .base import CallerTransaction, Joiner, another_database
+from .base import Borrower, CallerTransaction, another_database
 from .drivers import MARK, Link
 
 # A copy of a database has its name and its store's id, but not its server's time of birth. This
@@ -77,7 +77,7 @@ class Location(NamedTuple):
     schema: str  # The store's, quoted, whatever the caller's `search_path`.
 
 
-class PostgresJoiner(Joiner):
+class PostgresBorrower(Borrower):
     def __init__(self, writer: StoreThread, reader: StoreThread) -> None:
         super().__init__(writer, reader)
         self._location: Location | None = None
@@ -87,11 +87,11 @@ class PostgresJoiner(Joiner):
         """Find the store now, since callers' transactions may later fill a pooler."""
         self._location = await self._writer.call(_locate)
 
-    async def join(self, link: Link, *, is_blocking: bool) -> CallerTransaction:
+    async def _join(self, link: Link, *, is_blocking: bool) -> CallerTransaction:
         store, known = self._writer.store, self._location
         [(text, time)] = await link.execute(_PROBE)
-        clock, identity = store.context.clock, json.loads(text)
-        now = int(time) if clock is None else to_micros(clock.now())
+        given, identity = store.context.given_time(), json.loads(text)
+        now = int(time) if given is None else given
         if known is None or known.identity != identity:  # The server may have restarted.
             known = self._location = await self._locate_for_caller(is_blocking=is_blocking)
         if known.identity != identity:
@@ -147,8 +147,7 @@ class PostgresTransaction(CallerTransaction):
     def __init__(
         self, link: Link, now: Micros, store: Store, schema: str, watcher: CommitWatcher
     ) -> None:
-        super().__init__(link, now)
-        self._store = store
+        super().__init__(link, now, store)
         self._schema = schema
         self._watcher = watcher
         self._notified_for = now + _NEAR

@@ -17,10 +17,10 @@ from aiodefer.durable._store.base import log_warnings
 from aiodefer.durable._store.sql import Execute, at_once
 from aiodefer.durable._store.sqlite.statements import SqliteStatements
 from aiodefer.durable._store.sqlite.store import SqliteStore
-from aiodefer.durable._store.statements import Statements, StoreContext
+from aiodefer.durable._store.statements import Statements
 from aiodefer.durable._store.transactions import apply_changes, insert_copies
 
-from .base import CallerTransaction, Joiner, another_database
+from .base import Borrower, CallerTransaction, another_database
 from .drivers import Link
 
 T = TypeVar("T")
@@ -31,18 +31,14 @@ _LOCK = "UPDATE aiodefer_job_ids SET last_id = last_id WHERE 0"
 _SAVEPOINT = "SAVEPOINT aiodefer"
 
 
-class SqliteJoiner(Joiner):
-    async def join(self, link: Link, *, is_blocking: bool) -> CallerTransaction:
+class SqliteBorrower(Borrower):
+    async def _join(self, link: Link, *, is_blocking: bool) -> CallerTransaction:
         store = self._writer.store
         assert isinstance(store, SqliteStore)
-        return SqliteTransaction(link, await link.run(partial(_prepare, store)), store.context)
+        return SqliteTransaction(link, await link.run(partial(_prepare, store)), store)
 
 
 class SqliteTransaction(CallerTransaction):
-    def __init__(self, link: Link, now: Micros, context: StoreContext) -> None:
-        super().__init__(link, now)
-        self._context = context
-
     async def apply(self, change: RequestBatch) -> Answers:
         answers: list[Answers] = await self._write(partial(apply_changes, changes=[change]))
         return answers[0]
@@ -54,7 +50,7 @@ class SqliteTransaction(CallerTransaction):
 
     async def _write(self, work: Callable[[Statements], T]) -> T:
         def run(execute: Execute) -> T:
-            statements = SqliteStatements(at_once(execute), self._context)
+            statements = SqliteStatements(at_once(execute), self._store.context)
             with _savepoint(execute):
                 execute(_LOCK)  # Again, for a connection that commits each statement.
                 result = work(statements)
