@@ -8,8 +8,9 @@ import sqlite3
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeVar
 
 from aiodefer.durable._store.base import StoreError
 from aiodefer.durable._store.sql import Execute
@@ -34,32 +35,25 @@ _UNBOUND = (
     "pass session.connection(bind_arguments={'mapper': SomeModel}), awaited if it is async"
 )
 
-Run: TypeAlias = Callable[[Callable[[Execute], Any]], Awaitable[Any]]
 
-
+@dataclass(repr=False)  # A driver's may hold a password.
 class Link:
     """A caller's connection.
 
     Args:
         raw: The driver's own object, whatever is wrapped around it.
-        execute: For an async driver: runs one statement, and returns its rows.
-        run: For any other: calls a function with a sync way to do so.
-
-    Attributes:
+        execute_async: For an async driver: runs one statement, and returns its rows.
+        run_sync: For any other: calls a function with a sync way to do so.
         translate_errors: Entered around `run`, for a framework that must see its driver's errors.
     """
 
-    def __init__(
-        self,
-        raw: Any,
-        *,
-        execute: Callable[..., Awaitable[list[Any]]] | None = None,
-        run: Run | None = None,
-    ) -> None:
-        self._raw = raw
-        self._execute = execute
-        self._run = run
-        self.translate_errors: AbstractContextManager[object] = nullcontext()
+    raw: Any
+    execute_async: Callable[..., Awaitable[list[Any]]] | None = None
+    run_sync: Callable[[Callable[[Execute], Any]], Awaitable[Any]] | None = None
+    translate_errors: AbstractContextManager[object] = nullcontext()
+
+    def __post_init__(self) -> None:
+        raw = self.raw
         self.database: Literal["SQLite", "PostgreSQL"]
         if _is(raw, "sqlite3", "Connection") or _is(raw, "aiosqlite", "Connection"):
             self.database = "SQLite"
@@ -75,26 +69,26 @@ class Link:
 
     def is_in_transaction(self) -> bool:
         if self.database == "SQLite":
-            return bool(self._raw.in_transaction)
-        if _is(self._raw, "asyncpg", "Connection"):
-            return bool(self._raw.is_in_transaction())
-        return bool(self._raw.info.transaction_status.name != "IDLE")
+            return bool(self.raw.in_transaction)
+        if _is(self.raw, "asyncpg", "Connection"):
+            return bool(self.raw.is_in_transaction())
+        return bool(self.raw.info.transaction_status.name != "IDLE")
 
     async def execute(self, sql: str, /, *parameters: object) -> list[Any]:
-        if _is(self._raw, "asyncpg", "Connection"):
+        if _is(self.raw, "asyncpg", "Connection"):
             first, *rest = sql.split(MARK)
             sql = first + "".join(f"${number}{part}" for number, part in enumerate(rest, 1))
         elif self.database == "PostgreSQL":
             sql = sql.replace("%", "%%").replace(MARK, "%s")
-        if self._execute is None:
+        if self.execute_async is None:
             return await self.run(lambda execute: execute(sql, *parameters))
         with _drivers_errors():
-            return await self._execute(sql, *parameters)
+            return await self.execute_async(sql, *parameters)
 
     async def run(self, work: Callable[[Execute], T]) -> T:
-        assert self._run is not None
-        with _drivers_errors(), self.translate_errors, _text_as_str(self._raw):
-            result: T = await self._run(work)
+        assert self.run_sync is not None
+        with _drivers_errors(), self.translate_errors, _text_as_str(self.raw):
+            result: T = await self.run_sync(work)
         return result
 
 
@@ -122,7 +116,7 @@ def _sync_link(raw: object, execute: Execute) -> Link:
     async def run(work: Callable[[Execute], T]) -> T:
         return work(execute)
 
-    return Link(raw, run=run)
+    return Link(raw, run_sync=run)
 
 
 async def _sqlite3(connection: sqlite3.Connection) -> Link:
@@ -155,11 +149,11 @@ async def _async_psycopg(connection: Any) -> Link:
             await cursor.execute(sql, parameters, prepare=False)
             return list(await cursor.fetchall()) if cursor.description else []
 
-    return Link(connection, execute=execute)
+    return Link(connection, execute_async=execute)
 
 
 async def _asyncpg(connection: Any) -> Link:
-    return Link(connection, execute=connection.fetch)
+    return Link(connection, execute_async=connection.fetch)
 
 
 async def _django(connection: Any) -> Link:
@@ -196,7 +190,7 @@ async def _async_sqlalchemy(connection: Any) -> Link:
     async def run(work: Callable[[Execute], Any]) -> Any:
         return await connection.run_sync(lambda sync: work(partial(_through_sqlalchemy, sync)))
 
-    return Link((await connection.get_raw_connection()).driver_connection, run=run)
+    return Link((await connection.get_raw_connection()).driver_connection, run_sync=run)
 
 
 async def _session(session: Any) -> Link:
