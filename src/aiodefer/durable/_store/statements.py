@@ -190,6 +190,18 @@ class Statements(ABC):
         found = self.ask(f"SELECT {column} {PAUSED_TASKS}")
         return lambda: {each for (each,) in found()}
 
+    def budgets(self, digests: Collection[str]) -> Answer[list[BudgetRow]]:
+        """These budgets, whether or not they have rows yet."""
+        columns = ", ".join(BudgetRow._fields)
+        select = f"SELECT {columns} FROM aiodefer_budgets WHERE digest {self.in_texts(':digests')}"
+        found = self.ask_many(columns, select, digests=digests)
+
+        def rows() -> list[BudgetRow]:
+            stored = {each[0]: each for each in found()}
+            return [BudgetRow(*stored.get(digest, [digest])) for digest in digests]
+
+        return rows
+
     def old_snapshot(self) -> Answer[list[Any]]:
         """The members of an `OldSnapshot`, if the database has one."""
         return known([])

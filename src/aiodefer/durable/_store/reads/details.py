@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from aiodefer._policy.timescales import Micros
 from aiodefer.durable._rules.details import JobDetails
-from aiodefer.durable._rules.limits import BudgetRow, SharedBudget, budget_digest
+from aiodefer.durable._rules.limits import SharedBudget, budget_digest
 from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.series import known_trigger
 from aiodefer.durable._rules.status import Surroundings, status_of, waits_of
@@ -60,14 +60,4 @@ def read_budgets(
     """These budgets as a claim would find them, without their locks, and the time."""
     if not digests:
         return {}, statements.now()()
-    found = statements.ask(
-        f"SELECT {', '.join(BudgetRow._fields)} FROM aiodefer_budgets"
-        f" WHERE digest {statements.in_texts(':digests')}",
-        digests=digests,
-    )
-
-    def rows() -> list[BudgetRow]:
-        stored = {each[0]: each for each in found()}
-        return [BudgetRow(*stored.get(digest, [digest])) for digest in digests]
-
-    return load_budgets(statements, list(digests), rows)
+    return load_budgets(statements, list(digests), statements.budgets(digests))

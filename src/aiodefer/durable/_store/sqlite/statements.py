@@ -184,10 +184,7 @@ class SqliteStatements(Statements):
         return sorted([0, *(level for (level,) in self.query(_PRIORITIES))], reverse=True)
 
     def lock_budgets(self, digests: Sequence[str]) -> Answer[list[BudgetRow]]:
-        columns = ", ".join(BudgetRow._fields)
-        select = f"SELECT {columns} FROM aiodefer_budgets WHERE digest {self.in_texts(':digests')}"
-        found = {each[0]: each for each in self.ask_many(columns, select, digests=digests)()}
-        return known([BudgetRow(*found.get(digest, [digest])) for digest in digests])
+        return self.budgets(digests)
 
     def first_parked(
         self, counts: Mapping[str, int], *, suspects: bool = True
