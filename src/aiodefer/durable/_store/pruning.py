@@ -10,6 +10,7 @@ from aiodefer.durable._rules.requests import DeleteIfOld
 from aiodefer.durable._rules.runs import RunPosition
 
 from .base import Store
+from .reads.jobs import task_names
 from .sql import MAX_INTEGER
 from .statements import Statements
 from .transactions import commit_changes
@@ -125,12 +126,7 @@ class Pruning:
 
 
 def _names(statements: Statements) -> list[str]:
-    """The tasks that have listed runs, as they are indexed, at one probe each."""
-    name = statements.indexed("name")
-    first = f"SELECT {name} FROM aiodefer_runs WHERE is_listed {{}} ORDER BY 1 LIMIT 1"
-    found = statements.query(
-        f"WITH RECURSIVE names (found) AS (SELECT ({first.format('')}) UNION ALL"
-        f" SELECT ({first.format(f'AND {name} > found')}) FROM names WHERE found IS NOT NULL)"
-        " SELECT found FROM names WHERE found IS NOT NULL"
-    )
+    """The tasks that have listed runs, as they are indexed."""
+    names = task_names(statements.indexed("name"), "FROM aiodefer_runs WHERE is_listed")
+    found = statements.query(f"{names} SELECT found FROM names WHERE found IS NOT NULL")
     return [each for (each,) in found]

@@ -197,7 +197,8 @@ class _Census:
         statements, state = self._statements, self._statements.listed_state
         pending, failed = (count(f"{state} = '{each}'") for each in ("pending", "failed"))
         return statements.query(
-            f"{task_names(statements)}, tasks (found, task) AS ({statements.whole_names})"
+            f"{task_names(statements.listed_name)},"
+            f" tasks (found, task) AS ({statements.whole_names})"
             f" SELECT task, {pending}, {failed}, {count(self._is_due(), '1')} FROM tasks",
             **self._values,
         )

@@ -66,10 +66,9 @@ def count_rows(statements: Statements, wanted: JobFilter, limit: int = MAX_INTEG
     return _Listing(statements, wanted, None).count(limit)
 
 
-def task_names(statements: Statements) -> str:
-    """Defines `names`: each task that has an unleased job, as it is indexed, at one probe each."""
-    name = statements.listed_name
-    first = f"SELECT {name} FROM aiodefer_jobs WHERE {IS_UNLEASED}"
+def task_names(name: str, rows: str = f"FROM aiodefer_jobs WHERE {IS_UNLEASED}") -> str:
+    """Defines `names`: each task among `rows`, as the index has its `name`, at one probe each."""
+    first = f"SELECT {name} {rows}"
     return (
         f"WITH RECURSIVE names (found) AS (SELECT ({first} ORDER BY 1 LIMIT 1) UNION ALL"
         f" SELECT ({first} AND {name} > found ORDER BY 1 LIMIT 1)"
@@ -164,7 +163,7 @@ class _Listing:
 
     def _merged(self, column: str) -> str:
         statements, wanted = self._statements, self._wanted
-        names = task_names(statements)
+        names = task_names(statements.listed_name)
         if wanted.paused:
             paused = statements.each(":paused_tasks")
             names = f"WITH names (found) AS (SELECT DISTINCT {statements.indexed('value')}"
