@@ -11,7 +11,6 @@ from functools import lru_cache
 from typing import Any, Protocol, TypeAlias, TypeVar, get_args
 
 from aiodefer._policy.timescales import END_OF_TIME
-from aiodefer.durable._rules.claims import NewJob
 from aiodefer.durable._rules.row import MAX_LAPSES, START_OF_TIME, RowState, to_storable
 from aiodefer.durable._rules.runs import RunRow
 from aiodefer.durable._rules.status import Status
@@ -27,7 +26,6 @@ MAX_INTEGER = 2**63 - 1
 SMALL_ARGS = 4096
 
 RUN_COLUMNS = ", ".join(RunRow._fields)
-NEW_COLUMNS = ", ".join(NewJob._fields)
 
 IS_LEASED = "state IN ('running', 'cancelled')"
 IS_UNLEASED = "state NOT IN ('running', 'cancelled')"
@@ -61,10 +59,6 @@ IS_NEW = f"""state = 'pending' AND token = 0 AND attempts = 0 AND lapses = 0 AND
     AND due_at = visible_at AND due_at >= {START_OF_TIME}
     AND coalesce(max_lateness, 0) BETWEEN 0 AND {END_OF_TIME}
     AND coalesce(first_call_at, 0) BETWEEN 0 AND {END_OF_TIME}"""
-
-# The `RUN_COLUMNS` of a plain success, from its job's row and `ended_at`.
-PLAIN_RUN = """ended_at, id, token, name, NULL, attempts, 'succeeded', coalesce(slot_at, due_at),
-    started_at, worker, NULL, NULL, NULL, state = 'running', :is_listed"""
 
 PAUSED_TASKS = "FROM aiodefer_tasks WHERE paused_at IS NOT NULL"
 

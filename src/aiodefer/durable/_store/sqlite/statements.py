@@ -15,7 +15,7 @@ from typing import Any, Literal
 from aiodefer._log import logger
 from aiodefer._policy.limit import MAX_PRIORITY
 from aiodefer._policy.timescales import Micros
-from aiodefer.durable._rules.claims import Candidate, ClaimResult
+from aiodefer.durable._rules.claims import Candidate, ClaimResult, NewJob
 from aiodefer.durable._rules.limits import BudgetRow, Rank
 from aiodefer.durable._rules.row import MAX_ID, Row
 from aiodefer.durable._rules.rowset import FIRST_OF_KEY, LAST_OF_KEY
@@ -25,8 +25,6 @@ from aiodefer.durable._store.sql import (
     IS_NEW,
     IS_SUSPECT,
     IS_UNLEASED,
-    NEW_COLUMNS,
-    PLAIN_RUN,
     RUN_COLUMNS,
     SMALL_ARGS,
     Answer,
@@ -66,7 +64,8 @@ _IS_NEW = f"""{IS_NEW} AND typeof(due_at) = 'integer' AND typeof(args) = 'text'
     AND typeof(parent_id) IN ('null', 'integer') AND typeof(parent_step) <> 'blob'
     AND 'blob' NOT IN (typeof(key), typeof(tag), typeof(trace), typeof(limit_group))"""
 _IF_SMALL = f"CASE WHEN {_ARGS_SIZE} <= {SMALL_ARGS} THEN args ELSE '' END AS args"
-_WAITING_ROWS = f"""SELECT {_IS_NEW} AS is_new, {NEW_COLUMNS.replace("args", _IF_SMALL)}
+_NEW_COLUMNS = ", ".join(NewJob._fields)
+_WAITING_ROWS = f"""SELECT {_IS_NEW} AS is_new, {_NEW_COLUMNS.replace("args", _IF_SMALL)}
     FROM ({_WAITING}) CROSS JOIN aiodefer_jobs ON id = wanted"""
 _FIRST_PARKED = f"""SELECT CAST(job.priority AS integer) AS priority,
         CAST(job.due_at AS integer) AS due_at, job.id AS id, job.budget AS budget
@@ -81,6 +80,9 @@ _STILL_LEASED = f"""FROM (
             json_extract(value, '$[2]') AS ended_at FROM json_each(:ends)
     ) CROSS JOIN aiodefer_jobs ON id = wanted WHERE token = claimed AND {IS_LEASED}
     AND NOT (has_steps OR has_signals)"""
+# The `RUN_COLUMNS` of a plain success, from its job's row and `ended_at`.
+_PLAIN_RUN = """ended_at, id, token, name, NULL, attempts, 'succeeded', coalesce(slot_at, due_at),
+    started_at, worker, NULL, NULL, NULL, state = 'running', :is_listed"""
 _LAST_IDS = f"""SELECT last_id, max(
     coalesce((SELECT max(id) FROM aiodefer_jobs WHERE id < {MAX_ID}), 0),
     coalesce((SELECT max(job_id) FROM aiodefer_runs WHERE job_id < {MAX_ID}), 0)
@@ -153,7 +155,7 @@ class SqliteStatements(Statements):
         room = turn.room
         for priority in self._priorities:
             values = due | {"priorities": [priority], "limit": room}
-            found = self.ask_many(f"is_new, {NEW_COLUMNS}", _WAITING_ROWS, **values)()
+            found = self.ask_many(f"is_new, {_NEW_COLUMNS}", _WAITING_ROWS, **values)()
             for row in found:
                 if row[0] and (job := to_new_job(row[1:])) is not None and job.args:
                     jobs.append(job)
@@ -228,7 +230,7 @@ class SqliteStatements(Statements):
     def end_plain(self, results: Sequence[ClaimResult], *, listed: bool) -> Answer[set[int]]:
         ends = json.dumps([(each.claim.id, each.claim.token, each.ended_at) for each in results])
         self.ask(
-            f"INSERT OR IGNORE INTO aiodefer_runs ({RUN_COLUMNS}) SELECT {PLAIN_RUN}"
+            f"INSERT OR IGNORE INTO aiodefer_runs ({RUN_COLUMNS}) SELECT {_PLAIN_RUN}"
             f" {_STILL_LEASED} AND (:is_listed OR (is_awaited AND state = 'running'))",
             ends=ends,
             is_listed=listed,
