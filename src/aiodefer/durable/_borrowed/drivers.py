@@ -36,7 +36,7 @@ _UNBOUND = (
 )
 
 
-@dataclass(repr=False)  # A driver's may hold a password.
+@dataclass(repr=False)  # The driver's own repr may hold a password.
 class Link:
     """A caller's connection.
 
@@ -50,7 +50,7 @@ class Link:
     raw: Any
     execute_async: Callable[..., Awaitable[list[Any]]] | None = None
     run_sync: Callable[[Callable[[Execute], Any]], Awaitable[Any]] | None = None
-    translate_errors: AbstractContextManager[object] = nullcontext()
+    translate_errors: AbstractContextManager[object] | None = None
 
     def __post_init__(self) -> None:
         raw = self.raw
@@ -87,7 +87,7 @@ class Link:
 
     async def run(self, work: Callable[[Execute], T]) -> T:
         assert self.run_sync is not None
-        with _drivers_errors(), self.translate_errors, _text_as_str(self.raw):
+        with _drivers_errors(), self.translate_errors or nullcontext(), _text_as_str(self.raw):
             result: T = await self.run_sync(work)
         return result
 
