@@ -210,11 +210,7 @@ class Statements(ABC):
 
     @abstractmethod
     def lock(
-        self,
-        ids: Collection[int],
-        keys: Collection[str],
-        whole_keys: Collection[str],
-        args: Args = "all",
+        self, ids: Collection[int], keys: Collection[str], whole_keys: Collection[str], args: Args
     ) -> Answer[list[Row]]:
         """Lock these keys, then the rows with these ids and the unfailed rows with these keys.
 

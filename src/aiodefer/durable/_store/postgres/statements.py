@@ -133,11 +133,7 @@ class PostgresStatements(Statements):
         return self.ask(_OLD_SNAPSHOT, seconds=_OLD_SECONDS, transactions=_OLD_TRANSACTIONS)
 
     def lock(
-        self,
-        ids: Collection[int],
-        keys: Collection[str],
-        whole_keys: Collection[str],
-        args: Args = "all",
+        self, ids: Collection[int], keys: Collection[str], whole_keys: Collection[str], args: Args
     ) -> Answer[list[Row]]:
         if keys:
             # A statement of its own, so that the next one sees what the last holder committed.

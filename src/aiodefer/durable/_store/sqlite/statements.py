@@ -136,11 +136,7 @@ class SqliteStatements(Statements):
         return known(sorted(rows, key=attrgetter("id")))
 
     def lock(
-        self,
-        ids: Collection[int],
-        keys: Collection[str],
-        whole_keys: Collection[str],
-        args: Args = "all",
+        self, ids: Collection[int], keys: Collection[str], whole_keys: Collection[str], args: Args
     ) -> Answer[list[Row]]:
         rows = self.with_ids(ids, args)()
         if whole_keys:
