@@ -98,17 +98,13 @@ class Statements(ABC):
         return self.clock_tick if self.context.clock is None else 0
 
     @property
-    def given_time(self) -> Micros | None:
-        """The value for `:now` in `now_sql`."""
-        return self.context.given_time()
-
-    @property
     def now_sql(self) -> str:
+        """SQL for the time. Its `:now` is the context's `given_time`."""
         return f"(SELECT coalesce(:now, {self.clock_sql}))"
 
     def now(self) -> Answer[Micros]:
         """The time by the database's clock, or by the clock that was given in its place."""
-        if (given := self.given_time) is not None:
+        if (given := self.context.given_time()) is not None:
             return known(given)
         found = self.ask(f"SELECT {self.clock_sql}")
         return lambda: int(found()[0][0])

@@ -163,7 +163,7 @@ class PostgresStatements(Statements):
             f"SELECT {self.columns('small')}, {IS_NEW} FROM aiodefer_jobs"
             f" WHERE id {self.among(locked)} FOR UPDATE",
             names=turn.names,
-            now=self.given_time,
+            now=self.context.given_time(),
             room=turn.room,
             suspects=turn.suspects,
         )

@@ -51,7 +51,7 @@ def load_budgets(
         f" WHERE budget {statements.in_texts(':digests')} AND state <> 'pending'"
         f" AND visible_at + 0 > {statements.now_sql} GROUP BY budget",
         digests=digests,
-        now=statements.given_time,
+        now=statements.context.given_time(),
     )
     now = time()
     # A lease that was counted must not seem to have lapsed, even if the clock has stepped back.
@@ -76,7 +76,7 @@ def budgets_of_due_waitlists(statements: Statements, turn: Turn) -> Answer[list[
         f" AND task {statements.among(tasks)} AND {_IS_NEWLY_DUE} {now} UNION ALL"
         f" SELECT budget, priority, due_at, job_id {first_open}) AS due {_BY_FIRST_JOB}",
         tasks=list(map(task_digest, turn.names)),
-        now=statements.given_time,
+        now=statements.context.given_time(),
         room=turn.room,
     )
     return lambda: [budget for (budget,) in found()]
