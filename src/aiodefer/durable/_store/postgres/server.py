@@ -69,9 +69,8 @@ class Server:
             connection.close()
             connection = self._connect("SQL_ASCII")
         connection.adapters.register_loader("text", LenientText)
-        connection.adapters.register_dumper(
-            int, Int8Dumper
-        )  # Or the type would vary with the size.
+        # Or the type would vary with the size.
+        connection.adapters.register_dumper(int, Int8Dumper)
         connection.add_notice_handler(_log_own_warning)
         return connection
 
