@@ -99,9 +99,9 @@ def test_a_turn_in_one_call_is_applied_once_though_it_is_sent_again(relayed, fun
 def test_a_repeated_result_is_recognised_though_the_outbox_has_filled(
     postgres, functions, clock, monkeypatch
 ):
-    def fill_the_outbox_and_read(work):
+    def fill_the_outbox_and_read(*, write):
         postgres.execute("INSERT INTO aiodefer_outbox VALUES (9, 'k', '{}')")
-        return read(work)
+        return transaction(write=write)
 
     with closing(open_store(postgres.url, clock)) as store:
         commit_changes(store, [new_job()] * 2)
@@ -109,8 +109,8 @@ def test_a_repeated_result_is_recognised_though_the_outbox_has_filled(
         turn = new_turn(results=[success(claim, clock)])
         take_turn(store, turn)  # Its answer is lost.
 
-        read = store.read
-        monkeypatch.setattr(store, "read", fill_the_outbox_and_read)
+        transaction = store.transaction
+        monkeypatch.setattr(store, "transaction", fill_the_outbox_and_read)
         reply = take_turn(store, turn._replace(room=1))
     assert [row and row.id for row in reply.recorded] == [1]
     assert [row.id for row in reply.claims] == [2]
