@@ -319,8 +319,11 @@ def to_new_job(values: Sequence[Any]) -> NewJob | None:
     """The job with these members, unless its text is damaged."""
     job = NewJob._make(values)
     text = f"{job.args}{job.key}{job.tag}{job.trace}{job.limit_group}{job.parent_step}"
-    is_sound = (text.isascii() and "\0" not in text) or to_storable(text) == text
-    return job if is_sound else None
+    return job if _is_sound(text) else None
+
+
+def _is_sound(text: str) -> bool:
+    return (text.isascii() and "\0" not in text) or to_storable(text) == text
 
 
 @cache
