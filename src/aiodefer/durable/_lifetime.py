@@ -14,7 +14,7 @@ from aiodefer._loop.session import NO_DRAIN
 from aiodefer._policy.timescales import Micros
 from aiodefer._runtime import Latch, trio_task
 
-from ._borrowed.borrower import Borrower
+from ._borrowed import BORROWERS
 from ._capture import Capture, ClosedThread
 from ._results import Results
 from ._rules.requests import Declare
@@ -65,7 +65,7 @@ class Lifetime:
         for store in (self.writer.store, self.reader.store):
             store.context = StoreContext(self.settings.clock, self._tasks.triggers)
             store.on_wake = self._wake
-        self.borrower = Borrower(self.writer, self.reader)
+        self.borrower = BORROWERS[self.writer.store.database](self.writer, self.reader)
         self.results = Results(self.reader, self.writer, self._tasks, self.settings.poll_interval)
         self._started_in: int | None = None  # A process id: a forked child has not started.
         self._stops = 0

@@ -98,17 +98,13 @@ class Statements(ABC):
         return self.clock_tick if self.context.clock is None else 0
 
     @property
-    def given_time(self) -> Micros | None:
-        """The value for `:now` in `now_sql`."""
-        return self.context.given_time()
-
-    @property
     def now_sql(self) -> str:
+        """SQL for the time. Its `:now` is the context's `given_time`."""
         return f"(SELECT coalesce(:now, {self.clock_sql}))"
 
     def now(self) -> Answer[Micros]:
         """The time by the database's clock, or by the clock that was given in its place."""
-        if (given := self.given_time) is not None:
+        if (given := self.context.given_time()) is not None:
             return known(given)
         found = self.ask(f"SELECT {self.clock_sql}")
         return lambda: int(found()[0][0])
@@ -190,6 +186,18 @@ class Statements(ABC):
         found = self.ask(f"SELECT {column} {PAUSED_TASKS}")
         return lambda: {each for (each,) in found()}
 
+    def budgets(self, digests: Collection[str]) -> Answer[list[BudgetRow]]:
+        """These budgets, whether or not they have rows yet."""
+        columns = ", ".join(BudgetRow._fields)
+        select = f"SELECT {columns} FROM aiodefer_budgets WHERE digest {self.in_texts(':digests')}"
+        found = self.ask_many(columns, select, digests=digests)
+
+        def rows() -> list[BudgetRow]:
+            stored = {each[0]: each for each in found()}
+            return [BudgetRow(*stored.get(digest, [digest])) for digest in digests]
+
+        return rows
+
     def old_snapshot(self) -> Answer[list[Any]]:
         """The members of an `OldSnapshot`, if the database has one."""
         return known([])
@@ -198,11 +206,7 @@ class Statements(ABC):
 
     @abstractmethod
     def lock(
-        self,
-        ids: Collection[int],
-        keys: Collection[str],
-        whole_keys: Collection[str],
-        args: Args = "all",
+        self, ids: Collection[int], keys: Collection[str], whole_keys: Collection[str], args: Args
     ) -> Answer[list[Row]]:
         """Lock these keys, then the rows with these ids and the unfailed rows with these keys.
 
@@ -312,7 +316,7 @@ class Statements(ABC):
 
 
 def to_new_job(values: Sequence[Any]) -> NewJob | None:
-    """The job with these `NEW_COLUMNS`, unless its text is damaged."""
+    """The job with these members, unless its text is damaged."""
     job = NewJob._make(values)
     text = f"{job.args}{job.key}{job.tag}{job.trace}{job.limit_group}{job.parent_step}"
     return job if _is_sound(text) else None
