@@ -27,6 +27,8 @@ STORE_ID = "SELECT id FROM aiodefer_store"
 class StoreError(AiodeferError):
     """The store could not be reached or used. A write that raises this may have been committed."""
 
+    _is_rejection = False  # In a caller's copy of a `RejectedError`.
+
 
 class RejectedError(StoreError):
     """The database refused what was written, and rolled all of it back."""

@@ -285,7 +285,10 @@ class StoreThread:
 def _for_each(works: list[Any], error: Exception) -> list[Any]:
     if isinstance(error, StoreError):
         # New errors, with no way back to the driver's, whose frames hold the password.
-        return [type(error)(*error.args) for _ in works]
+        copies = [StoreError(*error.args) for _ in works]
+        for each in copies:
+            each._is_rejection = isinstance(error, RejectedError)
+        return copies
     return [error] * len(works)
 
 
