@@ -7,7 +7,7 @@ EXTRAS := trio,uvloop,fastapi,aiohttp,prometheus,durable,postgres,rrule,opentele
 # The tests and the benchmark start hundreds of processes, which would each compile the source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo dashboard install test lint bench
+.PHONY: demo dashboard install test lint docs bench
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/quickstart.py
@@ -27,6 +27,11 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# The manual as a site, in site/. Its search needs a server, not a file:// address.
+docs: $(VENV)/.docs
+	NO_MKDOCS_2_WARNING=1 $(VENV)/docs/bin/mkdocs build --strict
+	@echo "To read it: $(PYTHON) -m http.server --bind 127.0.0.1 --directory site"
+
 # The quick cases. ARGS=all adds the long ones, and ARGS=--help lists the options.
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -44,6 +49,13 @@ $(VENV)/.dashboard: $(VENV)/.base
 $(VENV)/.test: $(VENV)/.base
 	$(PIP) install "pip>=25.1"
 	$(PIP) install --no-compile --editable ".[$(EXTRAS)]" --group test
+	touch $@
+
+# The site's tools have an environment of their own, so pip changes nothing under running tests.
+$(VENV)/.docs: $(VENV)/.base
+	$(PYTHON) -m venv --without-pip $(VENV)/docs
+	$(PIP) install "pip>=25.1"
+	$(PIP) --python $(VENV)/docs install --no-compile --group docs
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.test

@@ -29,7 +29,7 @@ class RunFilter(NamedTuple):
 
 
 class RunRow(NamedTuple):
-    """One row of `aiodefer_runs`. docs/history.md describes the columns."""
+    """One row of `aiodefer_runs`. docs/schema.md describes the columns."""
 
     ended_at: Micros
     job_id: int
