@@ -42,6 +42,13 @@ def on_files(files, config):
     return files
 
 
+def on_page_markdown(markdown, page, **_):
+    """Rank the glossary high in a search. Front matter would show on the repository's pages."""
+    if page.file.src_uri == "glossary.md":
+        page.meta["search"] = {"boost": 4}
+    return markdown
+
+
 def on_page_content(html, **_):
     """Drop the backslash that GitHub needs before a `|` in a table's code, and MkDocs keeps."""
     return re.sub(r"(?s)<td>.*?</td>", lambda cell: cell[0].replace(r"\|", "|"), html)
