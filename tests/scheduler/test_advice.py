@@ -51,4 +51,4 @@ async def test_runs_that_fill_a_pool_to_await_it_are_warned_of(caplog, limit, sl
             await scheduler.schedule(0, in_thread if limit == "max_threads" else in_task)
         await clock.advance(1)
         await scheduler.stop("cancel")
-    assert caplog.text.count(f"of the scheduler's {limit} slots") == (slots == 2)
+    assert caplog.text.count(f"The scheduler's {limit} of 2 is used up") == (slots == 2)

@@ -24,7 +24,7 @@ class Waiters:
     def __init__(self, lock: AbstractContextManager[object]) -> None:
         self._lock = lock
         self._blocked: dict[object, tuple[Attempt, Callable[[], bool]]] = {}
-        # For each pool, the runs that hold a slot while they await a job that needs one too.
+        # For each pool, the runs that hold a place while they await a job that needs one too.
         self._awaited: dict[Place, dict[Attempt, Job[Any]]] = {place: {} for place in Place}
         self._has_warned = False
         self._settling: set[Future[Any]] = set()
@@ -122,11 +122,11 @@ class Waiters:
         ):
             self._has_warned = True
             logger.warning(
-                "All %d of the scheduler's %s slots are held by runs that wait for the result() of "
-                "a job which needs a slot too, so it stands still; raise that limit, or call the "
+                "The scheduler's %s of %d is used up by runs that wait for the result() of a job "
+                "which has no room to start, so it stands still; raise that limit, or call the "
                 "job's function directly",
-                pool.limit,
                 "max_threads" if place is THREAD else "max_concurrency",
+                pool.limit,
             )
 
     def blocked_attempts(self) -> list[Attempt]:

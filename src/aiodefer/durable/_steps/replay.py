@@ -15,7 +15,7 @@ from aiodefer.durable._checks import check_text
 from aiodefer.durable._rules.claims import ClaimResult, Outcome
 from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.rowset import RowSet
-from aiodefer.durable._store.base import RejectedError, Store, StoreError
+from aiodefer.durable._store.base import Store, StoreError
 from aiodefer.durable._store.thread import StoreThread, Work
 
 from .gather import TooLargeError
@@ -222,9 +222,11 @@ class Replay:
                 self._lose_lease()
             try:
                 return await self._thread.call(work)
-            except (TooLargeError, RejectedError) as error:
+            except TooLargeError as error:
                 self.fail(error)
             except StoreError as error:
+                if error._is_rejection:
+                    self.fail(error)
                 if pause == _PAUSES[0]:
                     text = "stored %s is waiting for its store, at a step: %s"
                     logger.warning(text, self.claim.subject, str(error))
