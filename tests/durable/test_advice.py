@@ -156,7 +156,10 @@ async def test_tasks_that_fill_a_worker_to_await_it_are_warned_of(deploy, clock,
     async with jobs:
         await clock.advance(30)
         await jobs.stop("cancel")
-    assert (len(runs), caplog.text.count("max_concurrency slots")) == {2: (0, 1), 3: (2, 0)}[slots]
+    assert (len(runs), caplog.text.count("max_concurrency of 2 is used up")) == {
+        2: (0, 1),
+        3: (2, 0),
+    }[slots]
 
 
 async def test_a_new_waiter_is_polled_for_without_the_others(db, clock, monkeypatch):

@@ -2,6 +2,7 @@
 
 import uuid
 from contextlib import closing
+from functools import partial
 
 import anyio
 import pytest
@@ -11,7 +12,9 @@ from hypothesis import strategies as st
 from aiodefer import Limit
 from aiodefer._policy.timescales import SECOND, to_micros
 from aiodefer.durable._rules.claims import ClaimResult, Outcome
-from aiodefer.durable._rules.requests import Cancel, Delete
+from aiodefer.durable._rules.requests import Cancel, EditJob, delete
+from aiodefer.durable._rules.row import LISTED_STATES
+from aiodefer.durable._rules.status import JobFilter
 from aiodefer.durable._rules.steering import Pause, Resume
 from aiodefer.durable._store.transactions import commit_changes, set_task_paused
 from aiodefer.durable._store.turn.turn import take_turn
@@ -121,7 +124,9 @@ class Traffic:
                 self.commit(Cancel(key=key, interrupt=flag))
             case "delete":
                 found = self.fast.execute(f"SELECT key FROM aiodefer_jobs WHERE id = {id}")
-                self.commit(Delete(id=id, key=(found.fetchone() or [None])[0], interrupt=flag))
+                job = {"id": id, "key": (found.fetchone() or [None])[0], "may_end_job": True}
+                edit = partial(delete, interrupt=flag)
+                self.commit(EditJob(**job, edit=edit, wanted=JobFilter(LISTED_STATES)))
             case "await":
                 sql = f"UPDATE aiodefer_jobs SET is_awaited = true WHERE id >= {id}"
                 self.on_both(lambda side: side.execute(sql).rowcount)

@@ -68,7 +68,7 @@ class Fleet(AsyncExitStack):
         )
 
     async def settle(self):
-        await eventually(lambda: all(each.is_idle() for each in self.heard))
+        await eventually(lambda: all(each.worker.is_idle() for each in self.heard))
 
     async def schedule(self):
         """Store a due job, and give the worker that was picked, once all have heard of that."""

@@ -13,11 +13,8 @@ from aiodefer.durable._store.url import to_store_factory
 NOW = 1000
 times = st.sampled_from([NOW - 1, NOW, NOW + 1])
 rows = st.builds(
-    Row,
-    id=st.just(0),
-    name=st.just("task"),
-    key=st.none(),
-    args=st.just("[]"),
+    # Given the class itself, Hypothesis would draw every other column too.
+    lambda **drawn: Row(0, "task", None, "[]", token=1, **drawn),
     state=st.sampled_from(["pending"] * 5 + ["running", "failed", "cancelled", "finished", "odd"]),
     due_at=times,
     visible_at=st.none() | times,
@@ -27,13 +24,6 @@ rows = st.builds(
     budget=st.sampled_from([None, "waitlist"]),
     is_paused=st.booleans(),
     run_now_at=st.none() | times,
-    token=st.just(1),
-    runs=st.just(0),
-    priority=st.just(0),
-    **dict.fromkeys(
-        ("max_lateness", "first_call_at", "slot_at", "started_at", "snoozed_until"), st.none()
-    ),
-    **dict.fromkeys(("last_error", "worker", "tag", "trace", "limit_group"), st.none()),
 )
 
 

@@ -21,7 +21,7 @@ from ._checks import check_text
 from ._lifetime import Lifetime
 from ._rules.figures import SeriesNote, StoreFigures, TaskFigures, WorkerInfo
 from ._rules.payloads import load_progress, split_header
-from ._rules.requests import CancelOne, Change, Delete, Revive
+from ._rules.requests import Change, EditJob, cancel, delete, revive
 from ._rules.row import LISTED_STATES, Row, RowState, StoredJob
 from ._rules.runs import RunFilter, RunRow
 from ._rules.status import DUE, PENDING, RUNNING, JobDetails, JobFilter, JobPosition, Status
@@ -81,6 +81,12 @@ _STEERING: dict[Action, Callable[..., Change[bool]]] = {
     "pause": Pause,
     "resume": Resume,
     "run": RunNow,
+}
+_ENDINGS: dict[Action, Callable[..., bool]] = {
+    "delete": partial(delete, interrupt=False),
+    "remove": partial(delete, interrupt=True),
+    "cancel": partial(cancel, interrupt=False),
+    "interrupt": partial(cancel, interrupt=True),
 }
 _IDS_PER_READ = 10_000
 _JOBS_PER_COMMIT = 250  # Each may take a lock, and a worker's turn may be waiting.
@@ -217,8 +223,7 @@ class Admin:
 
     async def details(self, id: int, args: Args = "all") -> JobDetails | None:
         """All that can be told of the job with this id, while it has a row."""
-        ids = [id] if abs(id) <= MAX_INTEGER else []
-        found = await self._read(lambda each: describe_jobs(each, each.with_ids(ids, args)()))
+        found = await self._read(lambda each: describe_jobs(each, each.with_ids([id], args)()))
         return found[0] if found else None
 
     async def steps(self, id: int) -> list[StepRow]:
@@ -252,7 +257,7 @@ class Admin:
 
     async def change_one(self, action: Action, id: int) -> bool:
         """Act on one job. Raises if a retry finds its key taken."""
-        [answer] = await self._change(action, [id], None, {id: 0}) or [False]
+        [answer] = await self._change(action, [id], JobFilter(LISTED_STATES), {id: 0}) or [False]
         if isinstance(answer, KeyConflictError):
             raise answer
         return answer
@@ -287,23 +292,18 @@ class Admin:
         return changed
 
     async def _change(
-        self, action: Action, ids: Sequence[int], wanted: JobFilter | None, delays: dict[int, float]
+        self, action: Action, ids: Sequence[int], wanted: JobFilter, delays: dict[int, float]
     ) -> list[bool | KeyConflictError]:
-        def to_change(row: Row) -> Change[bool]:
+        def to_change(row: Row) -> Change[Any]:
             job: dict[str, Any] = {"id": row.id, "key": row.key, "parent_id": row.parent_id}
-            if action == "retry":
-                return Revive(**job, delay=delays[row.id])
-            if action in ("delete", "remove"):
-                return Delete(**job, wanted=wanted, interrupt=action == "remove")
-            if action in ("cancel", "interrupt"):
-                return CancelOne(**job, wanted=wanted, interrupt=action == "interrupt")
-            return _STEERING[action](**job)
+            if action in _STEERING:
+                return _STEERING[action](**job)
+            edit = partial(revive, delay=delays[row.id]) if action == "retry" else _ENDINGS[action]
+            return EditJob(**job, edit=edit, wanted=wanted, may_end_job=True)
 
         def commit(store: Store) -> list[bool | KeyConflictError]:
             # A change locks its job's key first, and so must know it.
-            possible = [id for id in ids if abs(id) <= MAX_INTEGER]
-            found = store.read(lambda each: each.with_ids(possible, "none")())
-            rows = {row.id: row for row in found if wanted is None or wanted.accepts(row)}
+            rows = {row.id: row for row in store.read_jobs(ids) if wanted.accepts(row)}
             return commit_changes(store, [to_change(rows[id]) for id in ids if id in rows])
 
         return await self._lifetime().writer.call(commit)

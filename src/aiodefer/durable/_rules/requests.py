@@ -4,7 +4,7 @@ A change that refuses does so before it touches a row, so the rest of its batch 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -18,7 +18,7 @@ from aiodefer._policy.conflict import OnConflict, Standing, newest_rival, resolv
 from aiodefer._policy.stored import Declared
 from aiodefer._policy.timescales import SECOND, Micros, to_micros
 
-from .row import DAMAGED, LISTED_STATES, Row
+from .row import DAMAGED, Row
 from .rowset import RowSet
 from .series import advance, begin_series, known_trigger, rebase, recheck, reopen, trigger_of
 from .status import JobFilter
@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 # A step's job and its digest.
 StepKey: TypeAlias = tuple[int, str]
+
+_OPTIONS = ("max_lateness", "priority", "tag", "trace", "limit_group")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +88,11 @@ class Enqueue(Change[Row]):
         return self.keys if self.on_conflict in ("replace", "update") else ()
 
     @property
+    def options(self) -> dict[str, Any]:
+        """The columns that the job's row takes from the request as they are."""
+        return {name: getattr(self, name) for name in _OPTIONS}
+
+    @property
     def _updates_series(self) -> bool:
         return self.series is not None and self.on_conflict == "update"
 
@@ -111,7 +118,7 @@ class Enqueue(Change[Row]):
                     "name as their key; if these are two series, give each a key of its own",
                 )
         if updated is not None:
-            new = self._with_options(updated)._replace(name=self.name, args=self.args)
+            new = updated._replace(name=self.name, args=self.args, **self.options)
             return rows.put(new.with_call_of(updated) if updated.has_steps else new)
         if kept is not None:
             return kept
@@ -175,24 +182,11 @@ class Enqueue(Change[Row]):
             args=self.args,
             state="pending",
             due_at=due_at,
-            max_lateness=self.max_lateness,
             first_call_at=called_at if isinstance(when, Debounce) else None,
             series=self.series,
-            priority=self.priority,
-            tag=self.tag,
-            trace=self.trace,
-            limit_group=self.limit_group,
+            **self.options,
         )
         return begin_series(row, when, called_at) if isinstance(when, Recurring) else row
-
-    def _with_options(self, row: Row) -> Row:
-        return row._replace(
-            max_lateness=self.max_lateness,
-            priority=self.priority,
-            tag=self.tag,
-            trace=self.trace,
-            limit_group=self.limit_group,
-        )
 
     def _can_continue(self, row: Row) -> bool:
         return row.series == self.series and row.state != "cancelled" and not row.is_damaged
@@ -251,7 +245,7 @@ class Declare(Enqueue):
                 assert isinstance(self.when, Recurring)
                 # Nothing can follow a series, so it reopens only if no other job has its key.
                 revise = recheck if rows.live(self.key) else reopen
-                return rows.put(revise(self._with_options(row), self.when, rows.now))
+                return rows.put(revise(row._replace(**self.options), self.when, rows.now))
         is_paused = any(row.is_paused and row.is_live for row in former)
         for row in rows.live(self.key):
             if row.series is not None:
@@ -273,7 +267,7 @@ class Declare(Enqueue):
         elif has_begun:  # The old job does this slot.
             assert isinstance(self.when, Recurring)
             old = advance(old._replace(snoozed_until=None), self.when, now, ran=True)
-        return self._with_options(old)._replace(id=new.id, name=new.name, key=new.key)
+        return old._replace(id=new.id, name=new.name, key=new.key, **self.options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -281,33 +275,15 @@ class Cancel(Change[bool]):
     interrupt: bool = False
 
     def apply(self, rows: RowSet) -> bool:
-        return _cancel(rows, rows.with_key(self.key), self.interrupt)
+        return cancel(rows, *rows.with_key(self.key), interrupt=self.interrupt)
 
 
-@dataclass(frozen=True, kw_only=True)
-class CancelOne(Change[bool]):
-    """Does what `Cancel` does to one job, unless that has ceased to match since it was chosen."""
-
-    id: int
-    wanted: JobFilter | None
-    interrupt: bool
-
-    def apply(self, rows: RowSet) -> bool:
-        row = _still_wanted(rows, self.id, self.wanted)
-        return row is not None and _cancel(rows, [row], self.interrupt)
-
-
-def _cancel(rows: RowSet, targets: Sequence[Row], interrupt: bool) -> bool:
+def cancel(rows: RowSet, *targets: Row, interrupt: bool) -> bool:
+    """Cancel these jobs. False if none was live, or if the run of a one-shot job goes on."""
     for row in targets:
         (rows.interrupt if interrupt else rows.withdraw)(row)
     goes_on = any(row.state == "running" and row.series is None for row in targets)
     return any(row.is_live for row in targets) and (interrupt or not goes_on)
-
-
-def _still_wanted(rows: RowSet, id: int, wanted: JobFilter | None) -> Row | None:
-    row = rows.get(id)
-    is_listed = row is not None and row.state in LISTED_STATES
-    return row if row and is_listed and (wanted is None or wanted.accepts(row)) else None
 
 
 class Answers(NamedTuple):
@@ -352,92 +328,77 @@ class RequestBatch(Change[Answers]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Revive(Change[bool]):
-    """Retries a failed job. A one-shot job falls due after `delay` seconds."""
+class EditJob(Change[Any]):
+    """Applies `edit` to one job. Answers False if that has gone, or has ceased to match `wanted`.
+
+    Attributes:
+        may_end_job: Then the next job of its key may be any, so all of them are locked.
+    """
 
     id: int
-    delay: float = 0
-
-    def apply(self, rows: RowSet) -> bool:
-        row = rows.get(self.id)
-        if row is None or row.state != "failed":
-            return False
-        if (rival := newest_rival(rows.live(self.key), _standing)) is not None:
-            raise KeyConflictError(
-                f"job {row.id} cannot be retried, because its key {show(self.key)} now belongs "
-                f"to job {rival.id}; cancel that one first, or delete this one"
-            )
-        # A series keeps its due time, which is tied to its slot.
-        due_at = rows.after(self.delay) if row.series is None else row.slot_at or rows.now
-        # Whatever damage is left will be found again.
-        row = row._replace(last_error=row.last_error and row.last_error.removeprefix(DAMAGED))
-        row = row._replace(is_paused=False, run_now_at=None)  # Those ended with the job.
-        rows.put(row._replace(state="pending", due_at=due_at, attempts=0, lapses=0, may_retry=True))
-        return True
-
-
-@dataclass(frozen=True, kw_only=True)
-class Delete(Change[bool]):
-    """Removes a job, unless it has ceased to match `wanted` since it was chosen."""
-
-    id: int
+    edit: Callable[[RowSet, Row], object]
     wanted: JobFilter | None = None
-    interrupt: bool = False
+    may_end_job: bool = False
 
-    def apply(self, rows: RowSet) -> bool:
-        if (row := _still_wanted(rows, self.id, self.wanted)) is not None:
-            (rows.interrupt if self.interrupt else rows.remove)(row)
-        return row is not None
+    @property
+    def whole_keys(self) -> tuple[str, ...]:
+        return self.keys if self.may_end_job else ()
+
+    def apply(self, rows: RowSet) -> object:
+        if (row := rows.get(self.id)) is None or (self.wanted and not self.wanted.accepts(row)):
+            return False
+        return self.edit(rows, row)
 
 
-@dataclass(frozen=True, kw_only=True)
-class DeleteIfOld(Change[bool]):
-    """Deletes a job that failed before `cutoff`.
+def revive(rows: RowSet, row: Row, delay: float = 0) -> bool:
+    """Retry a failed job. A one-shot job falls due after `delay` seconds."""
+    if row.state != "failed":
+        return False
+    if (rival := newest_rival(rows.live(row.key), _standing)) is not None:
+        raise KeyConflictError(
+            f"job {row.id} cannot be retried, because its key {show(row.key)} now belongs "
+            f"to job {rival.id}; cancel that one first, or delete this one"
+        )
+    # A series keeps its due time, which is tied to its slot.
+    due_at = rows.after(delay) if row.series is None else row.slot_at or rows.now
+    # Whatever damage is left will be found again.
+    row = row._replace(last_error=row.last_error and row.last_error.removeprefix(DAMAGED))
+    row = row._replace(is_paused=False, run_now_at=None)  # Those ended with the job.
+    rows.put(row._replace(state="pending", due_at=due_at, attempts=0, lapses=0, may_retry=True))
+    return True
+
+
+def delete(rows: RowSet, row: Row, *, interrupt: bool) -> bool:
+    (rows.interrupt if interrupt else rows.remove)(row)
+    return True
+
+
+def delete_if_old(rows: RowSet, row: Row, cutoff: Micros) -> bool:
+    """Delete the job if it failed before `cutoff`.
 
     Older releases do not note when a job fails, nor forget that when they retry it. Such a job's
     time counts from now.
     """
-
-    id: int
-    cutoff: Micros
-
-    whole_keys = ()
-
-    def apply(self, rows: RowSet) -> bool:
-        if (row := rows.get(self.id)) is None or row.state != "failed":
-            return False
-        if row.failed_at is None or row.failed_at < row.due_at <= rows.now:
-            rows.put(row._replace(failed_at=rows.now))
-        elif row.failed_at < self.cutoff:
-            rows.delete(row)
-        return rows.get(self.id) is None
+    if row.state != "failed":
+        return False
+    if row.failed_at is None or row.failed_at < row.due_at <= rows.now:
+        rows.put(row._replace(failed_at=rows.now))
+    elif row.failed_at < cutoff:
+        rows.delete(row)
+    return rows.get(row.id) is None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Unpark(Change[None]):
-    """Has the next claim judge a parked row afresh."""
-
-    id: int
-
-    whole_keys = ()
-
-    def apply(self, rows: RowSet) -> None:
-        if (row := rows.get(self.id)) is not None and row.state == "pending":
-            rows.put(row._replace(budget=None))
+def judge_afresh(rows: RowSet, row: Row) -> None:
+    """Take a parked row off its waitlist, for the next claim to judge."""
+    if row.state == "pending":
+        rows.put(row._replace(budget=None))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Rebase(Change[Micros]):
-    """Answers how far it has moved the series' slot back."""
-
-    id: int
-
-    def apply(self, rows: RowSet) -> Micros:
-        row = rows.get(self.id)
-        if row is None or (moved := rebased(row, rows.now, rows.declared)) is row:
-            return 0
+def pull_back(rows: RowSet, row: Row) -> Micros:
+    """Rebase a series, and answer how far its slot has moved back."""
+    if (moved := rebased(row, rows.now, rows.declared)) is not row:
         rows.put_or_forget(moved)
-        return (row.slot_at or 0) - (moved.slot_at or 0)
+    return (row.slot_at or 0) - (moved.slot_at or 0)
 
 
 def rebased(row: Row, now: Micros, declared: Declared) -> Row:

@@ -9,9 +9,9 @@ from aiodefer._log import logger
 from aiodefer.durable._store.base import Store
 from aiodefer.durable._store.sql import MAX_INTEGER
 from aiodefer.durable._store.statements import Statements
-from aiodefer.durable._store.transactions import commit_changes
+from aiodefer.durable._store.transactions import edit_jobs
 
-from .rules import WakeParent
+from .rules import wake_parent
 from .tables import cancel_children, delete_steps
 
 # In seconds. With two audits in each minute, no parent waits for longer than one.
@@ -47,8 +47,8 @@ class Audit:
     def __init__(self) -> None:
         self._last_owner = -MAX_INTEGER
 
-    def run(self, store: Store) -> Iterator[bool]:
-        """One audit, which yields True between its transactions."""
+    def run(self, store: Store) -> Iterator[None]:
+        """One audit, which yields between its transactions."""
         after_waiting = after_parent = -MAX_INTEGER
         is_first = True
         while True:
@@ -59,14 +59,15 @@ class Audit:
                 )
                 ownerless = self._find_ownerless(statements) if is_first else []
                 waiting, parents = (each() for each in asked)
-            _wake(store, [id for id, is_stranded in waiting if is_stranded])
+            stranded = [id for id, is_stranded in waiting if is_stranded]
+            edit_jobs(store, store.read_jobs(stranded), wake_parent)
             _clean_up(store, [id for id, has_steps in parents if not has_steps], ownerless)
             if len(waiting) < _BATCH and len(parents) < _BATCH:
                 return
             after_waiting = max((id for id, _ in waiting), default=MAX_INTEGER)
             after_parent = max((id for id, _ in parents), default=MAX_INTEGER)
             is_first = False
-            yield True
+            yield
 
     def _find_ownerless(self, statements: Statements) -> list[int]:
         """Some jobs that have gone and left steps. Those are only waste, so there is no hurry."""
@@ -75,12 +76,6 @@ class Audit:
                 break
         self._last_owner = max((id for id, _ in owners), default=-MAX_INTEGER)
         return [id for id, exists in owners if not exists]
-
-
-def _wake(store: Store, ids: list[int]) -> None:
-    if ids:
-        rows = store.read(lambda statements: statements.with_ids(ids, "none")())
-        commit_changes(store, [WakeParent(id=row.id, key=row.key) for row in rows])
 
 
 def _clean_up(store: Store, gone_parents: list[int], ownerless: list[int]) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from aiodefer._policy.job_progress import to_progress
 from aiodefer._policy.timescales import Micros
 from aiodefer.durable._rules.payloads import dump_progress
-from aiodefer.durable._rules.requests import Revive
+from aiodefer.durable._rules.requests import revive
 from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.rowset import RowSet
 from aiodefer.durable._store.base import Store
@@ -128,7 +128,7 @@ class _Children:
             failed = statements.lock(ids[start : start + _CHILDREN_PER_WRITE], (), (), "none")()
             rows = RowSet(failed, (), self._now, tick=0)
             for child in failed:
-                Revive(id=child.id, key=None).apply(rows)
+                revive(rows, child)
                 self.live.add(child.id)
             write_rows(statements, rows)
         succeeded = {id for id, outcome, _ in self._ends("NULL") if outcome == "succeeded"}

@@ -130,9 +130,7 @@ class SendSignal(Change[Row | None]):
     called_at: Micros | None = None
     promised_to: tuple[int, str] | None = None
 
-    @property
-    def whole_keys(self) -> tuple[str, ...]:
-        return ()
+    whole_keys = ()
 
     def wanted_steps(self, rows: RowSet) -> Iterable[StepKey]:
         return _step_and_signal(rows.with_key(self.key), self.name)
@@ -175,19 +173,10 @@ def _step_and_signal(jobs: Iterable[Row | None], name: str) -> Iterable[StepKey]
             yield row.id, digest_of(name, "signal")
 
 
-@dataclass(frozen=True, kw_only=True)
-class WakeParent(Change[None]):
-    """Has a job that waits for its children look at them again."""
-
-    id: int
-
-    @property
-    def whole_keys(self) -> tuple[str, ...]:
-        return ()
-
-    def apply(self, rows: RowSet) -> None:
-        if (row := rows.get(self.id)) is not None and row.waits_for == "children":
-            rows.wake(row)
+def wake_parent(rows: RowSet, row: Row) -> None:
+    """Have a job that waits for its children look at them again."""
+    if row.waits_for == "children":
+        rows.wake(row)
 
 
 def tell_parents(rows: RowSet) -> list[ChildEnd]:

@@ -1,7 +1,6 @@
 """What a worker writes about itself: that it is alive, its tasks' limits, and its series."""
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
 
 from aiodefer._policy.limit import Limit
 from aiodefer._policy.timescales import Micros, seconds_to_micros
@@ -14,24 +13,9 @@ from .statements import Statements
 _FORGET_AFTER = seconds_to_micros(3600)
 
 
-class Announcement(NamedTuple):
-    """One row of `aiodefer_workers`. docs/schema.md describes the columns."""
-
-    id: str
-    host: str
-    pid: int
-    version: str
-    tasks: str
-    series: str
-    running: int
-    max_concurrency: int
-    started_at: Micros
-    seen_at: Micros
-    expires_at: Micros
-
-
-def announce_worker(statements: Statements, worker: Announcement) -> None:
-    statements.upsert("aiodefer_workers", Announcement._fields, [worker])
+def announce_worker(statements: Statements, **columns: object) -> None:
+    """Write a row of `aiodefer_workers`, whose `id` comes first. docs/schema.md has the columns."""
+    statements.upsert("aiodefer_workers", list(columns), [list(columns.values())])
 
 
 def remove_worker(store: Store, id: str) -> None:

@@ -9,6 +9,7 @@ from aiodefer._errors import AiodeferError
 from aiodefer._log import logger
 from aiodefer._policy.timescales import Micros
 from aiodefer.durable._rules.requests import Change
+from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.turn import Turn, TurnReply
 
 from .layout import MIGRATION, SCHEMA_VERSION, Layout
@@ -91,6 +92,10 @@ class Store(ABC):
     def read(self, work: Callable[[Statements], T]) -> T:
         with self.transaction(write=False) as statements:
             return work(statements)
+
+    def read_jobs(self, ids: Collection[int]) -> list[Row]:
+        """The rows with these ids, without their arguments."""
+        return self.read(lambda statements: statements.with_ids(ids, "none")()) if ids else []
 
     def commit_at_once(self, changes: Sequence[Change[Any]]) -> list[Any] | None:
         """As `commit_changes`, if the database has a quicker way for these. Else None."""

@@ -2,18 +2,20 @@
 
 import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from functools import partial
+from typing import NamedTuple
 
 from aiodefer._log import logger
 from aiodefer._policy.timescales import Micros, seconds_to_micros
-from aiodefer.durable._rules.requests import DeleteIfOld
+from aiodefer.durable._rules.requests import delete_if_old
 from aiodefer.durable._rules.runs import RunPosition
 
 from .base import Store
 from .reads.jobs import task_names
 from .sql import MAX_INTEGER
 from .statements import Statements
-from .transactions import commit_changes
+from .transactions import edit_jobs
 from .turn.limits import forget_idle_budgets
 
 MAX_RUNS_OF_A_TASK = 100_000
@@ -29,100 +31,95 @@ _NEWEST_FIRST = "ORDER BY ended_at DESC, job_id DESC, token DESC"
 _IN_BOUNDS = """(ended_at, job_id, token) > (:after_end, :after_id, :after_token)
     AND (ended_at, job_id, token) <= (:last_end, :last_id, :last_token)"""
 _BOUNDS = ("after_end", "after_id", "after_token", "last_end", "last_id", "last_token")
-_BEFORE_ALL: RunPosition = (-MAX_INTEGER, 0, 0)
+_FAILED = f"""state = 'failed' AND coalesce(failed_at, 0) < :cutoff
+    ORDER BY coalesce(failed_at, 0), id LIMIT {_FAILED_BATCH}"""
 
 
-class Pruning:
-    """One pass over all of those, in transactions that no turn waits long for.
+def prune(
+    store: Store, now: Micros, history: Micros | None, keep_failed: Micros | None
+) -> Iterator[None]:
+    """One pass over all of those. It yields between transactions that no turn waits long for.
 
     Workers need not agree on who prunes: they delete in one order, so one waits for the other.
 
     Args:
-        history: How long runs are kept. With None, listed runs are other workers' business.
         keep_failed: How long failed jobs are kept. With None, for ever.
-        names: Only these tasks. By default all, since a task may have no worker any more.
     """
+    has_more = True
+    while has_more:
+        with store.transaction() as statements:
+            has_more = forget_idle_budgets(statements, now, _PRUNING_BATCH)
+        yield
+    if keep_failed is not None:
+        yield from _delete_failed(store, now - keep_failed)
+    # Every task, since one may have no worker any more.
+    yield from prune_runs(store, now, history, () if history is None else store.read(_names))
 
-    def __init__(
-        self,
-        now: Micros,
-        history: Micros | None,
-        keep_failed: Micros | None = None,
-        names: Collection[str] | None = None,
-    ) -> None:
-        self._old = None if history is None else (now - history, -MAX_INTEGER, 0)
-        self._names = names
-        self._failed_before = None if keep_failed is None else now - keep_failed
-        self._failed_deleted = 0
-        self._idle_before = now if names is None else None
-        # Each is a task, or None for the unlisted runs, and the last position to delete. With no
-        # position, it is whichever caps the number of the task's runs.
-        self._ranges: deque[tuple[str | None, RunPosition | None]] = deque()
-        self._ranges.append((None, (now - UNLISTED_FOR, -MAX_INTEGER, 0)))
-        # Deleted rows stay in an index until a vacuum, and must not be walked for each batch.
-        self._reached = _BEFORE_ALL
 
-    def step(self, store: Store) -> bool:
-        """Take one step, and say whether there is more to do. After an error the pass is over."""
-        if self._idle_before is not None:
-            with store.transaction() as statements:
-                if not forget_idle_budgets(statements, self._idle_before, _PRUNING_BATCH):
-                    self._idle_before = None
-            return True
-        if self._failed_before is not None:
-            self._delete_failed(store, self._failed_before)
-            return True
+def _delete_failed(store: Store, cutoff: Micros) -> Iterator[None]:
+    deleted, has_more = 0, True
+    while has_more:
+        found = store.read(lambda statements: statements.select(_FAILED, "none", cutoff=cutoff)())
+        deleted += sum(edit_jobs(store, found, partial(delete_if_old, cutoff=cutoff)))
+        has_more = len(found) == _FAILED_BATCH
+        if deleted and not has_more:
+            text = "Deleted %d stored job(s) that had been failed for longer than keep_failed"
+            logger.info(text, deleted)
+        yield
+
+
+def prune_runs(
+    store: Store, now: Micros, history: Micros | None, names: Collection[str]
+) -> Iterator[None]:
+    """Delete the old unlisted runs, and the old runs of these tasks. It yields as `prune` does.
+
+    Args:
+        history: How long runs are kept. With None, listed runs are other workers' business.
+    """
+    ranges = deque([_Range(None, (now - UNLISTED_FOR, -MAX_INTEGER, 0))])
+    if history is not None:
+        for name in names:
+            ranges += [_Range(name, (now - history, -MAX_INTEGER, 0)), _Range(name, None)]
+    while ranges:
         with store.transaction() as statements:
             pause_at = time.monotonic() + _PRUNING_STEP
-            if (old := self._old) is not None:
-                self._old = None
-                for name in _names(statements) if self._names is None else self._names:
-                    self._ranges += [(name, old), (name, None)]
-            self._delete_batch(statements)
-            while self._ranges and time.monotonic() < pause_at:
-                self._delete_batch(statements)
-        return bool(self._ranges)
+            while ranges:
+                ranges.extendleft(_delete_batch(statements, ranges.popleft()))
+                if time.monotonic() >= pause_at:
+                    break
+        if ranges:
+            yield
 
-    def _delete_failed(self, store: Store, cutoff: Micros) -> None:
-        with store.transaction(write=False) as statements:
-            found = statements.select(
-                "state = 'failed' AND coalesce(failed_at, 0) < :cutoff"
-                f" ORDER BY coalesce(failed_at, 0), id LIMIT {_FAILED_BATCH}",
-                "none",
-                cutoff=cutoff,
-            )()
-        if found:
-            changes = [DeleteIfOld(id=row.id, key=row.key, cutoff=cutoff) for row in found]
-            self._failed_deleted += sum(commit_changes(store, changes))
-        if len(found) < _FAILED_BATCH:
-            self._failed_before = None
-            if self._failed_deleted:
-                logger.info(
-                    "Deleted %d stored job(s) that had been failed for longer than keep_failed",
-                    self._failed_deleted,
-                )
 
-    def _delete_batch(self, statements: Statements) -> None:
-        name, last = self._ranges.popleft()
-        runs = "FROM aiodefer_runs WHERE NOT is_listed"
-        if name is not None:
-            of_task = f"{statements.indexed('name')} = {statements.indexed(':name')}"
-            runs = f"FROM aiodefer_runs WHERE is_listed AND {of_task}"
+class _Range(NamedTuple):
+    """Some runs to delete."""
 
-        def position_at(rest: str, offset: int, **bounds: int) -> RunPosition | None:
-            select = f"SELECT ended_at, job_id, token {runs} {rest} LIMIT 1 OFFSET :offset"
-            return next(iter(statements.query(select, name=name, offset=offset, **bounds)), None)
+    name: str | None  # None stands for the unlisted runs.
+    last: RunPosition | None  # None stands for whichever caps the number of the task's runs.
+    # Deleted rows stay in an index until a vacuum, and must not be walked for each batch.
+    after: RunPosition = (-MAX_INTEGER, 0, 0)
 
-        def up_to(position: RunPosition) -> dict[str, int]:
-            return dict(zip(_BOUNDS, (*self._reached, *position), strict=True))
 
-        if (last := last or position_at(_NEWEST_FIRST, MAX_RUNS_OF_A_TASK)) is None:
-            return
-        edge = position_at(f"AND {_IN_BOUNDS} {_OLDEST_FIRST}", _PRUNING_BATCH - 1, **up_to(last))
-        statements.query(f"DELETE {runs} AND {_IN_BOUNDS}", name=name, **up_to(edge or last))
-        self._reached = edge or _BEFORE_ALL
-        if edge is not None:
-            self._ranges.appendleft((name, last))
+def _delete_batch(statements: Statements, wanted: _Range) -> list[_Range]:
+    """Delete the oldest runs of a range, and return what is left of it."""
+    name, last, after = wanted
+    runs = "FROM aiodefer_runs WHERE NOT is_listed"
+    if name is not None:
+        of_task = f"{statements.indexed('name')} = {statements.indexed(':name')}"
+        runs = f"FROM aiodefer_runs WHERE is_listed AND {of_task}"
+
+    def position_at(rest: str, offset: int, **bounds: int) -> RunPosition | None:
+        select = f"SELECT ended_at, job_id, token {runs} {rest} LIMIT 1 OFFSET :offset"
+        return next(iter(statements.query(select, name=name, offset=offset, **bounds)), None)
+
+    def up_to(position: RunPosition) -> dict[str, int]:
+        return dict(zip(_BOUNDS, (*after, *position), strict=True))
+
+    if (last := last or position_at(_NEWEST_FIRST, MAX_RUNS_OF_A_TASK)) is None:
+        return []
+    edge = position_at(f"AND {_IN_BOUNDS} {_OLDEST_FIRST}", _PRUNING_BATCH - 1, **up_to(last))
+    statements.query(f"DELETE {runs} AND {_IN_BOUNDS}", name=name, **up_to(edge or last))
+    return [] if edge is None else [_Range(name, last, edge)]
 
 
 def _names(statements: Statements) -> list[str]:

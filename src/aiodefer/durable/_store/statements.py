@@ -19,7 +19,7 @@ from aiodefer.durable._rules.row import Row, row_from_columns, to_storable
 from aiodefer.durable._rules.runs import RunRow
 from aiodefer.durable._rules.turn import Turn
 
-from .sql import PAUSED_TASKS, SMALL_ARGS, Answer, Send, bind, known
+from .sql import MAX_INTEGER, PAUSED_TASKS, SMALL_ARGS, Answer, Send, bind, known
 
 # How much of the arguments to read. `small` leaves `SAME_ARGS` in large ones and in leased rows.
 Args: TypeAlias = Literal["all", "small", "preview", "none"]
@@ -176,6 +176,7 @@ class Statements(ABC):
         return self.ask(select, **values)
 
     def with_ids(self, ids: Collection[int], args: Args = "all") -> Answer[list[Row]]:
+        ids = [id for id in ids if abs(id) <= MAX_INTEGER]  # A caller may ask for any number.
         return self.select(f"id {self.in_numbers(':ids')}", args, ids=ids) if ids else known([])
 
     @abstractmethod

@@ -1,13 +1,14 @@
 """The transactions that write callers' changes, and those of a worker's start."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from aiodefer._errors import KeyConflictError
 from aiodefer._policy.slots import warn_of_rebase
 from aiodefer._policy.timescales import SECOND
 from aiodefer.durable._rules.limits import task_digest
-from aiodefer.durable._rules.requests import Change, Enqueue, Rebase, rebased
+from aiodefer.durable._rules.requests import Change, EditJob, Enqueue, pull_back, rebased
+from aiodefer.durable._rules.row import Row
 from aiodefer.durable._rules.rowset import RowSet
 from aiodefer.durable._steps.tables import cancel_children, load_steps, write_rows
 
@@ -24,6 +25,14 @@ def commit_changes(store: Store, changes: Sequence[Change[Any]]) -> list[Any]:
         return results
     with store.transaction() as statements:
         return apply_changes(statements, changes)
+
+
+def edit_jobs(
+    store: Store, jobs: Sequence[Row], edit: Callable[[RowSet, Row], object]
+) -> list[Any]:
+    """Lock these jobs, and apply `edit` to each as it is then, in one commit."""
+    changes = [EditJob(id=row.id, key=row.key, edit=edit) for row in jobs]
+    return commit_changes(store, changes) if changes else []
 
 
 def apply_changes(
@@ -103,7 +112,7 @@ def rebase_series(store: Store) -> None:
         stranded = [row for row in furthest if rebased(row, now, declared) is not row]
         if not stranded:
             return
-        shifts = commit_changes(store, [Rebase(id=row.id, key=row.key) for row in stranded])
+        shifts = edit_jobs(store, stranded, pull_back)
         for row, shift in zip(stranded, shifts, strict=True):
             if shift:
                 warn_of_rebase(row.subject, shift / SECOND)

@@ -13,7 +13,7 @@ from aiodefer._clock import to_clock
 from aiodefer._log import logger
 from aiodefer._policy import Limit
 from aiodefer._policy.timescales import Micros, seconds_to_micros
-from aiodefer.durable._rules.row import Row, to_storable
+from aiodefer.durable._rules.row import to_storable
 from aiodefer.durable._store import announcements
 from aiodefer.durable._store.base import Store, StoreError
 from aiodefer.durable._store.reads.workers import declared_rows, find_orphans
@@ -26,6 +26,10 @@ from .settings import WorkerSettings
 # An announcement lasts for a lease, within these bounds, and is renewed after a third of that.
 _SHORTEST, _LONGEST = 3.0, 30.0
 _FIRST_TIMEOUT = 2.0
+_ORPHANED = (
+    "stored %s is a series that no live worker declares any more, and it goes on running; "
+    "end it with `await jobs.cancel(%r)` or `aiodefer cancel URL KEY`, or declare it again"
+)
 
 
 class Heartbeat:
@@ -120,7 +124,8 @@ class Heartbeat:
             if self._announced_series is None:
                 others = declared_rows(statements, besides=series)
                 self._undeclared = {row.id for row in others if row.name in self._tasks.by_name}
-            announcement = announcements.Announcement(
+            announcements.announce_worker(
+                statements,
                 id=self.worker_id,
                 host=self._host,
                 pid=os.getpid(),
@@ -133,23 +138,13 @@ class Heartbeat:
                 seen_at=now,
                 expires_at=now + seconds_to_micros(self._duration),
             )
-            announcements.announce_worker(statements, announcement)
             # In a rolling deploy, a series is orphaned only when the last old worker has gone.
             orphans = find_orphans(statements, now) if self._undeclared else []
         self._announced_series = series
         for row in orphans:
             if row.id in self._undeclared:
                 self._undeclared.remove(row.id)
-                _warn_of_orphan(row)
-
-
-def _warn_of_orphan(row: Row) -> None:
-    logger.warning(
-        "stored %s is a series that no live worker declares any more, and it goes on running; "
-        "end it with `await jobs.cancel(%r)` or `aiodefer cancel URL KEY`, or declare it again",
-        row.subject,
-        row.key,
-    )
+                logger.warning(_ORPHANED, row.subject, row.key)
 
 
 @cache

@@ -2,7 +2,8 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from logging import DEBUG, WARNING
 from math import inf
@@ -12,7 +13,7 @@ from aiodefer._log import logger
 from aiodefer._policy.timescales import Micros, seconds_to_micros
 from aiodefer.durable._steps.audit import AUDIT_INTERVAL, Audit
 from aiodefer.durable._store.base import Store
-from aiodefer.durable._store.pruning import Pruning
+from aiodefer.durable._store.pruning import prune, prune_runs
 from aiodefer.durable._store.thread import Call, StoreThread
 
 from .settings import WorkerSettings
@@ -45,58 +46,48 @@ class Pruner:
         self._auditing = chore("The jobs that wait for children could not be checked: %s")
 
     def is_idle(self) -> bool:
-        return self._pruning.is_idle() and self._auditing.is_idle()
+        return self._pruning.work is None and self._auditing.work is None
 
     def note_turn(self, ended: Iterable[str], now: float, stored_now: Micros) -> None:
         """Count the runs that a turn has recorded, by task, and begin a pass if one is due."""
         self._runs.update(ended)
-        if not self._pruning.is_idle():
+        if self._pruning.work is not None:
             return
         if self._pass_at <= now:
             self._pass_at = now + self._interval
             self._runs.clear()
-            self._pruning.begin(Pruning(stored_now, self._history, self._keep_failed).step)
+            self._pruning.work = prune(self._store, stored_now, self._history, self._keep_failed)
         elif busy := [name for name, runs in self._runs.items() if runs >= _RUNS_BETWEEN_PASSES]:
             for name in busy:
                 del self._runs[name]
-            self._pruning.begin(Pruning(stored_now, self._history, names=busy).step)
+            self._pruning.work = prune_runs(self._store, stored_now, self._history, busy)
 
     def step(self, now: float, may_go_on: bool) -> float:
         """Go on with both. Returns the real seconds until the next step, or until a wake."""
         if self._audit_at <= now and may_go_on:
             self._audit_at = now + AUDIT_INTERVAL
-            if self._auditing.is_idle():
-                audit = self._audit.run(self._store)
-                self._auditing.begin(lambda store: next(audit, False))
+            self._auditing.work = self._auditing.work or self._audit.run(self._store)
         until_audit = self._audit_at - now if self._is_paced and may_go_on else inf
         return min(self._pruning.step(may_go_on), self._auditing.step(may_go_on), until_audit)
 
 
+@dataclass
 class _Chore:
     """Long work on the store's thread, one short step at a time.
 
-    Args:
-        complaint: Logged with the error, if a step fails.
+    Attributes:
+        _complaint: Logged with the error, if a step fails.
+        work: The pass that is under way. It yields between its steps, and an error ends it.
     """
 
-    def __init__(
-        self, thread: StoreThread, wake: Callable[[], None], pause_factor: int, complaint: str
-    ) -> None:
-        self._thread = thread
-        self._wake = wake
-        self._pause_factor = pause_factor
-        self._complaint = complaint
-        self._resume_at = -inf  # On the real clock.
-        self._work: Callable[[Store], bool] | None = None
-        self._call: Call[bool] | None = None
-        self._has_failed = False
-
-    def is_idle(self) -> bool:
-        return self._work is None
-
-    def begin(self, work: Callable[[Store], bool]) -> None:
-        """Begin a pass. `work` takes one step, and says whether there is more to do."""
-        self._work = work
+    _thread: StoreThread
+    _wake: Callable[[], None]
+    _pause_factor: int
+    _complaint: str
+    work: Iterator[None] | None = None
+    _resume_at: float = -inf  # On the real clock.
+    _call: Call[bool] | None = None
+    _has_failed: bool = False
 
     def step(self, may_go_on: bool) -> float:
         """Go on with the pass. Returns the real seconds until the next step, or until a wake."""
@@ -106,8 +97,8 @@ class _Chore:
             call, self._call = self._call, None
             may_go_on = self._has_more(call) and may_go_on
         if not may_go_on:
-            self._work = None
-        if self._work is None:
+            self.work = None
+        if self.work is None:
             return inf
         if (pause := self._resume_at - time.monotonic()) > 0:
             return pause
@@ -117,9 +108,9 @@ class _Chore:
         return inf
 
     def _take_step(self, store: Store) -> bool:
-        assert self._work is not None
+        assert self.work is not None
         began = time.monotonic()
-        has_more = self._work(store)
+        has_more = next(self.work, False) is None
         ended = time.monotonic()
         self._resume_at = ended + (ended - began) * self._pause_factor
         return has_more

@@ -373,7 +373,7 @@ class Worker:
         ):
             self._may_warn_at = time.monotonic() + _STANDSTILL_WARNING_PERIOD
             logger.warning(
-                "All %d of this worker's max_concurrency slots are held by tasks that await "
+                "This worker's max_concurrency of %d is used up by tasks that await "
                 "result(), so it stands still unless another worker runs the jobs they wait for; "
                 "give those jobs a queue and a worker of their own, or raise max_concurrency",
                 len(self._calls),

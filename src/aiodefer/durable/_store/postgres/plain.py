@@ -60,17 +60,7 @@ def add_plain(call: CallFunction, requests: Sequence[Enqueue]) -> list[Row] | No
         seconds_to_micros(each.when) if isinstance(each.when, float) else None for each in requests
     ]
     jobs = [
-        {
-            "name": each.name,
-            "args": each.args,
-            "delay": delay,
-            "due_at": time,
-            "max_lateness": each.max_lateness,
-            "priority": each.priority,
-            "tag": each.tag,
-            "trace": each.trace,
-            "limit_group": each.limit_group,
-        }
+        {"name": each.name, "args": each.args, "delay": delay, "due_at": time, **each.options}
         for each, time, delay in zip(requests, times, delays, strict=True)
     ]
     wake = Wake(

@@ -11,13 +11,13 @@ from aiodefer._log import logger
 from aiodefer._policy.timescales import Micros
 from aiodefer.durable._rules.groups import GroupWrites, LockedGroups
 from aiodefer.durable._rules.limits import BudgetRow, SharedBudget, Waitlist, task_digest
-from aiodefer.durable._rules.requests import Unpark
+from aiodefer.durable._rules.requests import judge_afresh
 from aiodefer.durable._rules.starts import Starts
 from aiodefer.durable._rules.turn import Turn
 from aiodefer.durable._store.base import Store
 from aiodefer.durable._store.sql import IS_UNLEASED, PAUSED_TASKS, Answer, as_text, known
 from aiodefer.durable._store.statements import Statements
-from aiodefer.durable._store.transactions import commit_changes
+from aiodefer.durable._store.transactions import edit_jobs
 
 # How many rows or waitlists one turn may move, beyond those that it has met.
 _SWEEP = 2000
@@ -214,9 +214,7 @@ def prepare_waitlists(store: Store, names: Sequence[str]) -> None:
     if has_waitlists:
         _reopen_waitlists(store, names)
     for start in range(0, len(stranded), _ROWS_PER_COMMIT):
-        with store.transaction(write=False) as statements:
-            rows = statements.with_ids(stranded[start : start + _ROWS_PER_COMMIT], "none")()
-        commit_changes(store, [Unpark(id=row.id, key=row.key) for row in rows])
+        edit_jobs(store, store.read_jobs(stranded[start : start + _ROWS_PER_COMMIT]), judge_afresh)
     if stranded:
         logger.warning(
             "%d stored job(s) were waiting for a limit on a waitlist that is damaged or gone, "
