@@ -80,11 +80,7 @@ class Codec:
                 f"{self._describe(error, shape)}; pass what its annotations name, "
                 f"in types that pydantic can write as JSON{self._decorator_hint()}"
             ) from None
-        if len(payload) > MAX_PAYLOAD:
-            raise ValueError(
-                f"the arguments for task {self._name!r} take {len(payload):,} bytes as JSON, and "
-                "the limit is 1 MiB; store the data elsewhere and pass its id"
-            )
+        _check_size(payload, f"the arguments for task {self._name!r} take", "pass")
         for index, (given, returned) in enumerate(zip(values, restored, strict=True)):
             if given != returned:
                 raise TypeError(
@@ -123,11 +119,7 @@ class Codec:
                 f"{show(value)} does not fit the {self._what}'s return annotation, or pydantic "
                 f"cannot write it as JSON: {first_problem(error)}"
             ) from None
-        if len(payload) > MAX_PAYLOAD:
-            raise ValueError(
-                f"it takes {len(payload):,} bytes as JSON, and the limit is 1 MiB; store the data "
-                "elsewhere and return its id"
-            )
+        _check_size(payload, "it takes", "return")
         if restored != value:
             raise TypeError(
                 f"{show(value)} would come back from JSON as {show(restored)}; "
@@ -262,12 +254,16 @@ def encode_signal(value: object) -> str:
             f"the signal's value {show(value)} cannot be stored: {first_problem(error)}; pass what "
             "pydantic can write as JSON"
         ) from None
+    _check_size(payload, "the signal's value takes", "send")
+    return payload.decode()
+
+
+def _check_size(payload: bytes, what_takes: str, verb: str) -> None:
     if len(payload) > MAX_PAYLOAD:
         raise ValueError(
-            f"the signal's value takes {len(payload):,} bytes as JSON, and the limit is 1 MiB; "
-            "store the data elsewhere and send its id"
+            f"{what_takes} {len(payload):,} bytes as JSON, and the limit is 1 MiB; store the data "
+            f"elsewhere and {verb} its id"
         )
-    return payload.decode()
 
 
 def first_problem(error: ValueError) -> str:
