@@ -46,12 +46,17 @@ def place_of(callback: object, inline: bool | None) -> Place:
     function = callback.__func__ if type(callback) is MethodType else callback
     if type(function) is FunctionType and function.__code__.co_flags & CO_COROUTINE:
         return TASK
-    return _inspect_place(callback, inline)
-
-
-def _inspect_place(callback: object, inline: bool | None) -> Place:
     if not callable(callback):
-        raise TypeError(_why_not_callable(callback))
+        if inspect.iscoroutine(callback):
+            name = callback.__qualname__
+            raise TypeError(
+                f"the callback must be a function, but {name}(...) was already called and is a "
+                f"coroutine object; pass it uncalled, as in schedule(delay, {name}, *args)"
+            )
+        raise TypeError(
+            f"the callback must be callable, but is {show(callback)}; pass the function itself, "
+            "then its arguments, as in schedule(delay, function, *args)"
+        )
     target: object = callback
     while isinstance(target, partial):
         target = target.func
@@ -75,19 +80,6 @@ def _belongs_on_the_loop(method: Any) -> bool:
         any(module.partition(".")[0] in _LOOP_LIBRARIES for module in modules)
         and _BLOCKING_MODULES.isdisjoint(modules)
         and getattr(method, "__name__", None) not in _BLOCKING_METHODS
-    )
-
-
-def _why_not_callable(callback: object) -> str:
-    if inspect.iscoroutine(callback):
-        name = callback.__qualname__
-        return (
-            f"the callback must be a function, but {name}(...) was already called and is a "
-            f"coroutine object; pass it uncalled, as in schedule(delay, {name}, *args)"
-        )
-    return (
-        f"the callback must be callable, but is {show(callback)}; pass the function itself, "
-        "then its arguments, as in schedule(delay, function, *args)"
     )
 
 

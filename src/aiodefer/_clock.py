@@ -114,7 +114,7 @@ class VirtualClock(ABC):
     """A clock that moves only when told to, so that waiting real seconds for it is pointless."""
 
     @abstractmethod
-    def _follow(self, follower: Follower) -> Callable[[], None]:
+    def _follow(self, follower: Follower) -> Callable[[], object]:
         """Keep `follower` in step until the returned function is called."""
 
     @abstractmethod

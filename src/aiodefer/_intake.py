@@ -101,10 +101,18 @@ class Intake:
         if isinstance(when, datetime):
             return new_job(callback, args, context, options, None, WallDeadline(when))
         if isinstance(when, Debounce):
-            _check_debounce(when, options)
+            if options.key is None:
+                raise ValueError(
+                    f"{when!r} needs a key, to tell which calls belong together; pass key=..., "
+                    "such as the id of the thing that changed"
+                )
             return new_job(callback, args, context, options, when, when._deadline(now, now))
         if isinstance(when, Recurring):
-            _check_series(when, options)
+            if when.overlap == "allow" and options.key is not None:
+                raise ValueError(
+                    f"overlap='allow' cannot go with key={show(options.key)}, because runs that "
+                    "share a key never overlap; drop the key, or choose overlap='queue'"
+                )
             options.is_plain = False
             slots = slots_of(when, self._table.clock, self._table.anchor)
             series: Series[Occurrence] = Series(when, slots)
@@ -146,19 +154,3 @@ def _check_when(
         "when must be a number of seconds, a timedelta, an aware datetime, Debounce, Every, "
         f"Cron, RRule or Calendar, not {show(when)}; {remedy}"
     )
-
-
-def _check_debounce(trigger: Debounce, options: OwnedOptions) -> None:
-    if options.key is None:
-        raise ValueError(
-            f"{trigger!r} needs a key, to tell which calls belong together; pass key=..., "
-            "such as the id of the thing that changed"
-        )
-
-
-def _check_series(trigger: Recurring, options: OwnedOptions) -> None:
-    if trigger.overlap == "allow" and options.key is not None:
-        raise ValueError(
-            f"overlap='allow' cannot go with key={show(options.key)}, because runs that share a "
-            "key never overlap; drop the key, or choose overlap='queue'"
-        )

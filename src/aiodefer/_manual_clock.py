@@ -130,14 +130,10 @@ class ManualClock(VirtualClock):
     def __repr__(self) -> str:
         return f"<ManualClock at {self._monotonic:g} s, {self.now().isoformat()}>"
 
-    def _follow(self, follower: Follower) -> Callable[[], None]:
+    def _follow(self, follower: Follower) -> Callable[[], object]:
         token = object()
         self._followers[token] = follower
-
-        def unfollow() -> None:
-            self._followers.pop(token, None)
-
-        return unfollow
+        return lambda: self._followers.pop(token, None)
 
     async def _run_until(self, done: Callable[[], bool], limit: float) -> None:
         token = object()

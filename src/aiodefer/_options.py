@@ -1,11 +1,12 @@
 """The keyword options of `schedule`, and their checks."""
 
+from abc import abstractmethod
 from collections.abc import Hashable
 from contextvars import Context
 from dataclasses import InitVar, dataclass, field
 from datetime import datetime
 from difflib import get_close_matches
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypedDict
+from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 from ._callbacks import TASK, Place, place_of
 from ._checks import Duration, check_choice, show, to_seconds
@@ -54,17 +55,23 @@ class KeptDetails(NamedTuple):
     progress: JobProgress | None = None
 
 
-class Keeper(Protocol):
+class Keeper:
     """A layer that keeps a job elsewhere, and has lent one attempt at it to the scheduler.
 
     It counts the attempts, holds the key and reports the outcome itself.
     """
 
+    __slots__ = ()
+
     @property
+    @abstractmethod
     def subject(self) -> Subject: ...
 
-    def describe(self) -> KeptDetails: ...
+    @abstractmethod
+    def describe(self) -> KeptDetails:
+        """Called only if the user's code asks for one of its answers."""
 
+    @abstractmethod
     def may_begin(self) -> bool:
         """Asked last thing before the callback, in its task or thread."""
 
@@ -80,7 +87,7 @@ class Keeper(Protocol):
         """A stop is about to interrupt it."""
 
     def note_vacated(self) -> None:
-        """For when it is over, and none of its code runs. From any thread, and must not block."""
+        """Once, when it is over and none of its code runs. From any thread, and must not block."""
 
 
 @dataclass(slots=True, repr=False, eq=False)

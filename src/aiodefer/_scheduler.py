@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable
-from contextlib import AbstractContextManager
 from contextvars import copy_context
 from enum import Enum
 from functools import partial
@@ -17,7 +16,7 @@ from ._intake import Intake, context_for
 from ._loop.lifecycle import Lifecycle
 from ._loop.loop_thread import LoopThread
 from ._loop.middleware import Middleware, check_middleware
-from ._loop.session import NO_DRAIN, Session, SessionSettings
+from ._loop.session import NO_DRAIN, SessionSettings
 from ._loop.stop import StopReport
 from ._map import Map, Pairs
 from ._options import JobOptions, KeylessOptions, check_key, check_keyless
@@ -28,7 +27,6 @@ from ._scope import Scope
 from ._state.attempt import calling_attempt
 from ._state.events import Listener
 from ._state.job import Job
-from ._state.registration import Registration
 from ._state.requests import Requests
 from ._state.roster import Roster
 from ._state.statistics import Statistics
@@ -90,10 +88,9 @@ class Scheduler(Scheduling):
         table = JobTable(to_clock(clock))
         timeline = (TimerHeap() if timers is None else timers)._claim(table.monotonic())
         self._requests = requests = Requests(table)
-        registration = Registration(table, requests, pending)
-        self._intake = Intake(table, requests, registration)
         settings = SessionSettings(concurrency, max_threads, on_error, timeline, middleware)
-        self._lifecycle = Lifecycle(table, requests, registration, settings)
+        self._lifecycle = Lifecycle(table, requests, pending, settings)
+        self._intake = Intake(table, requests, self._lifecycle.registration)
         self._loop_threads: list[LoopThread] = []
         self._roster = None
         self._table = table
@@ -183,14 +180,15 @@ class Scheduler(Scheduling):
         With `interrupt`, a run in progress is cancelled as well.
         """
         check_key(key)
-        return self._requests.cancel_key(key, interrupt)
+        answers = self._requests.cancel_each(self._table.keys, key, interrupt)
+        return bool(answers) and all(answers)
 
     def cancel_all(self, tag: Hashable, *, interrupt: bool = False) -> int:
         """Call `cancel` on every live job with this tag, and count those that answered True."""
         if tag is None:
             raise TypeError("tag cannot be None; pass the tag that the jobs were scheduled with")
         check_key(tag, "tag")
-        return self._requests.cancel_tag(tag, interrupt)
+        return sum(self._requests.cancel_each(self._table.tags, tag, interrupt))
 
     def jobs(self, *, name: str | None = None, tag: Hashable | None = None) -> list[Job[Any]]:
         """The jobs that are pending or running, soonest first: all, or those that match."""
@@ -236,7 +234,8 @@ class Scheduler(Scheduling):
                 f"job {run.job.name!r} called join(), but a run cannot wait for all runs, its "
                 "own among them; await the result() of the jobs that it needs"
             )
-        await self._requests.join()
+        self._requests.follow_up_without_loop()
+        await self._table.waiters.wait(self._table, self._table.is_joinable)
 
     async def stop(
         self,
@@ -274,11 +273,7 @@ class Scheduler(Scheduling):
                 "`with Scheduler()` would block the running event loop; "
                 "use `async with Scheduler()` there"
             )
-
-        async def start() -> Session:
-            return (await self._lifecycle.start())[0]
-
-        thread = LoopThread(start)
+        thread = LoopThread(self._lifecycle)
         thread.open()
         self._loop_threads.append(thread)
         return self
@@ -308,9 +303,6 @@ class Scheduler(Scheduling):
                 RuntimeWarning,
                 stacklevel=2,
             )
-
-    def _using_clock(self, clock: Clock) -> AbstractContextManager[None]:
-        return self._lifecycle.using_clock(clock)
 
 
 def _to_limit(value: object, name: str) -> float:

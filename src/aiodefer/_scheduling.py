@@ -82,7 +82,7 @@ class Scheduling:
         """
         session = self._lifecycle.session
         if session is None or session.host.thread != get_ident() or session.host.is_dead():
-            return self._register_from_afar(when, callback, args, options)
+            return self.schedule_threadsafe(when, callback, *args, **options)
         job = self._intake.register(
             when, callback, args, options, copy_context(), session.file, self._roster
         )
@@ -117,11 +117,6 @@ class Scheduling:
 
         For a job without a key, this also works in a signal handler and in `__del__`.
         """
-        return self._register_from_afar(when, callback, args, options)
-
-    def _register_from_afar(
-        self, when: When, callback: Callable[..., Any], args: tuple[Any, ...], options: JobOptions
-    ) -> Job[Any]:
         session = self._lifecycle.session
         if session is not None and session.host.is_dead():
             session.request_stop(NO_DRAIN)

@@ -109,5 +109,5 @@ def override(
     elif clock is None:
         yield
     else:
-        with scheduler._using_clock(to_clock(clock)):
+        with scheduler._lifecycle.using_clock(to_clock(clock)):
             yield

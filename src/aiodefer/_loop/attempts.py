@@ -14,12 +14,11 @@ from typing import Any, NamedTuple
 from aiodefer._callbacks import THREAD, place_of
 from aiodefer._clock import Clock
 from aiodefer._log import Subject
-from aiodefer._options import KeptDetails
-from aiodefer._policy import JobProgress
+from aiodefer._options import Keeper, KeptDetails
 from aiodefer._policy.snooze import snooze_in
+from aiodefer._state.admission import admit_kept
 from aiodefer._state.attempt import CURRENT_ATTEMPT, Attempt, new_attempt
 from aiodefer._state.job import Job, OwnedOptions, new_job
-from aiodefer._state.registration import Registration
 from aiodefer._state.requests import Requests
 from aiodefer._state.run import Run, run_of
 from aiodefer._state.states import FAILED
@@ -77,7 +76,7 @@ def current_home() -> object:
     return owner.home if isinstance(owner, _KeptRequests) else None
 
 
-class KeptAttempt(ABC):
+class KeptAttempt(Keeper, ABC):
     """One attempt, as its keeper sees it."""
 
     __slots__ = ("_has_begun", "_job", "_result", "number", "run")
@@ -89,24 +88,9 @@ class KeptAttempt(ABC):
         self._job: Job[Any] | None = None
         self._result = _CANCELLED
 
-    @property
-    @abstractmethod
-    def subject(self) -> Subject: ...
-
-    @abstractmethod
-    def describe(self) -> KeptDetails:
-        """Called only if the user's code asks for one of its answers."""
-
     @abstractmethod
     def is_allowed(self) -> bool:
         """Asked last thing before the callback, in its task or thread."""
-
-    def note_progress(self, progress: JobProgress) -> None:  # noqa: B027
-        """Called from the callback's task or thread. Must not block."""
-
-    @abstractmethod
-    def note_vacated(self) -> None:
-        """Called once, from any thread, when none of the callback's code runs. Must not block."""
 
     def interrupt(self) -> bool:
         """From any thread. False if it has ended already."""
@@ -120,8 +104,6 @@ class KeptAttempt(ABC):
         self._job = self.run = None  # They lead back here.
         is_unrun = not self._has_begun and self._result.error is None
         return AttemptResult(Ending.NEVER_BEGAN) if is_unrun else self._result
-
-    # As the `Keeper` of its job.
 
     def may_begin(self) -> bool:
         self._has_begun = self.is_allowed()
@@ -159,9 +141,6 @@ class _Reported(KeptAttempt):
     def is_allowed(self) -> bool:
         return False
 
-    def note_vacated(self) -> None:
-        pass
-
 
 class AttemptRunner:
     """Good for one start. Its owner limits how many attempts there are, so each begins at once.
@@ -183,7 +162,7 @@ class AttemptRunner:
         self._requests = requests = _KeptRequests(table)
         requests.home = home
         settings = SessionSettings(inf, inf, None, HeapTimeline(), middleware, after_runs)
-        self._lifecycle = Lifecycle(table, requests, Registration(table, requests, inf), settings)
+        self._lifecycle = Lifecycle(table, requests, inf, settings)
 
     async def open(self) -> None:
         await self._lifecycle.enter_block()
@@ -215,7 +194,7 @@ class AttemptRunner:
         """Accept prepared jobs on the loop, or none if it is stopping. `start` must follow."""
         if (session := self._lifecycle.session) is None:
             return []
-        attempts = session.admission.start_kept(jobs, session.runner)
+        attempts = admit_kept(self._table, jobs, session.runner)
         for attempt in attempts:
             keeper: Any = attempt.options.keeper
             attempt.number = keeper.number
@@ -250,9 +229,5 @@ class AttemptRunner:
         failed._state = FAILED
         attempt = new_attempt(failed, failed, failed._deadline, session.runner)
         attempt.number = keeper.number
-        session.handlers.report(on_error, attempt, job, error, _ignore)
+        session.handlers.report(on_error, attempt, job, error)
         return True
-
-
-def _ignore() -> None:
-    pass

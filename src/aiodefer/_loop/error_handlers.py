@@ -21,7 +21,6 @@ OnError: TypeAlias = Callable[[Any, Exception], object]
 @dataclass
 class _Report:
     error: Exception
-    then: Callable[[], None]
     awaitable: Awaitable[Any] | None = None  # What the handler returned, until it is awaited.
 
 
@@ -39,20 +38,15 @@ class ErrorHandlers:
         self.calls: dict[Attempt, _Report] = {}
 
     def report(
-        self,
-        on_error: OnError | None,
-        failed: Attempt,
-        job: object,
-        error: Exception,
-        then: Callable[[], None],
+        self, on_error: OnError | None, failed: Attempt, job: object, error: Exception
     ) -> None:
-        """Report that `failed`, which users know as `job`, has failed for good. Then `then`."""
+        """Report that `failed`, which users know as `job`, has failed for good."""
         if on_error is None:
             logger.error("%s failed", failed.subject, exc_info=error)
-            then()
+            self._progress.note_reported(failed)
             return
         call = stand_in_for(failed)
-        report, context = _Report(error, then), copy_context()
+        report, context = _Report(error), copy_context()
         context.run(CURRENT_ATTEMPT.set, call)
         try:
             self.calls[call] = report
@@ -102,6 +96,6 @@ class ErrorHandlers:
                 self._host.propagate(fatal_part(raised))
             elif not call.is_interrupted:
                 logger.error("on_error failed for %s", call.subject, exc_info=raised)
-        report.then()
+        self._progress.note_reported(call)
         if self._table.phase is not OPEN or call.is_stopping:
             self._progress.note_task_end()

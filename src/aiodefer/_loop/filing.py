@@ -124,16 +124,14 @@ class Filing:
         timeline, inbox = self._timers_of(work), self._table.inbox
         if self.stop is not None:
             fate = self.stop.apply_rules(work)
-            if fate is Fate.DROPPED:
-                inbox.ring_from_loop()
-                return
             if fate is Fate.FLUSHED:
                 self.flushed.arm(work, rank_of(work._options.priority, work._deadline), work._id)
+            if fate is not Fate.ON_TIME:
                 inbox.ring_from_loop()
                 return
         elif self._table.paused and self._table.is_held(job_of(work)):
             return  # It waits nowhere, until `resume` or `run_now` posts it.
-        # Another thread may retime it as we read. It then posts the job, or `start` notices.
+        # Another thread may retime it as we read. It then posts the job, or `admit` notices.
         deadline = work._deadline
         if deadline != inf:
             timeline.arm(work, deadline, work._id)

@@ -31,15 +31,11 @@ class Lifecycle:
     """Keeps a scheduler to one session at a time."""
 
     def __init__(
-        self,
-        table: JobTable,
-        requests: Requests,
-        registration: Registration,
-        settings: SessionSettings,
+        self, table: JobTable, requests: Requests, max_pending: float, settings: SessionSettings
     ) -> None:
         self._table = table
         self._requests = requests
-        self._registration = registration
+        self.registration = Registration(table, requests, max_pending)
         self._settings = settings
         self._changing = new_lock()  # Held while the session or the declarations change.
         self._declarations: list[Callable[[], Job[Any]]] = []
@@ -62,7 +58,7 @@ class Lifecycle:
             if job.key in self._declared_keys and job._options.on_conflict in ("error", "queue"):
                 raise key_conflict(job.key, self._declared_keys[job.key])
             if self.session is not None and not self.session.is_stopping:
-                self._registration.add(job, None, always_fits=True)
+                self.registration.add(job, None, always_fits=True)
             self._declarations.append(build)
             if job.key is not None:
                 self._declared_keys[job.key] = f"another series, {trigger!r}"
@@ -74,7 +70,7 @@ class Lifecycle:
                 session = self.session
                 if session is None or session.report is not None:
                     session = Session(self._table, self._settings)
-                    self._registration.open([build() for build in self._declarations])
+                    self.registration.open([build() for build in self._declarations])
                     self.session = session
                     break
             if not session.is_stopping and not session.host.is_dead():
@@ -95,7 +91,7 @@ class Lifecycle:
                 if self._table.phase is not OPEN:
                     return StopReport()
                 session = self.session = Session(self._table, self._settings)
-                self._registration.open([])
+                self.registration.open([])
             assert session is not None
             session.request_stop(timeout, calling_attempt(self._requests))
         if is_unstarted:

@@ -2,11 +2,11 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 
 from aiodefer._runtime import BaseSignal, Signal
 
+from .lifecycle import Lifecycle
 from .session import NO_DRAIN, Session
 
 # An idle worker has been told to exit by the time we wait for it, so this is never reached.
@@ -16,8 +16,8 @@ _WORKER_EXIT_TIMEOUT = 1.0
 class LoopThread:
     """Starts a session on a new asyncio loop, and keeps that loop until `close`."""
 
-    def __init__(self, start: Callable[[], Awaitable[Session]]) -> None:
-        self._start = start
+    def __init__(self, lifecycle: Lifecycle) -> None:
+        self._lifecycle = lifecycle
         self._started: Future[tuple[Session, BaseSignal]] = Future()
         # Before Python 3.13, a `join` that Ctrl-C interrupts marks the thread as finished.
         self._finished: Future[None] = Future()
@@ -60,7 +60,7 @@ class LoopThread:
             self._finished.set_result(None)
 
     async def _main(self) -> None:
-        session = await self._start()
+        session, _ = await self._lifecycle.start()
         leaving = Signal()
         self._started.set_result((session, leaving))
         await leaving.wait()

@@ -23,7 +23,8 @@ def check_middleware(given: Iterable[Middleware]) -> tuple[Middleware, ...]:
         )
     middleware = tuple(given)
     for each in middleware:
-        if not callable(each) or _is_manager(each):
+        is_manager = hasattr(type(each), "__enter__") or hasattr(type(each), "__aenter__")
+        if is_manager or not callable(each):
             raise TypeError(
                 f"middleware must be a function from a Run to a context manager, not {show(each)}; "
                 "pass the function itself, uncalled"
@@ -94,10 +95,6 @@ def _enter(stack: ExitStack, middleware: tuple[Middleware, ...], attempt: Attemp
             discard(manager)
             raise _not_a_sync_manager(each)
         stack.enter_context(manager)
-
-
-def _is_manager(value: object) -> bool:
-    return hasattr(type(value), "__enter__") or hasattr(type(value), "__aenter__")
 
 
 def _not_a_sync_manager(middleware: object) -> TypeError:

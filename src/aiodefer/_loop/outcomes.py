@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from functools import partial
 
 from aiodefer._callbacks import contain, fatal_part, is_fatal
 from aiodefer._checks import show
@@ -10,7 +9,7 @@ from aiodefer._log import logger
 from aiodefer._policy.retry import wait_before_retry
 from aiodefer._policy.snooze import snooze_in
 from aiodefer._runtime import Host
-from aiodefer._state.attempt import Attempt, new_attempt
+from aiodefer._state.attempt import Attempt, Executor, new_attempt
 from aiodefer._state.deadlines import WallDeadline
 from aiodefer._state.job import Failure, Job, Work, job_of
 from aiodefer._state.progress import Progress
@@ -18,11 +17,6 @@ from aiodefer._state.states import CLOSED, PENDING
 from aiodefer._state.table import JobTable
 
 from .error_handlers import ErrorHandlers, OnError
-
-
-class _NoExecutor:
-    def interrupt(self, attempt: Attempt) -> None:
-        """Nothing runs, so there is nothing to cut short."""
 
 
 @dataclass(eq=False)
@@ -67,8 +61,7 @@ class Outcomes:
         elif _is_reported_elsewhere(attempt) or (is_exit and not attempt.is_timed_out):
             self._progress.note_reported(attempt)
         else:
-            then = partial(self._progress.note_reported, attempt)
-            self._handlers.report(self._on_error, attempt, attempt.job, error, then)
+            self._handlers.report(self._on_error, attempt, attempt.job, error)
         if keeper is not None and attempt.is_lingering:
             logger.warning(
                 "%s has passed its timeout of %g s, but a thread cannot be stopped, so it keeps "
@@ -80,12 +73,11 @@ class Outcomes:
     def fail_series(self, job: Job[object], raised: BaseException) -> None:
         """End a series whose trigger has failed. To `on_error`, the search was an attempt."""
         error, now = contain(raised, job.name), self._table.monotonic()
-        attempt = new_attempt(job, job, now, _NoExecutor())
+        attempt = new_attempt(job, job, now, Executor())
         attempt.deadline, attempt.is_over = now, True
         if self._progress.fail_series(attempt, error):
             self._table.events.deliver()
-            then = partial(self._progress.note_reported, attempt)
-            self._handlers.report(self._on_error, attempt, job, error, then)
+            self._handlers.report(self._on_error, attempt, job, error)
 
     def expire_if_late(self, work: Work) -> bool:
         """Drop pending work that is past its `max_lateness`. False if it is not."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable
 from contextvars import Context
+from dataclasses import dataclass
 from functools import partial
 from inspect import isawaitable
 from math import inf
@@ -14,7 +15,7 @@ from aiodefer._callbacks import INLINE, TASK, THREAD, discard
 from aiodefer._checks import show
 from aiodefer._policy.limit import rank_of
 from aiodefer._runtime import Host, is_loop_running
-from aiodefer._state.attempt import CURRENT_ATTEMPT, Attempt
+from aiodefer._state.attempt import CURRENT_ATTEMPT, Attempt, Executor
 from aiodefer._state.groups import Continuation, Pool
 from aiodefer._state.progress import Progress
 from aiodefer._state.states import OPEN
@@ -29,31 +30,22 @@ from .threads import SyncCall, Threads, call_sync
 _TASK_NAME = "aiodefer run"
 
 
-class Runner:
-    """The `Executor` of attempts."""
+@dataclass(eq=False, repr=False)
+class Runner(Executor):
+    _table: JobTable
+    _progress: Progress
+    _host: Host
+    _outcomes: Outcomes
+    _middleware: tuple[Middleware, ...]
+    task_pool: Pool
+    thread_pool: Pool
 
-    def __init__(
-        self,
-        table: JobTable,
-        progress: Progress,
-        host: Host,
-        outcomes: Outcomes,
-        max_concurrency: float,
-        max_threads: float,
-        middleware: tuple[Middleware, ...],
-    ) -> None:
-        self._table = table
-        self._progress = progress
-        self._host = host
-        self._outcomes = outcomes
-        self._middleware = middleware
+    def __post_init__(self) -> None:
         self._timeouts_armed = 0
         self._cancelled: set[Attempt] = set()
-        self.task_pool = Pool(max_concurrency)
-        self.thread_pool = Pool(max_threads, table.lingering)
         # Only a `Group` ever waits for the pool of inline runs.
         self.pools = {TASK: self.task_pool, THREAD: self.thread_pool, INLINE: Pool(inf)}
-        self.threads = Threads(progress, table.inbox, host, self._take_return)
+        self.threads = Threads(self._progress, self._table.inbox, self._host, self._take_return)
         self.timeouts: HeapTimeline[Attempt] = HeapTimeline()
         self.attempts: set[Attempt] = set()  # This also keeps their tasks from being collected.
         self.continuations: dict[Attempt, Continuation] = {}  # Until their tasks have begun.

@@ -12,8 +12,8 @@ from aiodefer._callbacks import fatal_part, is_fatal
 from aiodefer._clock import VirtualClock
 from aiodefer._log import logger
 from aiodefer._runtime import new_host
-from aiodefer._state.admission import Admission
 from aiodefer._state.attempt import Attempt
+from aiodefer._state.groups import Pool
 from aiodefer._state.job import Work
 from aiodefer._state.progress import Progress
 from aiodefer._state.states import PENDING
@@ -58,14 +58,14 @@ class Session:
         self.progress = progress = Progress(table)
         self.handlers = ErrorHandlers(table, progress, host)
         outcomes = Outcomes(table, progress, host, self.handlers, settings.on_error)
-        limits = settings.max_concurrency, settings.max_threads
-        self.runner = runner = Runner(table, progress, host, outcomes, *limits, settings.middleware)
-        self.admission = admission = Admission(table)
+        tasks, threads = Pool(settings.max_concurrency), Pool(settings.max_threads, table.lingering)
+        runner = Runner(table, progress, host, outcomes, settings.middleware, tasks, threads)
+        self.runner = runner
         self._filing = filing = Filing(table, progress, outcomes, settings.timers)
-        starter = Starter(table, admission, filing, runner, outcomes)
+        starter = Starter(table, filing, runner, outcomes)
         self._dispatcher = Dispatcher(table, table.inbox, progress, filing, runner, starter)
         self._stop = Stop(table, progress, runner)
-        self._unfollow: Callable[[], None] | None = None
+        self._unfollow: Callable[[], object] = lambda: None
         self._stop_times: list[float] = []  # When the drain gives up, by each request for a stop.
         self._stoppers: list[Attempt] = []
         self.file = self._filing.file_new
@@ -174,15 +174,12 @@ class Session:
         else:
             await serve(self._have_runs_ended, grace_ends)
             await self._after_runs()
-            await self._drain_handlers()
+            # Calls of `on_error` get the grace, and then whatever is left of the drain.
+            await serve(self._have_handlers_ended, monotonic() + GRACE)
+            await self._serve_in_drain(self._have_handlers_ended, lambda stop_by: ())
         self.handlers.interrupt_all()
         await serve(self._have_handlers_ended, monotonic() + GRACE / 2)
         await serve(self._have_runs_ended, grace_ends)
-
-    async def _drain_handlers(self) -> None:
-        """Give them the grace, and whatever is left of the drain."""
-        await self._dispatcher.serve(self._have_handlers_ended, self._table.monotonic() + GRACE)
-        await self._serve_in_drain(self._have_handlers_ended, lambda stop_by: ())
 
     def _cancel_in_steps(self) -> Iterator[None]:
         if not self._stop_times:
@@ -208,8 +205,7 @@ class Session:
         self.progress.close({call.job for call in self.handlers.calls})
         table.deliver_early_events()
         table.events.on_fatal = None
-        if self._unfollow is not None:
-            self._unfollow()
+        self._unfollow()
         self.report = self._stop.report()
         table.waiters.notify(self)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import inf
 
 from aiodefer._policy.limit import rank_of
-from aiodefer._state.admission import Admission, Obstacle
+from aiodefer._state.admission import Obstacle, admit, admit_all
 from aiodefer._state.attempt import Attempt
 from aiodefer._state.groups import Continuation, Group, Pool
 from aiodefer._state.job import Job, Work
@@ -24,7 +24,6 @@ class Starter:
     """
 
     _table: JobTable
-    _admission: Admission
     _filing: Filing
     _runner: Runner
     _outcomes: Outcomes
@@ -46,7 +45,7 @@ class Starter:
         mail, timers = self._table.inbox.groups, self._table.groups.timers
         for _ in range(budget):
             if mail:
-                if (group := self._admission.find_group(mail.popleft())) is not None:
+                if (group := self._table.groups.find(mail.popleft())) is not None:
                     self._review(group)
             elif (entry := timers.pop_due(now)) is not None:
                 self._review(entry[2])
@@ -97,7 +96,7 @@ class Starter:
         return budget
 
     def _start_plain(self, due: list[Entry[Work]]) -> None:
-        attempts = self._admission.start_all(due, self._runner)
+        attempts = admit_all(self._table, due, self._runner)
         if len(attempts) < len(due):
             for entry in due:
                 self._filing.file(entry[2])  # Those that were postponed or paused.
@@ -114,10 +113,7 @@ class Starter:
         """Start `work`, which fell due at `deadline`, or leave it waiting for what it lacks."""
         runner, options = self._runner, work._options
         pool = runner.pools[options.place]
-        has_room = pool.has_room() and (is_next_in_line or not pool.backlog.size)
-        answer = self._admission.start(
-            work, deadline, options, runner, has_room=has_room, is_next_in_line=is_next_in_line
-        )
+        answer = admit(self._table, work, deadline, options, runner, pool, is_next_in_line)
         if type(answer) is Attempt:
             runner.start(answer)
         elif type(answer) is Group:
@@ -136,12 +132,12 @@ class Starter:
         table = self._table
         disarm(group)
         if not group.backlog.size:
-            look_at = self._admission.forget_if_idle(group)
+            look_at = table.groups.forget_if_idle(group, table.monotonic())
         elif (first := group.backlog.first()) is None:
             look_at = -inf  # Cancelled jobs still hide it.
         else:
             options = first[2]._options
-            look_at = self._admission.opens_at(group, options.limit)
+            look_at = table.groups.opens_at(group, options.limit)
             if look_at <= table.monotonic():
                 self._runner.pools[options.place].backlog.arm(group, first[0], first[1])
                 return

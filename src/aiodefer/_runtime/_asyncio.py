@@ -3,12 +3,11 @@
 import asyncio
 import math
 import sys
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Callable
 from contextvars import Context
-from typing import Any, cast
+from typing import cast
 
-from ._base import A, BaseSignal, Host, Task, TaskFunction
+from ._base import A, BaseSignal, Host, MainFunction, Task, TaskFunction
 
 _HAS_EAGER_TASKS = sys.version_info >= (3, 12)
 _Task: Callable[..., Task] = asyncio.Task
@@ -52,31 +51,23 @@ class AsyncioHost(Host):
     """
 
     def __init__(self) -> None:
-        super().__init__()
         self._loop = asyncio.get_running_loop()
+        super().__init__(self._loop.call_soon_threadsafe)
         self._task: asyncio.Task[None] | None = None
         self._is_propagating = False
         self.is_dead = self._loop.is_closed
 
-    async def open(
-        self, main: Callable[[], Coroutine[Any, Any, None]], on_exit: Callable[[], None]
-    ) -> None:
-        # A callback, because a task that is cancelled before its first step runs no `finally`.
-        def exited(task: asyncio.Task[None]) -> None:
-            _hosts.discard(task)
-            on_exit()
-
+    async def open(self, main: MainFunction, on_exit: Callable[[], None]) -> None:
         coroutine = main()
         try:
             self._task = self._loop.create_task(coroutine, name="aiodefer", context=Context())
         except BaseException:
             coroutine.close()
             raise
-        self._task.add_done_callback(exited, context=Context())
+        self._task.add_done_callback(_hosts.discard, context=Context())
+        # A callback, because a task that is cancelled before its first step runs no `finally`.
+        self._task.add_done_callback(lambda _: on_exit(), context=Context())
         _hosts.add(self._task)
-
-    async def close(self) -> None:
-        """There is nothing to undo: the opening task was never involved."""
 
     def spawn(self, function: TaskFunction[A], argument: A, context: Context, name: str) -> Task:
         loop, coroutine = self._loop, function(argument)
@@ -109,10 +100,6 @@ class AsyncioHost(Host):
         if not self._is_propagating:
             self._is_propagating = True
             self._loop.call_soon(reraise)
-
-    def call_soon(self, function: Callable[[], None]) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(function)
 
     def is_unwinding(self) -> bool:
         return self._task is not None and self._task.cancelling() > 0

@@ -1,5 +1,6 @@
 """The little that aiodefer needs from an event loop."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
@@ -8,14 +9,13 @@ from math import inf
 from threading import get_ident
 from typing import Any, Protocol, TypeAlias, TypeVar
 
+import anyio
+
 A = TypeVar("A")
 TaskFunction: TypeAlias = Callable[[A], Coroutine[Any, Any, None]]
-
-
-class Event(Protocol):
-    def set(self) -> None: ...
-
-    async def wait(self) -> object: ...
+MainFunction: TypeAlias = Callable[[], Coroutine[Any, Any, None]]
+# A loop's way to have it call a function, from any thread. RuntimeError once it has closed.
+CallSoon: TypeAlias = Callable[[Callable[[], None]], object]
 
 
 class Task(Protocol):
@@ -25,7 +25,7 @@ class Task(Protocol):
 class BaseSignal(ABC):
     """A one-shot event that is awaited on the loop that made it, and set from any thread."""
 
-    def __init__(self, event: Event, call_soon: Callable[[Callable[[], None]], object]) -> None:
+    def __init__(self, event: asyncio.Event | anyio.Event, call_soon: CallSoon) -> None:
         self._event = event
         self._call_soon = call_soon
         self._thread = get_ident()
@@ -68,18 +68,16 @@ class Host(ABC):
     Cancelling the task that opened it reaches neither: whoever opens a host also winds it down.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, call_soon: CallSoon) -> None:
+        self._call_soon = call_soon
         self.thread = get_ident()
         self.is_dead: Callable[[], bool] = lambda: False  # Its loop closed from under its tasks.
 
     @abstractmethod
-    async def open(
-        self, main: Callable[[], Coroutine[Any, Any, None]], on_exit: Callable[[], None]
-    ) -> None:
+    async def open(self, main: MainFunction, on_exit: Callable[[], None]) -> None:
         """Start `main`, without suspending. `on_exit` follows its end."""
 
-    @abstractmethod
-    async def close(self) -> None:
+    async def close(self) -> None:  # noqa: B027
         """Undo `open`, in the same task, if this runtime insists on that."""
 
     @abstractmethod
@@ -97,9 +95,10 @@ class Host(ABC):
     def propagate(self, error: BaseException) -> None:
         """Raise a `KeyboardInterrupt` or `SystemExit` as if from an ordinary task."""
 
-    @abstractmethod
     def call_soon(self, function: Callable[[], None]) -> None:
-        """Call `function` on the loop. From any thread."""
+        """Call `function` on the loop, unless that has closed. From any thread."""
+        with suppress(RuntimeError):
+            self._call_soon(function)
 
     def if_cancelled_early(self, task: Task, function: Callable[[], None]) -> None:  # noqa: B027
         """Call `function` if `task` is cancelled before its first step, and so never has one."""

@@ -1,16 +1,14 @@
 """trio, through anyio's event and task group."""
 
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Callable
 from contextvars import Context
-from typing import Any
 
 import anyio
 import trio
 
 from aiodefer._callbacks import leaves
 
-from ._base import A, BaseSignal, Host, Task, TaskFunction
+from ._base import A, BaseSignal, Host, MainFunction, Task, TaskFunction
 
 
 class TrioSignal(BaseSignal):
@@ -31,14 +29,11 @@ class TrioHost(Host):
     """The background task is a child of the task that opens it, as trio requires."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self._token = trio.lowlevel.current_trio_token()
+        super().__init__(trio.lowlevel.current_trio_token().run_sync_soon)
         self._outer = anyio.create_task_group()
         self._group = anyio.create_task_group()
 
-    async def open(
-        self, main: Callable[[], Coroutine[Any, Any, None]], on_exit: Callable[[], None]
-    ) -> None:
+    async def open(self, main: MainFunction, on_exit: Callable[[], None]) -> None:
         # Ctrl-C goes to the main task instead, whose exit from the block stops us in good order.
         @trio.lowlevel.enable_ki_protection
         async def host() -> None:
@@ -79,7 +74,3 @@ class TrioHost(Host):
             raise error
 
         self._outer.start_soon(reraise)
-
-    def call_soon(self, function: Callable[[], None]) -> None:
-        with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(function)

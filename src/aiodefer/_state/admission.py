@@ -1,16 +1,14 @@
-"""Whether work that has fallen due may start, and its start."""
+"""Whether work that has fallen due may start, and its start. For the loop's thread."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from enum import Enum
-from math import inf
 from typing import Any
 
-from aiodefer._policy import Limit
 from aiodefer.timers._timeline import Entry
 
 from .attempt import Attempt, Executor, new_attempt
 from .events import new_attempt_event
-from .groups import Group
+from .groups import Group, Pool
 from .job import Job, Occurrence, OwnedOptions, Work, job_of
 from .states import (
     CLOSED,
@@ -35,129 +33,106 @@ class Obstacle(Enum):
     ROOM = "its pool is full"
 
 
-class Admission:
-    """For the loop's thread."""
+def admit(
+    table: JobTable,
+    work: Work,
+    deadline: float,
+    options: OwnedOptions,
+    executor: Executor,
+    pool: Pool,
+    is_next_in_line: bool,
+) -> Attempt | Obstacle | Group:
+    """Admit an attempt at `work`, which fell due at `deadline`, if nothing is in its way.
 
-    def __init__(self, table: JobTable) -> None:
-        self._table = table
+    `pool` is that of `options`, which another thread may have replaced since.
+    """
+    job = job_of(work)
+    has_room = pool.has_room() and (is_next_in_line or not pool.backlog.size)
+    with table.lock:
+        if work._state is not PENDING or table.phase is CLOSED:
+            return Obstacle.GONE
+        if work._deadline != deadline or work._options is not options:
+            return Obstacle.CHANGED
+        if table.is_paused or (table.paused and table.is_held(job)):
+            return Obstacle.CHANGED
+        if type(work) is Occurrence and (job._has_ended() or not work.series.may_start(work)):
+            return Obstacle.TURN
+        line, group = options.line, None
+        if line is not None and (line.holder is not None or line.jobs[0] is not job):
+            return Obstacle.TURN
+        if options.max_lateness is not None and lateness_past_limit(work, table.monotonic()):
+            return Obstacle.LATE
+        if (limit := options.limit) is not None:
+            group = table.groups.of(options)
+            is_open = group.budget.opens_at(limit) <= table.monotonic()
+            if not (is_open and has_room and (is_next_in_line or not group.backlog.size)):
+                return group
+        elif not has_room:
+            return Obstacle.ROOM
 
-    def start(
-        self,
-        work: Work,
-        deadline: float,
-        options: OwnedOptions,
-        executor: Executor,
-        *,
-        has_room: bool,
-        is_next_in_line: bool,
-    ) -> Attempt | Obstacle | Group:
-        """Admit an attempt at `work`, which fell due at `deadline`, if nothing is in its way.
-
-        `has_room` is about the pool of `options`, which another thread may have replaced since.
-        """
-        table, job = self._table, job_of(work)
-        with table.lock:
-            if work._state is not PENDING or table.phase is CLOSED:
-                return Obstacle.GONE
-            if work._deadline != deadline or work._options is not options:
-                return Obstacle.CHANGED
-            if table.is_paused or (table.paused and table.is_held(job)):
-                return Obstacle.CHANGED
-            if type(work) is Occurrence and (job._has_ended() or not work.series.may_start(work)):
-                return Obstacle.TURN
-            line, group = options.line, None
-            if line is not None and (line.holder is not None or line.jobs[0] is not job):
-                return Obstacle.TURN
-            if options.max_lateness is not None and lateness_past_limit(work, table.monotonic()):
-                return Obstacle.LATE
-            if (limit := options.limit) is not None:
-                group = table.groups.of(options)
-                is_open = group.budget.opens_at(limit) <= table.monotonic()
-                if not (is_open and has_room and (is_next_in_line or not group.backlog.size)):
-                    return group
-            elif not has_room:
-                return Obstacle.ROOM
-
-            attempts = self.start_all([(deadline, 0, work)], executor)
-            if not attempts:
-                if group is not None:
-                    table.inbox.post_group(group.key, is_urgent=False)
-                return Obstacle.CHANGED  # By a signal handler, just now.
-            if line is not None:
-                line.holder = attempts[0]
+        attempts = admit_all(table, [(deadline, 0, work)], executor)
+        if not attempts:
             if group is not None:
-                table.groups.admit(group, attempts[0])
-            return attempts[0]
+                table.inbox.post_group(group.key, is_urgent=False)
+            return Obstacle.CHANGED  # By a signal handler, just now.
+        if line is not None:
+            line.holder = attempts[0]
+        if group is not None:
+            table.groups.admit(group, attempts[0])
+        return attempts[0]
 
-    def start_all(self, due: Iterable[Entry[Work]], executor: Executor) -> list[Attempt]:
-        """Admit work that no key or limit holds back, unless it was cancelled, moved or paused."""
-        table, attempts = self._table, []
-        counts, counters, paused = table.counts, table.counters, table.paused
-        with table.lock:
-            if table.phase is CLOSED or table.is_paused:
-                return []
-            now, lateness = table.monotonic(), counters.lateness.unsorted
-            for entry in due:
-                work = entry[2]
-                job: Any = work.job if type(work) is Occurrence else work
-                attempt = new_attempt(job, work, now, executor)
-                # As in `move`, there is no call between the test and the counters.
-                if work._state is not PENDING or attempt.deadline != entry[0]:
+
+def admit_all(table: JobTable, due: Iterable[Entry[Work]], executor: Executor) -> list[Attempt]:
+    """Admit work that no key or limit holds back, unless it was cancelled, moved or paused."""
+    attempts = []
+    counts, counters, paused = table.counts, table.counters, table.paused
+    with table.lock:
+        if table.phase is CLOSED or table.is_paused:
+            return []
+        now, lateness = table.monotonic(), counters.lateness.unsorted
+        for entry in due:
+            work = entry[2]
+            job: Any = work.job if type(work) is Occurrence else work
+            attempt = new_attempt(job, work, now, executor)
+            # As in `move`, there is no call between the test and the counters.
+            if work._state is not PENDING or attempt.deadline != entry[0]:
+                continue
+            if paused and job in paused:
+                if paused[job] is HELD:
                     continue
-                if paused and job in paused:
-                    if paused[job] is HELD:
-                        continue
-                    paused[job] = HELD
-                if job._state is PENDING:
-                    job._state = RUNNING
-                    counts[PENDING] -= 1
-                    counts[RUNNING] += 1
-                elif job._state is not RUNNING:
-                    continue
-                work._attempt = attempt
-                if job is not work:
-                    work._state = RUNNING
-                    job._timing.note_start(work)
-                attempts.append(attempt)
-                lateness.append(now - entry[0])
-            counters.runs += len(attempts)
-            if table.events.listeners:
-                events = [new_attempt_event("started", each, None) for each in attempts]
-                table.events.undelivered += events
-        return attempts
+                paused[job] = HELD
+            if job._state is PENDING:
+                job._state = RUNNING
+                counts[PENDING] -= 1
+                counts[RUNNING] += 1
+            elif job._state is not RUNNING:
+                continue
+            work._attempt = attempt
+            if job is not work:
+                work._state = RUNNING
+                job._timing.note_start(work)
+            attempts.append(attempt)
+            lateness.append(now - entry[0])
+        counters.runs += len(attempts)
+        if table.events.listeners:
+            events = [new_attempt_event("started", each, None) for each in attempts]
+            table.events.undelivered += events
+    return attempts
 
-    def start_kept(self, jobs: Iterable[Job[Any]], executor: Executor) -> list[Attempt]:
-        """Accept and admit in one step jobs that have keepers, unless a stop has begun."""
-        table, attempts = self._table, []
-        with table.lock:
-            if table.phase is not OPEN:
-                return []
-            now = table.monotonic()
-            for job in jobs:
-                attempts.append(attempt := new_attempt(job, job, now, executor))
-                table.one_shots.add(job)
-                job._attempt, job._state = attempt, RUNNING
-                table.counts[RUNNING] += 1
-        return attempts
 
-    def find_group(self, key: Hashable) -> Group | None:
-        with self._table.lock:
-            return self._table.groups.by_key.get(key)
-
-    def opens_at(self, group: Group, limit: Limit | None) -> float:
-        """From when the group's first job, which is under `limit`, may start."""
-        with self._table.lock:
-            group.first_limit = limit
-            return -inf if limit is None else group.budget.opens_at(limit)
-
-    def forget_if_idle(self, group: Group) -> float:
-        """For a group in which nothing waits. Returns when to ask again, or infinity."""
-        table = self._table
-        with table.lock:
-            if (idle_at := group.budget.idle_at()) > table.monotonic():
-                return idle_at
-            table.groups.forget(group)
-            return inf
+def admit_kept(table: JobTable, jobs: Iterable[Job[Any]], executor: Executor) -> list[Attempt]:
+    """Accept and admit in one step jobs that have keepers, unless a stop has begun."""
+    attempts = []
+    with table.lock:
+        if table.phase is not OPEN:
+            return []
+        now = table.monotonic()
+        for job in jobs:
+            attempts.append(attempt := new_attempt(job, job, now, executor))
+            table.one_shots.add(job)
+            job._attempt, job._state = attempt, RUNNING
+            table.counts[RUNNING] += 1
+    return attempts
 
 
 def lateness_past_limit(work: Work, now: float) -> float | None:

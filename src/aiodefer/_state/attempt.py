@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Protocol
+from typing import Any
 
 from aiodefer._log import Subject
 from aiodefer.timers._timeline import Entry, Timer
@@ -78,8 +78,8 @@ class Attempt(Timer):
         return f"<Run {self.number} of job {self.job._id} {self.job.name!r}>"
 
 
-class Executor(Protocol):
-    """Whatever carries out an attempt."""
+class Executor:
+    """Whatever carries out an attempt. By itself it runs nothing, so has nothing to cut short."""
 
     def interrupt(self, attempt: Attempt) -> None:
         """Cut it short. From any thread."""

@@ -1,6 +1,7 @@
 """Pools, and the groups of limits: what each has used, and the due work that waits for it."""
 
 from collections.abc import Awaitable, Hashable, Sized
+from math import inf
 from typing import Any
 
 from aiodefer._policy.limit import Budget, Limit
@@ -87,7 +88,7 @@ class Groups:
             group.budget.running -= 1
             self._inbox.post_group(group.key, is_urgent=group.backlog.size > 0)
 
-    def forget(self, group: Group) -> None:
+    def _forget(self, group: Group) -> None:
         self.by_key = self._compaction.remove(self.by_key, group.key)
 
     def forget_idle(self, now: float) -> None:
@@ -95,9 +96,29 @@ class Groups:
         for group in list(self.by_key.values()):
             if group.budget.idle_at() <= now:
                 disarm(group)
-                self.forget(group)
+                self._forget(group)
             elif group._entry is None or group._shelf is not self.timers:
                 self._inbox.post_group(group.key, is_urgent=False)
+
+    # For the loop's review of a group. These take the lock themselves.
+
+    def find(self, key: Hashable) -> Group | None:
+        with self._inbox.lock:
+            return self.by_key.get(key)
+
+    def opens_at(self, group: Group, limit: Limit | None) -> float:
+        """From when the group's first job, which is under `limit`, may start."""
+        with self._inbox.lock:
+            group.first_limit = limit
+            return -inf if limit is None else group.budget.opens_at(limit)
+
+    def forget_if_idle(self, group: Group, now: float) -> float:
+        """For a group in which nothing waits. Returns when to ask again, or infinity."""
+        with self._inbox.lock:
+            if (idle_at := group.budget.idle_at()) > now:
+                return idle_at
+            self._forget(group)
+            return inf
 
 
 class Continuation(TiedTimer):

@@ -6,11 +6,10 @@ from typing import Any, TypeAlias
 
 from aiodefer._errors import SchedulerClosedError, SchedulerFullError
 from aiodefer._policy import Debounce
-from aiodefer._policy.conflict import Resolution, resolve_conflict
+from aiodefer._policy.conflict import Resolution, Standing, resolve_conflict
 
 from .attempt import calling_attempt
 from .job import Job, Occurrence, OwnedOptions
-from .keys import standing_of
 from .requests import Requests
 from .roster import hand_over
 from .series import Series
@@ -46,6 +45,14 @@ def _has_same_trigger(job: Job[Any], holder: Job[Any]) -> bool:
     if holder._id not in series.is_like:
         raise _UncomparedError(holder)
     return series.is_like[holder._id]
+
+
+def _standing_of(job: Job[Any]) -> Standing:
+    if type(job._timing) is Series:
+        return Standing.SERIES
+    if type(job._timing) is Debounce:
+        return Standing.PENDING_DEBOUNCE if job._state is PENDING else Standing.RUNNING_DEBOUNCE
+    return Standing.PENDING if job._state is PENDING else Standing.RUNNING
 
 
 class Registration:
@@ -191,7 +198,7 @@ class Registration:
             return _NO_CONFLICT
         return resolve_conflict(
             *(options.key, options.on_conflict, type(job._timing) is Debounce),
-            *(line.jobs, standing_of, repr),
+            *(line.jobs, _standing_of, repr),
             lambda holder: _has_same_trigger(job, holder),
         )
 

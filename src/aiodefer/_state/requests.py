@@ -12,6 +12,7 @@ from aiodefer._policy import Debounce, JobProgress, Wait
 
 from .attempt import Attempt, attempts_of, calling_attempt
 from .deadlines import WallDeadline, to_monotonic
+from .indexes import Keys, Tags
 from .job import Job
 from .series import Series
 from .states import (
@@ -166,19 +167,12 @@ class Requests:
             self.follow_up_without_loop()
         return released is not None
 
-    def cancel_key(self, key: Hashable, interrupt: bool) -> bool:
-        table = self._table
-        with table.lock:
-            released = [self.withdraw(job, interrupt) for job in table.keys.jobs_of(key)]
+    def cancel_each(self, index: Keys | Tags, name: Hashable, interrupt: bool) -> list[bool]:
+        """`cancel` the jobs of one key or one tag, all at once."""
+        with self._table.lock:
+            released = [self.withdraw(job, interrupt) for job in index.jobs_of(name)]
         self.follow_up_without_loop()
-        return bool(released) and None not in released
-
-    def cancel_tag(self, tag: Hashable, interrupt: bool) -> int:
-        table = self._table
-        with table.lock:
-            released = [self.withdraw(job, interrupt) for job in table.tags.jobs_of(tag)]
-        self.follow_up_without_loop()
-        return sum(each is not None for each in released)
+        return [each is not None for each in released]
 
     def follow_up_without_loop(self) -> None:
         """Do a dispatcher's part for the cancellations that found none."""
@@ -254,8 +248,3 @@ class Requests:
 
     def future_of(self, job: Job[Any]) -> Future[Any]:
         return self._table.waiters.future(job)
-
-    async def join(self) -> None:
-        table = self._table
-        self.follow_up_without_loop()
-        await table.waiters.wait(table, table.is_joinable)

@@ -20,7 +20,7 @@ call, leaves its ring, and wakes its waiters. Callers change jobs through `regis
 """
 
 from collections.abc import Generator, Hashable, Mapping, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 from types import FunctionType
 from typing import Any
 
@@ -33,8 +33,8 @@ from .deadlines import awaited_instant
 from .events import EventKind, Events, new_attempt_event, new_event
 from .groups import Groups, Pool
 from .inbox import Inbox
+from .indexes import Keys, Line, Tags
 from .job import Job, Occurrence, Work
-from .keys import Keys, Line
 from .ring import Ring, unlink
 from .series import Series
 from .states import (
@@ -46,7 +46,6 @@ from .states import (
     JobState,
 )
 from .statistics import Counters, Statistics
-from .tags import Tags
 from .waiters import Waiters
 
 # The longest that a wall-clock job goes without a look at the wall clock.
@@ -264,7 +263,8 @@ class JobTable:
         if (line := job._options.line) is None:
             return []
         with self.lock:
-            behind = [] if job._has_ended() else line.jobs_behind(job)
+            newest_first = () if job._has_ended() else reversed(line.jobs)
+            behind = list(takewhile(lambda other: other is not job, newest_first))
         return [each for each in reversed(behind) if each._options.on_conflict == "queue"]
 
     def live_jobs(self, name: str | None = None, tag: Hashable | None = None) -> list[Job[Any]]:

@@ -1,17 +1,12 @@
-"""Which jobs share a key, and whose turn it is."""
+"""The table's indexes: the live jobs of each key, in their turn, and those of each tag."""
 
 from collections.abc import Hashable
-from itertools import takewhile
 from typing import Any
 
-from aiodefer._policy import Debounce
-from aiodefer._policy.conflict import Standing
 from aiodefer.timers._compaction import Compaction
 
 from .attempt import Attempt
 from .job import Job
-from .series import Series
-from .states import PENDING
 
 
 class Line:
@@ -31,9 +26,6 @@ class Line:
             del jobs[-1]
         elif job in jobs:
             jobs.remove(job)
-
-    def jobs_behind(self, job: object) -> list[Job[Any]]:
-        return list(takewhile(lambda other: other is not job, reversed(self.jobs)))
 
 
 class Keys:
@@ -67,9 +59,27 @@ class Keys:
         return [line.holder for line in self.lines.values() if line.holder is not None]
 
 
-def standing_of(job: Job[Any]) -> Standing:
-    if type(job._timing) is Series:
-        return Standing.SERIES
-    if type(job._timing) is Debounce:
-        return Standing.PENDING_DEBOUNCE if job._state is PENDING else Standing.RUNNING_DEBOUNCE
-    return Standing.PENDING if job._state is PENDING else Standing.RUNNING
+class Tags:
+    """Needs the table's lock. A signal handler may add or remove a job in the middle of a call."""
+
+    def __init__(self) -> None:
+        self._jobs: dict[Hashable, dict[Job[Any], None]] = {}
+
+    def add(self, tag: Hashable, job: Job[Any]) -> None:
+        while job not in self._jobs.get(tag, ()):  # Again, if a handler removed the tag's last job.
+            self._jobs.setdefault(tag, {})[job] = None
+
+    def remove(self, tag: Hashable, job: Job[Any]) -> None:
+        try:
+            jobs = self._jobs.get(tag)
+        except TypeError:
+            return  # The user has changed the tag, so that nobody can find its jobs any more.
+        if jobs is not None:
+            jobs.pop(job, None)
+            if not jobs and tag in self._jobs and self._jobs[tag] is jobs:
+                del self._jobs[tag]
+                if not self._jobs:
+                    self._jobs = {}  # An emptied dict keeps its table.
+
+    def jobs_of(self, tag: Hashable) -> list[Job[Any]]:
+        return list(self._jobs.get(tag, {}).copy())
