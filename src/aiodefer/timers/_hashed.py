@@ -49,9 +49,6 @@ class HashedTimeline(WheelTimeline[T]):
         tick = self._earliest[1]
         return None if tick == inf else int(tick)
 
-    def _next_slot(self) -> int:
-        return int(self._earliest[1]) % self._size
-
     def _sweep(self, page: Page[T]) -> int:
         if page.earliest > self.cursor:
             self._mark(page.slot, page.earliest)

@@ -38,13 +38,10 @@ class HierarchicalTimeline(WheelTimeline[T]):
     def _next_tick(self) -> int | None:
         if not self._occupied:
             return None
-        level, digit = divmod(self._next_slot(), SLOTS_PER_LEVEL)
+        lowest_bit = self._occupied & -self._occupied
+        level, digit = divmod(lowest_bit.bit_length() - 1, SLOTS_PER_LEVEL)
         higher_digits = self.cursor >> (level + 1) * _BITS
         return (higher_digits * SLOTS_PER_LEVEL + digit) << level * _BITS
-
-    def _next_slot(self) -> int:
-        lowest_bit = self._occupied & -self._occupied
-        return lowest_bit.bit_length() - 1
 
     def _sweep(self, page: Page[T]) -> int:
         work = len(page.entries)

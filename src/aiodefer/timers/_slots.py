@@ -146,8 +146,8 @@ class WheelTimeline(Timeline[T]):
             if tick is None or tick > reached:
                 self._move_cursor(reached)
                 return
+            slot = self._slot_of(tick)
             self._move_cursor(tick)
-            slot = self._next_slot()
             self._unswept.extend(self._slots[slot] or ())
             self._unmark(slot)
 
@@ -192,11 +192,7 @@ class WheelTimeline(Timeline[T]):
 
     @abstractmethod
     def _next_tick(self) -> int | None:
-        """When the first marked slot must be swept."""
-
-    @abstractmethod
-    def _next_slot(self) -> int:
-        """Which slot that is."""
+        """When the first marked slot must be swept. The tick is one that belongs in that slot."""
 
     @abstractmethod
     def _sweep(self, page: Page[T]) -> int:
