@@ -9,7 +9,7 @@ from typing import Any
 from aiodefer._callbacks import discard
 from aiodefer._checks import Duration, check_count, show, to_seconds
 
-from .recurring import set_fields, show_changed
+from .recurring import check_function, set_fields, show_changed
 
 MAX_PRIORITY = 5
 
@@ -52,11 +52,8 @@ class Limit:
             )
         if concurrency is None and rate is None:
             raise ValueError(f"Limit({name!r}) limits nothing; pass concurrency=, rate= or both")
-        if by is not None and (not callable(by) or inspect.iscoroutinefunction(by)):
-            raise TypeError(
-                f"by must be a sync function of a job's arguments, not {show(by)}; "
-                "write, for example, by=lambda url: urlsplit(url).hostname"
-            )
+        if by is not None:
+            check_function(by, "by", "a job's arguments", "by=lambda url: urlsplit(url).hostname")
         if isinstance(rate, float):
             raise TypeError(
                 f"rate must be a whole number of starts, not {show(rate)}; "

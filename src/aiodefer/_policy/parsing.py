@@ -15,7 +15,7 @@ from .pasting import unpaste
 from .periods import PERIOD_FORMS, read_period
 from .recurring import SeriesOptions
 from .rrule.lines import looks_like_rule
-from .rrule.recurrence import read_recurrence
+from .rrule.recurrence import Recurrence
 from .rrule.trigger import RRule
 
 _FORMS = (
@@ -46,7 +46,7 @@ def parse_trigger(
         needs_tz = zone is not UTC  # The default must not stand in for a TZID that is unknown.
         if not needs_tz and series.get("start") is None:
             with suppress(ValueError, ImportError):  # RRule puts it better.
-                needs_tz = read_recurrence(text).zone is None
+                needs_tz = Recurrence(text).zone is None
         return RRule(text, tz=zone if needs_tz else None, **series)
     if (period := read_period(text)) is not None:
         return Every(period, **series)

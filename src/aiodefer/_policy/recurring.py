@@ -42,10 +42,10 @@ def set_fields(frozen: object, **values: object) -> None:
         object.__setattr__(frozen, name, value)
 
 
-def check_function(value: object, name: str, example: str) -> None:
+def check_function(value: object, name: str, argument: str, example: str) -> None:
     if not callable(value) or inspect.iscoroutinefunction(value):
         raise TypeError(
-            f"{name} must be a sync function of an aware datetime, not {show(value)}; "
+            f"{name} must be a sync function of {argument}, not {show(value)}; "
             f"write, for example, {example}"
         )
 
@@ -245,7 +245,8 @@ class Recurring:
         if start is not None:
             to_utc(start, "start")
         if skip is not None:
-            check_function(skip, "skip", "skip=lambda slot: slot.date() in holidays")
+            example = "skip=lambda slot: slot.date() in holidays"
+            check_function(skip, "skip", "an aware datetime", example)
         set_fields(
             self,
             jitter=to_seconds(options.get("jitter", 0), "jitter"),

@@ -47,9 +47,8 @@ class WallScale:
         """The last time that is not after `until`."""
         return END_OF_TIME if until is None else to_micros(until)
 
-    def to_deadline(self, time: float) -> datetime:
-        """`time` as the scheduler takes it: here an instant, and otherwise monotonic seconds."""
-        return to_datetime(int(time))
+    # A time as the scheduler takes it: here an instant, and otherwise monotonic seconds.
+    to_deadline = instant_of
 
 
 class MonotonicScale:

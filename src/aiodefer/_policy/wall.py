@@ -87,7 +87,8 @@ class Calendar(WallTrigger):
     function: NextAfter = field(default=None, hash=False)  # type: ignore[assignment]
 
     def __init__(self, next_after: NextAfter, **series: Unpack[SeriesOptions]) -> None:
-        check_function(next_after, "next_after", "lambda moment: moment + timedelta(hours=1)")
+        example = "lambda moment: moment + timedelta(hours=1)"
+        check_function(next_after, "next_after", "an aware datetime", example)
         set_fields(self, function=next_after)
         self._set_series_options(series)
 

@@ -4,7 +4,7 @@ from calendar import SATURDAY, SUNDAY, monthrange
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from cronsim import CronSim, CronSimError
 
@@ -43,8 +43,16 @@ class QuartzDates:
     weekdays: frozenset[WeekDay]
     years: tuple[int, ...] | None
 
+    @lru_cache(maxsize=1024)  # noqa: B019  # Equal dates share their answers.
     def first_from(self, day: int) -> int | None:
-        return _search_months(self, day)
+        start = date.fromordinal(day + 1)
+        for year in self.years or range(start.year, min(start.year + _SEARCH_YEARS, 10_000)):
+            for month in self.months:
+                if (year, month) >= (start.year, start.month):
+                    for number in self.days_in(year, month):
+                        if (found := date(year, month, number)) >= start:
+                            return found.toordinal() - 1
+        return None
 
     def days_in(self, year: int, month: int) -> list[int]:
         first, length = monthrange(year, month)
@@ -63,9 +71,6 @@ class QuartzDates:
         return sorted(days)
 
 
-Dates: TypeAlias = UnixDates | QuartzDates
-
-
 # A series asks about the same day at each of its slots, and cronsim parses anew for each question.
 @lru_cache(maxsize=1024)
 def _ask_cronsim(fields: str, day: int) -> int | None:
@@ -74,15 +79,3 @@ def _ask_cronsim(fields: str, day: int) -> int | None:
     except (CronSimError, StopIteration, OverflowError):
         return None  # No month is that long, the fields never agree, or the calendar has ended.
     return (found - datetime.min).days
-
-
-@lru_cache(maxsize=1024)
-def _search_months(dates: QuartzDates, day: int) -> int | None:
-    start = date.fromordinal(day + 1)
-    for year in dates.years or range(start.year, min(start.year + _SEARCH_YEARS, 10_000)):
-        for month in dates.months:
-            if (year, month) >= (start.year, start.month):
-                for number in dates.days_in(year, month):
-                    if (found := date(year, month, number)) >= start:
-                        return found.toordinal() - 1
-    return None

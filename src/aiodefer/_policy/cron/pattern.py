@@ -7,7 +7,7 @@ overflow at either end of the calendar.
 from bisect import bisect_left
 from dataclasses import dataclass
 
-from .dates import CALENDAR_DAYS, Dates
+from .dates import CALENDAR_DAYS, QuartzDates, UnixDates
 
 DAY = 86_400
 
@@ -19,7 +19,7 @@ class Pattern:
     hours: tuple[int, ...]
     minutes: tuple[int, ...]
     seconds: tuple[int, ...]
-    dates: Dates
+    dates: UnixDates | QuartzDates
     fixed_time: bool  # Neither the hour nor the minute is a wildcard.
 
     def first_from(self, wall: int) -> int | None:

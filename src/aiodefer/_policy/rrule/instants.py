@@ -1,7 +1,7 @@
 """The slots of a whole recurrence in a zone: those of its rules, with dates added and removed."""
 
 from bisect import bisect_left
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import date, datetime, time, tzinfo
 
 from aiodefer._policy.cron.pattern import DAY
@@ -13,14 +13,13 @@ from .recurrence import Recurrence
 _SEARCH = SEARCH_YEARS * 366 * DAY
 
 
+@dataclass
 class _OneReading:
+    reading: int
     fixed_time = True
 
-    def __init__(self, reading: int) -> None:
-        self._reading = reading
-
     def first_from(self, wall: int) -> int | None:
-        return self._reading if wall <= self._reading else None
+        return self.reading if wall <= self.reading else None
 
     def tally(self, after: int, through: int) -> tuple[int, int]:
         return 0, after

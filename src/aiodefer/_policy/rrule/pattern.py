@@ -64,21 +64,17 @@ class RulePattern:
 
     def first_from(self, wall: int) -> int | None:
         wall = max(wall, self._start)
-        today, time = divmod(wall, DAY)
+        today = wall // DAY
         if today >= CALENDAR_DAYS or wall > (self._countdown.last or wall):
             return None
         this_year = _year_of(today)
         for number in range(this_year, min(this_year + SEARCH_YEARS, date.max.year) + 1):
             days, times = self._year(number)
-            index = bisect_left(days, today)
-            if index < len(days) and days[index] == today:
-                if time <= times[index][-1]:
-                    found = today * DAY + times[index][bisect_left(times[index], time)]
+            for index in range(bisect_left(days, today), len(days)):
+                midnight = days[index] * DAY
+                if wall <= midnight + times[index][-1]:
+                    found = midnight + times[index][bisect_left(times[index], wall - midnight)]
                     return found if found <= self._last_through(number) else None
-                index += 1
-            if index < len(days):
-                found = days[index] * DAY + times[index][0]
-                return found if found <= self._last_through(number) else None
         return None
 
     def tally(self, after: int, through: int) -> tuple[int, int]:

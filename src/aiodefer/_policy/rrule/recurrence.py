@@ -1,11 +1,10 @@
 """What the lines of a text say about when a series runs, and their one spelling for a store."""
 
-from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, tzinfo
 
 from aiodefer._checks import show
 
-from .lines import Export, Property, read_export, split_line
+from .lines import Property, read_export, split_line
 from .rule import Rule, read_rule, read_time
 from .zones import FileZone, find_zone, read_zone, write_zone
 
@@ -13,42 +12,37 @@ _MAX_BYTES = 100_000
 _MAX_RULES = 10
 
 
-@dataclass
 class Recurrence:
-    """Each time is a date, or a datetime that is naive if its line named no zone."""
+    """Each time is a date, or a datetime that is naive if its line named no zone.
 
-    text: str = ""  # In one spelling, which reads back.
-    start: date | None = None
-    zone: tzinfo | None = None  # That of DTSTART, or else the calendar's.
-    rules: list[Rule] = field(default_factory=list)
-    added: list[date] = field(default_factory=list)
-    removed: list[date] = field(default_factory=list)
-    moved: list[date] = field(default_factory=list)  # New times, which nothing removes.
+    With `has_tz`, the caller has a zone for naive times, so an unknown TZID is left out.
+    """
 
-
-def read_recurrence(text: str, *, has_tz: bool = False) -> Recurrence:
-    """With `has_tz`, the caller has a zone for naive times, so an unknown TZID is left out."""
-    if (size := len(text.encode(errors="replace"))) > _MAX_BYTES:
-        raise ValueError(
-            f"it has {size:,} bytes, and may have 100 kB; keep only its DTSTART, RRULE, RDATE and "
-            "EXDATE lines, and leave a long list of dates to skip="
-        )
-    return _Reader(read_export(text), has_tz).read()
-
-
-class _Reader:
-    def __init__(self, export: Export, has_tz: bool) -> None:
-        self._export = export
+    def __init__(self, text: str, *, has_tz: bool = False) -> None:
+        if (size := len(text.encode(errors="replace"))) > _MAX_BYTES:
+            raise ValueError(
+                f"it has {size:,} bytes, and may have 100 kB; keep only its DTSTART, RRULE, RDATE "
+                "and EXDATE lines, and leave a long list of dates to skip="
+            )
+        self._export = read_export(text)
         self._has_tz = has_tz
-        self._recurrence = Recurrence()
         self._zones: dict[str, tzinfo | None] = {}
+        self.start: date | None = None
+        self.zone: tzinfo | None = None  # That of DTSTART, or else the calendar's.
+        self.rules: list[Rule] = []
+        self.added: list[date] = []
+        self.removed: list[date] = []
+        self.moved: list[date] = []  # New times, which nothing removes.
+        self.text = self._add_all()
+        if self.start and self._export.zone_name and not (self.zone or has_tz):
+            self.zone = self._find_zone(self._export.zone_name)
 
-    def read(self) -> Recurrence:
-        recurrence = self._recurrence
+    def _add_all(self) -> str:
+        """Take in every line, and return the one spelling of them all, which reads back."""
         lines = [self._add(line) for line in self._export.when]
-        if not recurrence.rules and not recurrence.added:
+        if not self.rules and not self.added:
             raise ValueError("it has no RRULE or RDATE; write, for example, FREQ=WEEKLY;BYDAY=MO")
-        if len(recurrence.rules) > _MAX_RULES:
+        if len(self.rules) > _MAX_RULES:
             raise ValueError(
                 f"it has over {_MAX_RULES} RRULE lines; give some a series of their own"
             )
@@ -58,17 +52,14 @@ class _Reader:
         own = {str(zone): zone for zone in self._zones.values() if isinstance(zone, FileZone)}
         used = sorted(name for name in own if any(name in line for line in lines))
         lines += [write_zone(name, own[name].definition) for name in used]
-        recurrence.text = "\n".join(lines) if len(lines) > 1 else lines[0].removeprefix("RRULE:")
-        if recurrence.start and self._export.zone_name and not (recurrence.zone or self._has_tz):
-            recurrence.zone = self._find_zone(self._export.zone_name)
-        return recurrence
+        return "\n".join(lines) if len(lines) > 1 else lines[0].removeprefix("RRULE:")
 
     def _add(self, text: str) -> str:
         """Take in one line of the series, and return its spelling."""
-        line, recurrence = split_line(text), self._recurrence
+        line = split_line(text)
         if line.name == "RRULE":
             value = "".join(line.value.upper().split())
-            recurrence.rules.append(read_rule(value))
+            self.rules.append(read_rule(value))
             return f"RRULE:{value.strip(';')}"
         if line.name == "EXRULE":
             raise ValueError("RFC 5545 has dropped EXRULE; use EXDATE, or pass skip=")
@@ -76,18 +67,18 @@ class _Reader:
             raise ValueError(f"{show(text)} is no DTSTART, RRULE, RDATE or EXDATE line; remove it")
         times, spelling = self._read_times(line)
         if line.name != "DTSTART":
-            (recurrence.added if line.name == "RDATE" else recurrence.removed).extend(times)
-        elif recurrence.start is None and len(times) == 1:
-            recurrence.start = start = times[0]
-            recurrence.zone = start.tzinfo if isinstance(start, datetime) else self._zone_of(line)
+            (self.added if line.name == "RDATE" else self.removed).extend(times)
+        elif self.start is None and len(times) == 1:
+            self.start = start = times[0]
+            self.zone = start.tzinfo if isinstance(start, datetime) else self._zone_of(line)
         else:
             raise ValueError("DTSTART is given twice; keep one")
         return spelling
 
     def _add_changes(self) -> list[str]:
         """Take in the occurrences that were moved or cancelled, and return their spellings."""
-        recurrence, spellings = self._recurrence, []
-        is_all_day = type(recurrence.start) is date
+        spellings = []
+        is_all_day = type(self.start) is date
         latest = {
             self._read_times(split_line(event["RECURRENCE-ID"]))[0][0]: event
             for event in sorted(self._export.changes, key=_revision_of)
@@ -101,10 +92,10 @@ class _Reader:
                 (new, *_), change = self._read_times(split_line(event["DTSTART"]))
                 if new == old:
                     continue
-                recurrence.moved.append(new)
+                self.moved.append(new)
             else:
                 continue
-            recurrence.removed.append(old)
+            self.removed.append(old)
             spellings.append(f"{self._read_times(split_line(event['RECURRENCE-ID']))[1]}\n{change}")
         return sorted(spellings)
 

@@ -2,8 +2,9 @@
 
 import difflib
 import re
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, date, datetime
+from datetime import date, datetime
 from typing import Any
 
 from aiodefer._checks import show
@@ -64,19 +65,14 @@ def read_rule(text: str) -> Rule:
 
 def read_time(name: str, text: str) -> date:
     """A date, or a datetime that is naive unless it is in UTC."""
-    match = re.fullmatch(r"([0-9]{8})(T[0-9]{6}(Z?))?", text.replace("-", "").replace(":", ""))
-    try:
-        if match is None:
-            raise ValueError
-        moment = datetime.fromisoformat(match[0])
-        if not 1 < moment.year <= 9999:
-            raise ValueError
-    except ValueError:
-        raise ValueError(
-            f"{name} cannot be {show(text)}; write a date that exists, as in 20300131, "
-            "20300131T090000 or, in UTC, 20300131T090000Z"
-        ) from None
-    return moment.date() if not match[2] else moment.replace(tzinfo=UTC if match[3] else None)
+    match = re.fullmatch(r"([0-9]{8})(T[0-9]{6}Z?)?", text.replace("-", "").replace(":", ""))
+    with suppress(ValueError):
+        if match and (moment := datetime.fromisoformat(match[0])).year > 1:
+            return moment if match[2] else moment.date()
+    raise ValueError(
+        f"{name} cannot be {show(text)}; write a date that exists, as in 20300131, "
+        "20300131T090000 or, in UTC, 20300131T090000Z"
+    )
 
 
 def _read_part(name: str, value: str) -> object:

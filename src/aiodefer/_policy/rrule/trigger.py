@@ -14,7 +14,7 @@ from aiodefer._policy.timescales import Timescale, to_datetime, to_micros
 from aiodefer._policy.wall import WallTrigger
 
 from .instants import Instants
-from .recurrence import read_recurrence
+from .recurrence import Recurrence
 from .zones import FileZone
 
 
@@ -58,7 +58,7 @@ class RRule(WallTrigger):
         self._set_series_options(series)
         zone = None if tz is None else to_zone(tz)
         try:
-            recurrence = read_recurrence(text, has_tz=zone is not None)
+            recurrence = Recurrence(text, has_tz=zone is not None)
             start = recurrence.start or self.start
             if start is None:
                 raise ValueError(
@@ -105,11 +105,11 @@ class RRule(WallTrigger):
             fields["start"] = _in_zone(start, zone)
         rule = cls(value, tz=zone, **fields)
         if rule.text != value:
-            read_recurrence(value)  # Raises, if `tz` has stood in for a zone that this host lacks.
+            Recurrence(value)  # Raises, if `tz` has stood in for a zone that this host lacks.
         return rule
 
     def _to_text(self) -> str | None:
-        return self.text if read_recurrence(self.text).zone == self.tz else None
+        return self.text if Recurrence(self.text).zone == self.tz else None
 
     @classmethod
     def _from_text(cls, text: str) -> Self:
