@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from importlib.resources import files
 from typing import TYPE_CHECKING
@@ -23,10 +23,9 @@ from aiodefer.integrations._members import is_durable
 from ._changes import ACTIONS, Changes, UnconfirmedError
 from ._guards import HEADERS, Authorize, form_token, keep_form_token, read_form, refusal_of
 from ._memory import MemorySource
-from ._pages import PAGES, Asking, Context
+from ._pages import PAGES, Asking, Context, Source
 from ._query import Query, as_typed
 from ._scans import Visit
-from ._source import Source
 from ._text import in_thread, link, render
 
 if TYPE_CHECKING:
@@ -85,18 +84,18 @@ class DashboardApp:
     def __init__(
         self, sources: Sequence[Source], authorize: Authorize, read_only: bool, how_to_allow: str
     ) -> None:
-        self._sources = {source.id: source for source in sources}
+        self._sources: dict[str, Source] = {source.id: source for source in sources}
         self._authorize = authorize
         self._read_only = read_only
         self._how_to_allow = how_to_allow
         self._changes = Changes()
         self._id = secrets.token_hex(4)
-        routes = [Route(f"/{path}", partial(self._show, path)) for path in PAGES]
-        routes += [Route(f"/{name}", _static_file(name)) for name in _STATIC]
-        routes += [
-            Route("/confirm", self._confirm),
-            Route("/change", self._change, methods=["POST"]),
-        ]
+        routes = [Route(f"/{path}", partial(self._answer, path)) for path in (*PAGES, "confirm")]
+        routes.append(Route("/change", partial(self._answer, "change"), methods=["POST"]))
+        for name, media_type in _STATIC.items():
+            content = (files("aiodefer.dashboard") / "static" / name).read_bytes()
+            file = Response(content, media_type=media_type)
+            routes.append(Route(f"/{name}", file, methods=["GET"]))
         self._router = Router(routes, redirect_slashes=False, default=_elsewhere)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -124,47 +123,52 @@ class DashboardApp:
         finally:
             await visit.close()
 
-    async def _show(self, path: str, request: Request) -> Response:
-        async def show_page(asking: Asking) -> Response:
-            context = await PAGES[path](asking)
-            context["now"] = context.get("now") or await asking.source.now()
-            is_missing = path == "job" and not (context["job"] or context["runs"])
-            # A cancel returns to the page of a job that it has just removed.
-            is_error = is_missing and not asking.visit.is_partial and not asking.query.text("done")
-            status = 404 if is_error else 200
-            return await self._respond(request, path, path or "overview", context, status)
-
-        return await self._attempt(request, path, show_page)
-
-    async def _confirm(self, request: Request) -> Response:
-        self._check_may_change()
-
-        async def ask(asking: Asking) -> Response:
-            self._check_process(asking)
-            context = await self._changes.ask(asking) | {"back": _way_back(request)}
-            return await self._respond(request, "confirm", "confirm", context, 200)
-
-        return await self._attempt(request, "confirm", ask)
-
-    async def _change(self, request: Request) -> Response:
-        self._check_may_change()
-
-        async def change(asking: Asking) -> Response:
-            page_id = (await read_form(request)).get("page") or secrets.token_hex(8)
-            self._check_process(asking)
-            try:
-                news = await self._changes.carry_out_once(asking, f"{page_id} {request.url.query}")
-            except UnconfirmedError:
-                return RedirectResponse(link("confirm", request.query_params), 303)
-            return RedirectResponse(_way_back(request, **dict(zip(_NEWS, news, strict=True))), 303)
-
-        return await self._attempt(request, "change", change)
-
-    def _check_may_change(self) -> None:
-        if self._read_only:
+    async def _answer(self, path: str, request: Request) -> Response:
+        if self._read_only and path not in PAGES:
             raise HTTPException(
                 403, f"This dashboard only looks. To change jobs, it needs {self._how_to_allow}."
             )
+        sources, given = list(self._sources.values()), request.query_params
+        source = self._sources.get(given.get("in", ""), sources[0])
+        asking = Asking(source, sources, Query(given), request.scope[_VISIT])
+        template, status = path or "overview", 200
+        try:
+            asking.query.choice("in", self._sources)
+            if path == "change":
+                return await self._change(request, asking)
+            if path == "confirm":
+                self._check_process(asking)
+                context = await self._changes.ask(asking)
+            else:
+                context = await PAGES[path](asking)
+                context["now"] = context.get("now") or await source.now()
+            is_missing = path == "job" and not (context["job"] or context["runs"])
+            # A cancel returns to the page of a job that it has just removed.
+            if is_missing and not asking.visit.is_partial and not asking.query.text("done"):
+                status = 404
+        except HTTPException as error:
+            template, status = "trouble", error.status_code
+            context = {"status": status, "text": error.detail}
+        except AiodeferError as error:
+            template, status = "trouble", 409 if isinstance(error, KeyConflictError) else 503
+            context = {"status": status, "text": str(error)}
+            if status == 503:
+                source.note_outage()
+        token = form_token(request)
+        context |= self._frame(request, asking, path) | {"token": token}
+        response = HTMLResponse(await in_thread(render, template, context), status)
+        if not self._read_only:
+            keep_form_token(request, response, token)
+        return response
+
+    async def _change(self, request: Request, asking: Asking) -> Response:
+        page_id = (await read_form(request)).get("page") or secrets.token_hex(8)
+        self._check_process(asking)
+        try:
+            news = await self._changes.carry_out_once(asking, f"{page_id} {request.url.query}")
+        except UnconfirmedError:
+            return RedirectResponse(link("confirm", request.query_params), 303)
+        return RedirectResponse(_way_back(request, **dict(zip(_NEWS, news, strict=True))), 303)
 
     @property
     def _process(self) -> str:
@@ -180,47 +184,23 @@ class DashboardApp:
                 "was changed. Each process has its own jobs in memory. Go back, and look again.",
             )
 
-    async def _attempt(
-        self, request: Request, path: str, answer: Callable[[Asking], Awaitable[Response]]
-    ) -> Response:
-        query = Query(request.query_params)
-        sources = list(self._sources.values())
-        try:
-            query.choice("in", self._sources)
-            return await answer(
-                Asking(self._source(request), sources, query, request.scope[_VISIT])
-            )
-        except HTTPException as error:
-            status, text = error.status_code, error.detail
-        except AiodeferError as error:
-            status, text = 409 if isinstance(error, KeyConflictError) else 503, str(error)
-            if status == 503:
-                self._source(request).note_outage()
-        context: Context = {"status": status, "text": text, "back": _way_back(request)}
-        return await self._respond(request, path, "trouble", context, status)
-
-    def _source(self, request: Request) -> Source:
-        first = next(iter(self._sources.values()))
-        return self._sources.get(request.query_params.get("in", ""), first)
-
-    async def _respond(
-        self, request: Request, path: str, template: str, context: Context, status: int
-    ) -> Response:
-        source, visit, given = self._source(request), request.scope[_VISIT], request.query_params
-        own = {"in": source.id} if len(self._sources) > 1 else {}
-        token = form_token(request)
+    def _frame(self, request: Request, asking: Asking, path: str) -> Context:
+        """The data that every template has."""
+        source, sources, _, visit = asking
+        own = {"in": source.id} if len(sources) > 1 else {}
+        given = request.query_params
         done, changed, left = (given.get(name, "") for name in _NEWS)
         is_news = done in (*ACTIONS, "delete") and all(
             n.isascii() and n.isdigit() for n in (changed, left)
         )
-        context |= {
+        return {
             "path": path,
             "source": source,
-            "sources": list(self._sources.values()),
+            "sources": sources,
             "link": lambda page, query=None, /, **more: link(page, own | (query or {}), **more),
             "here": link(path, {name: each for name, each in given.items() if name not in _NEWS}),
+            "back": _way_back(request),
             "may_change": not self._read_only,
-            "token": token,
             "page_id": secrets.token_hex(8),
             "process": self._process,
             "as_typed": as_typed,
@@ -228,25 +208,12 @@ class DashboardApp:
             "age": visit.age,
             "news": (done, int(changed[:18]), int(left[:18])) if is_news else None,
         }
-        response = HTMLResponse(await in_thread(render, template, context), status)
-        if not self._read_only:
-            keep_form_token(request, response, token)
-        return response
 
 
 def _way_back(request: Request, **news: object) -> str:
     """Link to the page that a button was on. The link is built anew, so it stays on the site."""
     path, _, query = request.query_params.get("back", "").partition("?")
     return link(path if path in PAGES else "", dict(parse_qsl(query)), **news)
-
-
-def _static_file(name: str) -> Callable[[Request], Awaitable[Response]]:
-    content = (files("aiodefer.dashboard") / "static" / name).read_bytes()
-
-    async def serve(request: Request) -> Response:
-        return Response(content, media_type=_STATIC[name])
-
-    return serve
 
 
 async def _elsewhere(scope: Scope, receive: Receive, send: Send) -> None:

@@ -13,10 +13,10 @@ from starlette.exceptions import HTTPException
 
 from aiodefer._log import logger
 
-from ._controls import MAX_CHECKED, Action, controls_of, without
 from ._pages import Asking, Context
 from ._query import STATES, Query
-from ._scans import in_steps
+from ._scans import in_steps, without
+from ._source import MAX_CHECKED, Action
 
 ACTIONS = (*get_args(Action), "pause-all", "resume-all")
 # What was done, how many jobs that changed, and how many it chose but had to leave.
@@ -52,7 +52,7 @@ class Changes:
         action, wanted = query.choice("do", (*get_args(Action), "resume-all")), query.selection()
         action, ids = action or "cancel", array("q")
         if action != "resume-all":
-            ids.extend(await controls_of(source).matches(cast(Action, action), wanted))
+            ids.extend(await source.matches(cast(Action, action), wanted))
         digest = hashlib.sha256(ids).hexdigest()
         self._counted = dict([*self._counted.items(), (digest, ids)][-_QUESTIONS_KEPT:])
         too_late, has_unchecked = await _count_too_late(asking, action)
@@ -64,7 +64,7 @@ class Changes:
             "up_to": max([max(some) async for some in in_steps(ids)], default=0),
             "digest": digest,
             "job": job,
-            "is_parent": job and await source.children(job, 1),
+            "is_parent": job and source.id == "store" and await source.children(job, 1),
             "now": await source.now(),
             "count_before": query.number("count"),
             "too_late": too_late,
@@ -87,7 +87,7 @@ class Changes:
             return press.news
 
     async def _carry_out(self, asking: Asking) -> News:
-        source, query, controls = asking.source, asking.query, controls_of(asking.source)
+        source, query = asking.source, asking.query
         action, wanted = query.choice("do", ACTIONS), query.selection()
         if action is None:
             raise HTTPException(400, "This address does not say what to do.")
@@ -97,19 +97,19 @@ class Changes:
             raise UnconfirmedError
         try:
             if action.endswith("-all"):
-                await controls.set_paused(wanted.name, is_paused=action == "pause-all")
+                await source.set_paused(wanted.name, is_paused=action == "pause-all")
                 changed = chosen = 1
             else:
                 action = cast(Action, action)
-                ids = await controls.matches(action, wanted)
+                ids = await source.matches(action, wanted)
                 if (shown_state := query.choice("was", STATES)) is not None:
                     wanted = wanted._replace(state=shown_state)
-                    if ids and not await controls.matches(action, wanted):
+                    if ids and not await source.matches(action, wanted):
                         raise UnconfirmedError
                 must_ask = action == "cancel" or (action == "run" and wanted.id is None)
                 if must_ask or query.text("digest"):
                     ids = await _confirmed(ids, query, self._counted)
-                changed, chosen = await controls.change(action, ids, wanted), len(ids)
+                changed, chosen = await source.change(action, ids, wanted), len(ids)
         finally:
             source.scans.forget()
         done = "delete" if (action, wanted.state) == ("cancel", "failed") else action
@@ -123,8 +123,9 @@ class Changes:
 async def _count_too_late(asking: Asking, action: str) -> tuple[int, bool]:
     if action not in ("resume", "resume-all"):
         return 0, False
-    controls, wanted = controls_of(asking.source), asking.query.selection()
-    return await controls.count_too_late(wanted, is_paused=action == "resume")
+    return await asking.source.count_too_late(
+        asking.query.selection(), is_paused=action == "resume"
+    )
 
 
 async def _confirmed(

@@ -106,12 +106,6 @@ def _troubles(task: TaskView, *, is_held: bool) -> Iterator[tuple[str, int, Micr
     yield from ((kind, count, 0) for kind, count in counts.items() if count)
 
 
-def order_tasks(tasks: Sequence[TaskView], problems: Sequence[Problem]) -> list[TaskView]:
-    """Sort the tasks: those with a problem first, and otherwise by name."""
-    troubled = {problem.name for problem in problems}
-    return sorted(tasks, key=lambda task: (task.name not in troubled, task.name or "\uffff"))
-
-
 async def foresee_series(series: Sequence[SeriesView], now: Micros, forecast: Forecast) -> Steps:
     for each in series:
         if not (each.job.is_paused or each.slot_at is None or each.job.waits_without_end):

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from copy import deepcopy
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from starlette.exceptions import HTTPException
 
@@ -12,24 +12,16 @@ from aiodefer._errors import AiodeferError
 from aiodefer._policy.timescales import seconds_to_micros
 
 from ._memory import MemorySource
-from ._overview import (
-    Forecast,
-    Problem,
-    find_problems,
-    foresee_series,
-    next_slots,
-    order_tasks,
-    to_timeline,
-)
-from ._query import OUTCOMES, STATES, Query, cursor_text
+from ._overview import Forecast, Problem, find_problems, foresee_series, next_slots, to_timeline
+from ._query import OUTCOMES, STATES, Query
 from ._scans import Visit
-from ._source import Source
 from ._text import in_thread
-from ._views import DAY, MAX_SERIES, PAGE_SIZE, TIMELINE_CELL, RunSelection, Selection
+from ._views import DAY, MAX_SERIES, PAGE_SIZE, TIMELINE_CELL, RunCounts, RunSelection, Selection
 
 if TYPE_CHECKING:
     from ._stored import StoredSource
 
+Source: TypeAlias = "MemorySource | StoredSource"  # Its `id` tells which.
 Context: TypeAlias = dict[str, object]
 Search = TypeVar("Search", Selection, RunSelection)
 
@@ -54,9 +46,9 @@ async def _overview(asking: Asking) -> Context:
     period = query.choice("span", _SPANS) or "day"
     offset = query.offset()
     situation = await source.situation(visit)
-    own = find_problems(source.id, situation, is_recovering=source.is_recovering)
+    problems = find_problems(source.id, situation, is_recovering=source.is_recovering)
+    troubled = {problem.name for problem in problems}
     # One look must be enough, so the other source's problems show here as well.
-    problems = own.copy()
     for other in sources:
         if other is not source:
             try:
@@ -70,16 +62,17 @@ async def _overview(asking: Asking) -> Context:
     series = await source.series()
     fill = partial(foresee_series, series, situation.now)
     timeline = to_timeline(situation, await source.scans.read(visit, "slots", forecast, fill))
-    tasks = order_tasks(situation.tasks, own)
+    tasks = sorted(situation.tasks, key=lambda t: (t.name not in troubled, t.name or "\uffff"))
     return {
         "now": situation.now,
-        "situation": situation,
         "problems": sorted(problems, key=lambda problem: problem.rank),
         "tasks": tasks[offset : offset + PAGE_SIZE],
         "offset": offset,
         "following": offset + PAGE_SIZE if len(tasks) > offset + PAGE_SIZE else None,
         "period": period,
-        "activity": deepcopy(await source.activity(visit, *_SPANS[period])),
+        "activity": deepcopy(
+            await source.activity(visit, RunCounts(situation.now, *_SPANS[period]))
+        ),
         "timeline": timeline,
         "cell": TIMELINE_CELL,
         "day": DAY,
@@ -95,13 +88,14 @@ async def _jobs(asking: Asking) -> Context:
     if not jobs and (trimmed := _trim(wanted)) != wanted:
         jobs, following = await source.jobs(visit, trimmed, after)
         wanted = trimmed if jobs else wanted
+    paused = await source.admin.paused_tasks() if source.id == "store" and wanted.name else None
     return {
         "wanted": wanted._asdict(),
         "states": STATES,
-        "paused_tasks": await source.paused_tasks() if wanted.name else None,
+        "paused_tasks": paused,
         "jobs": jobs,
         "is_first": after is None,
-        "following": cursor_text(following),
+        "following": following,
     }
 
 
@@ -118,8 +112,11 @@ async def _job(asking: Asking) -> Context:
     after = first and (*first[:-1], min(first[-1] + 1, 2**63 - 1))
     runs = await source.runs(wanted, after, _ATTEMPTS_SHOWN + 1)
     offset = query.offset()
-    steps = await source.steps(job, offset) if job else []
-    children = await source.children(job, _CHILDREN_SHOWN + 1) if job else []
+    steps: Sequence[object] = ()
+    children: Sequence[object] = ()
+    if job and job.has_steps and source.id == "store":
+        steps = await source.admin.latest_steps(id, offset, PAGE_SIZE + 1)
+        children = await source.children(job, _CHILDREN_SHOWN + 1)
     holder_id = next((wait.job_id for wait in job.waits if wait.job_id), None) if job else None
     return {
         "id": id,
@@ -145,14 +142,14 @@ async def _runs(asking: Asking) -> Context:
     if not runs and (trimmed := _trim(wanted)) != wanted:
         runs = await source.runs(trimmed, after, PAGE_SIZE + 1)
         wanted = trimmed if runs else wanted
-    if (since := query.time("since")) is not None:
-        runs = [run for run in runs if run.ended_at >= since]
+    since = query.time("since")
+    recent = [run for run in runs if since is None or run.ended_at >= since]
     return {
         "wanted": wanted._asdict() | {"since": since},
         "outcomes": OUTCOMES if source.id == "store" else (*OUTCOMES[:3], "expired"),
-        "runs": runs[:PAGE_SIZE],
+        "runs": recent[:PAGE_SIZE],
         "is_first": after is None,
-        "following": cursor_text(runs[PAGE_SIZE - 1].position) if len(runs) > PAGE_SIZE else None,
+        "following": recent[PAGE_SIZE - 1].position if len(recent) > PAGE_SIZE else None,
     }
 
 
@@ -181,8 +178,8 @@ async def _series(asking: Asking) -> Context:
 
 async def _workers(asking: Asking) -> Context:
     source = asking.source
-    if not isinstance(source, MemorySource):
-        return {"workers": await cast("StoredSource", source).admin.workers()}
+    if source.id == "store":
+        return {"workers": await source.admin.workers()}
     return {
         "statistics": source.scheduler.statistics(),
         "phase": source.scheduler._lifecycle.describe(),

@@ -57,10 +57,6 @@ def as_typed(text: str) -> Markup:
     return Markup("".join(each if each.isalnum() else f"&#{ord(each)};" for each in text))
 
 
-def cursor_text(cursor: Cursor | None) -> str | None:
-    return None if cursor is None else "_".join(map(str, cursor))
-
-
 def _to_number(name: str, text: str) -> int:
     if not re.fullmatch(_NUMBER, text) or abs(int(text)) >= 2**63:
         raise _refusal(name, "a whole number")

@@ -7,6 +7,7 @@ looking, and no task has to outlive its request.
 """
 
 import time
+from array import array
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable, Sequence
 from math import inf
 from typing import Any, Generic, TypeAlias, TypeVar
@@ -36,6 +37,18 @@ async def in_steps(ids: Sequence[int]) -> AsyncIterator[Sequence[int]]:
     for start in range(0, len(ids), _IDS_PER_STEP):
         yield ids[start : start + _IDS_PER_STEP]
         await anyio.lowlevel.checkpoint()
+
+
+async def without(ids: Sequence[int], others: Sequence[int]) -> Sequence[int]:
+    """The ids that are not among the others, found in steps that do not hold up the loop."""
+    unwanted, kept = await to_set(others), array("q")
+    async for some in in_steps(ids):
+        kept.extend(id for id in some if id not in unwanted)
+    return kept
+
+
+async def to_set(ids: Sequence[int]) -> set[int]:
+    return {id async for some in in_steps(ids) for id in some}
 
 
 class Scan(Generic[T]):

@@ -1,9 +1,10 @@
-"""Reads a store for the pages, on the `DurableScheduler`'s reading thread, in short turns."""
+"""A store as a source of jobs. Reads go on the scheduler's reading thread, in short turns."""
 
 import json
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from typing import Literal
 
 from aiodefer._checks import show
 from aiodefer._policy.timescales import END_OF_TIME, Micros, seconds_to_micros, to_micros
@@ -20,7 +21,6 @@ from aiodefer.durable._admin import (
     RunFilter,
     RunRow,
     Status,
-    StepRow,
     TaskFigures,
     TimeSpans,
     load_progress,
@@ -28,8 +28,8 @@ from aiodefer.durable._admin import (
     split_header,
 )
 
-from ._scans import Steps, Visit
-from ._source import Source
+from ._scans import Steps, Visit, without
+from ._source import MAX_CHECKED, Action, BaseSource, states_for
 from ._views import (
     DAY,
     MAX_SERIES,
@@ -55,8 +55,8 @@ _PATIENCE = 10.0
 _UNKNOWN_TRIGGER = "A trigger that this process lacks"
 
 
-class StoredSource(Source):
-    id = "store"
+class StoredSource(BaseSource):
+    id: Literal["store"] = "store"
     title = "Stored"
 
     def __init__(self, jobs: DurableScheduler) -> None:
@@ -69,9 +69,6 @@ class StoredSource(Source):
 
     async def now(self) -> Micros:
         return await self.admin.now()
-
-    async def paused_tasks(self) -> set[str]:
-        return await self.admin.paused_tasks()
 
     async def situation(self, visit: Visit) -> Situation:
         figures = await self.admin.figures(_COUNT_LIMIT)
@@ -126,9 +123,8 @@ class StoredSource(Source):
                     counts.timeline[first_cell + cell] += jobs
             yield sum(tally.jobs for tally in tallies)
 
-    async def activity(self, visit: Visit, width: Micros, cells: int) -> RunCounts:
-        empty = RunCounts(await self.now(), width, cells)
-        return await self.scans.read(visit, ("activity", width), empty, self._count_runs)
+    async def activity(self, visit: Visit, empty: RunCounts) -> RunCounts:
+        return await self.scans.read(visit, ("activity", empty.width), empty, self._count_runs)
 
     async def _count_runs(self, activity: RunCounts) -> Steps:
         spans = TimeSpans(activity.start, activity.width, len(activity.runs))
@@ -143,9 +139,9 @@ class StoredSource(Source):
         self, visit: Visit, wanted: Selection, after: Cursor | None
     ) -> tuple[list[JobView], Cursor | None]:
         position = (after[0], after[1]) if after is not None and len(after) == 2 else None
-        listed = self.to_filter(wanted, ALL_STATES)
+        listed = _to_filter(wanted, ALL_STATES)
         if listed.paused:  # The list has the jobs of a paused task too, but its buttons spare them.
-            listed = listed._replace(paused_tasks=await self.paused_tasks())
+            listed = listed._replace(paused_tasks=await self.admin.paused_tasks())
         found = await self.admin.page_in_detail(listed, position, PAGE_SIZE + 1)
         last = found[PAGE_SIZE - 1].row if len(found) > PAGE_SIZE else None
         following = last and ((last.due_at, last.id) if wanted.key is None else place_in_line(last))
@@ -169,13 +165,10 @@ class StoredSource(Source):
             is_kept=False,
         )
 
-    async def steps(self, job: JobView, offset: int) -> list[StepRow]:
-        return await self.admin.latest_steps(job.id, offset, PAGE_SIZE + 1) if job.has_steps else []
-
     async def children(self, job: JobView, limit: int) -> list[JobView]:
-        return list(
-            map(_to_view, await self.admin.children(job.id, limit) if job.has_steps else [])
-        )
+        """Some of the job's children that have not succeeded, the failed ones first."""
+        found = await self.admin.children(job.id, limit) if job.has_steps else []
+        return list(map(_to_view, found))
 
     async def runs(self, wanted: RunSelection, after: Cursor | None, limit: int) -> list[RunRow]:
         position = after if after is not None and len(after) == 3 else None
@@ -200,14 +193,51 @@ class StoredSource(Source):
         keys = [job.key or job.name for job in series]
         return await self.admin.last_outcomes(keys, OUTCOMES_OF_A_SERIES)
 
-    @staticmethod
-    def to_filter(wanted: Selection, states: Sequence[RowState] = LISTED_STATES) -> JobFilter:
-        """The store's filter for the wanted jobs, by default for those that can be changed."""
-        is_paused = wanted.state == "paused"
-        if wanted.state is not None:
-            chosen = ("pending", "running") if is_paused else (wanted.state,)
-            states = [each for each in states if each in chosen]
-        return JobFilter(states, wanted.name, wanted.tag, wanted.key, is_paused)
+    async def matches(self, action: Action, wanted: Selection) -> Sequence[int]:
+        listed = _to_filter(wanted)
+        if wanted.id is not None:
+            job = await self.admin.details(wanted.id, "none")
+            if job is None or not listed.accepts(row := job.row):
+                return []
+            if action == "run" and row.waits_for in ("signal", "children"):
+                return []
+            return [row.id] if row.state in states_for(action, is_paused=row.is_paused) else []
+        states = states_for(action, is_paused=action == "resume")
+        listed = listed._replace(states=[each for each in listed.states if each in states])
+        paused = listed._replace(paused=True)
+        ids = await self.admin.ids_of(paused if action == "resume" else listed)
+        return await without(ids, await self.admin.ids_of(paused)) if action == "pause" else ids
+
+    async def change(self, action: Action, ids: Sequence[int], wanted: Selection) -> int:
+        if action == "retry" and wanted.id is not None:
+            return int(bool(ids) and await self.admin.change_one("retry", wanted.id))
+        change = "remove" if action == "cancel" else action
+        return await self.admin.change_many(change, ids, _to_filter(wanted))
+
+    async def set_paused(self, name: str | None, *, is_paused: bool) -> None:
+        if name is not None:
+            await self.admin.set_paused(name, is_paused=is_paused)
+
+    async def count_too_late(self, wanted: Selection, *, is_paused: bool) -> tuple[int, bool]:
+        now = await self.admin.now()
+        if wanted.id is None:
+            listed = _to_filter(wanted)
+            listed = listed._replace(states=["pending"], paused=is_paused)
+            jobs = await self.admin.page_in_detail(listed, None, MAX_CHECKED + 1)
+        else:
+            jobs = [job] if (job := await self.admin.details(wanted.id, "none")) else []
+        deadlines = (job.expires_at for job in jobs if job.row.is_paused == is_paused)
+        count = sum(each is not None and each < now for each in deadlines)
+        return count, len(jobs) > MAX_CHECKED and jobs[-1].row.due_at < now
+
+
+def _to_filter(wanted: Selection, states: Sequence[RowState] = LISTED_STATES) -> JobFilter:
+    """The store's filter for the wanted jobs, by default for those that can be changed."""
+    is_paused = wanted.state == "paused"
+    if wanted.state is not None:
+        chosen = ("pending", "running") if is_paused else (wanted.state,)
+        states = [each for each in states if each in chosen]
+    return JobFilter(states, wanted.name, wanted.tag, wanted.key, is_paused)
 
 
 def _to_view(job: JobDetails, *, is_whole: bool = False) -> JobView:
