@@ -9,7 +9,7 @@ import re
 import signal
 import sys
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
 
@@ -29,7 +29,7 @@ def worker(target: str, queues: list[str] | None, concurrency: int | None) -> No
     found = _load(target)
     # An async factory runs on the worker's loop, to which whatever it opens may be tied.
     with asyncio.Runner() as runner:
-        jobs = runner.run(_await(found)) if inspect.isawaitable(found) else found
+        jobs = runner.run(asyncio.wait_for(found, None)) if inspect.isawaitable(found) else found
         if not isinstance(jobs, DurableScheduler):
             raise CommandError(
                 f"{target} gives a {type(jobs).__name__}, not a DurableScheduler; name the "
@@ -37,10 +37,6 @@ def worker(target: str, queues: list[str] | None, concurrency: int | None) -> No
             )
         _prepare(jobs, target, queues, concurrency)
         runner.run(_work_until_signalled(jobs))
-
-
-async def _await(awaitable: Awaitable[object]) -> object:
-    return await awaitable
 
 
 def _prepare(

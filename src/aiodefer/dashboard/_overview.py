@@ -10,22 +10,18 @@ from aiodefer._policy.timescales import Micros, WallScale, seconds_to_micros
 
 from ._scans import Steps
 from ._text import in_thread
-from ._views import (
-    DAY,
-    LATE_AFTER,
-    STUCK_AFTER,
-    TIMELINE_CELL,
-    TIMELINE_CELLS,
-    SeriesView,
-    Situation,
-    TaskView,
-)
+from ._views import DAY, TIMELINE_CELL, SeriesView, Situation, TaskView
+
+_LATE_AFTER = seconds_to_micros(60)
+_STUCK_AFTER = seconds_to_micros(15 * 60)
 
 # The kinds of problem by how alarming they are, and the worst first.
 _BAD = ("down", "stopped", "unserved", "late", "lapsed", "series", "ended", "failed", "expired")
 _WARN = ("recovering", "slowed", "unreadable", "stuck", "lingering", "held", "orphan", "abandoned")
 _KINDS = (*_BAD, *_WARN, "scheduler", "task", "paused")
 _TIMELINE_ROWS = 10
+# A day from now reaches into one more cell than a day has.
+_TIMELINE_CELLS = DAY // TIMELINE_CELL + 1
 # Following a series through a day costs about as much as looking at this many jobs.
 _WORK_OF_A_SERIES = 250
 # Memory's times are monotonic, and each is turned into a wall time by itself.
@@ -86,13 +82,13 @@ def _troubles(task: TaskView, *, is_held: bool) -> Iterator[tuple[str, int, Micr
         yield "unserved", task.due_ready + task.lapsed, task.lateness
     elif is_unserved and task.pending > task.orphans + task.paused:
         yield "abandoned", task.pending, 0
-    elif not is_held and task.lateness >= LATE_AFTER and (task.due_ready or task.is_ready_cut):
+    elif not is_held and task.lateness >= _LATE_AFTER and (task.due_ready or task.is_ready_cut):
         yield "late", max(task.due_ready, 1), task.lateness
-    if not is_held and task.held_for >= STUCK_AFTER:
+    if not is_held and task.held_for >= _STUCK_AFTER:
         yield "held", 0, task.held_for
     if task.lapsed:
         yield "lapsed", task.lapsed, 0
-    elif task.running_for >= STUCK_AFTER:
+    elif task.running_for >= _STUCK_AFTER:
         yield "stuck", 0, task.running_for
     counts = {
         "unreadable": task.due_unreadable,
@@ -172,7 +168,7 @@ def to_timeline(situation: Situation, forecast: Forecast) -> list[tuple[str | No
     for task in situation.tasks:
         one_shots, slots = task.timeline, forecast.get(task.name, Counter())
         if (one_shots or slots) and not task.is_paused:
-            cells = [one_shots[n] + slots[n] for n in range(first, first + TIMELINE_CELLS)]
+            cells = [one_shots[n] + slots[n] for n in range(first, first + _TIMELINE_CELLS)]
             rows += [(task.name, cells)] if any(cells) else []
     rows.sort(key=lambda row: (next(n for n, each in enumerate(row[1]) if each), row[0] or ""))
     if len(rows) > _TIMELINE_ROWS:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping
-from functools import cache
 from typing import TypeVar, TypeVarTuple
 from urllib.parse import urlencode
 
@@ -37,31 +36,7 @@ def link(page: str, query: Mapping[str, object] | None = None, /, **more: object
 
 
 def render(template: str, context: Mapping[str, object]) -> str:
-    return _environment().get_template(f"{template}.html").render(context)
-
-
-@cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("aiodefer.dashboard"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=_to_visible,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        auto_reload=False,
-    )
-    environment.filters.update(
-        clip=clip,
-        clip_middle=_clip_middle,
-        number="{:,}".format,
-        length_of=_length_of,
-        counted=_counted,
-        instant=_instant,
-        micros=to_micros,
-    )
-    environment.globals["end_of_time"] = END_OF_TIME
-    return environment
+    return _environment.get_template(f"{template}.html").render(context)
 
 
 def _to_visible(value: object) -> object:
@@ -109,3 +84,24 @@ def _length_of(length: Micros) -> str:
 
 def _instant(time: Micros) -> str:
     return to_datetime(time).isoformat(timespec="seconds").replace("+00:00", "Z")
+
+
+_environment = jinja2.Environment(
+    loader=jinja2.PackageLoader("aiodefer.dashboard"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    finalize=_to_visible,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_environment.filters.update(
+    clip=clip,
+    clip_middle=_clip_middle,
+    number="{:,}".format,
+    length_of=_length_of,
+    counted=_counted,
+    instant=_instant,
+    micros=to_micros,
+)
+_environment.globals["end_of_time"] = END_OF_TIME

@@ -15,13 +15,8 @@ MAX_SERIES = 500
 MAX_TASKS = 1000
 OUTCOMES_OF_A_SERIES = 10
 
-LATE_AFTER = seconds_to_micros(60)
-STUCK_AFTER = seconds_to_micros(15 * 60)
-
 DAY = seconds_to_micros(86_400)
-# A day from now reaches into one more cell than a day has.
 TIMELINE_CELL = seconds_to_micros(1800)
-TIMELINE_CELLS = DAY // TIMELINE_CELL + 1
 
 # Where the next page begins. Its meaning is the source's own.
 Cursor: TypeAlias = tuple[int, ...]

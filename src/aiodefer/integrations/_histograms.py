@@ -49,7 +49,9 @@ class RunHistograms:
             for name, pair in self._by_name.copy().items():
                 *counts, total = pair[index].copy()
                 buckets = zip(map(floatToGoString, _BOUNDS), accumulate(counts), strict=True)
-                family.add_metric([_encodable(name)], list(buckets), total)
+                # A lone surrogate would fail the whole scrape.
+                label = name.encode(errors="backslashreplace").decode()
+                family.add_metric([label], list(buckets), total)
             yield family
 
     def _of(self, name: str) -> tuple[list[float], list[float]]:
@@ -64,8 +66,3 @@ def _observe(histogram: list[float], seconds: float) -> None:
     seconds = max(seconds, 0.0)
     histogram[bisect_left(_BOUNDS, seconds)] += 1
     histogram[-1] += seconds
-
-
-def _encodable(name: str) -> str:
-    """A lone surrogate would fail the whole scrape."""
-    return name.encode(errors="backslashreplace").decode()

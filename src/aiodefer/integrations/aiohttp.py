@@ -40,7 +40,21 @@ def setup(app: web.Application, *schedulers: Member) -> None:
         schedulers: Each a `Scheduler` or a `DurableScheduler`. Handlers get the first
             `Scheduler`, or a new one if there is none, and the first `DurableScheduler`.
     """
-    _check_app(app)
+    if not isinstance(app, web.Application):
+        raise TypeError(
+            f"setup needs an aiohttp Application first, not {show(app)}; "
+            "write setup(app) or setup(app, scheduler)"
+        )
+    if _MEMBERS in app:
+        raise RuntimeError(
+            f"setup was already called for {app!r}, and an application has one set of "
+            "schedulers; pass them all to one call, as in setup(app, scheduler, jobs)"
+        )
+    if app.on_startup.frozen:
+        raise RuntimeError(
+            f"{app!r} has been started or mounted, so its start-up cannot change; "
+            "call setup(app) before run_app or add_subapp"
+        )
     check_members(schedulers, "setup(app, Scheduler())")
     members = Members(schedulers)
     started = AsyncExitStack()
@@ -105,21 +119,3 @@ def _find_members(source: object, caller: str) -> Members:
             f"{if_nested if isinstance(source, web.Application) else ''}"
         )
     return members
-
-
-def _check_app(app: object) -> None:
-    if not isinstance(app, web.Application):
-        raise TypeError(
-            f"setup needs an aiohttp Application first, not {show(app)}; "
-            "write setup(app) or setup(app, scheduler)"
-        )
-    if _MEMBERS in app:
-        raise RuntimeError(
-            f"setup was already called for {app!r}, and an application has one set of "
-            "schedulers; pass them all to one call, as in setup(app, scheduler, jobs)"
-        )
-    if app.on_startup.frozen:
-        raise RuntimeError(
-            f"{app!r} has been started or mounted, so its start-up cannot change; "
-            "call setup(app) before run_app or add_subapp"
-        )
