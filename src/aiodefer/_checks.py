@@ -111,6 +111,12 @@ def check_count(value: object, name: str) -> int:
     return value
 
 
+def check_flag(value: object, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is a flag, not {show(value)}; pass True or False")
+    return value
+
+
 def check_choice(value: object, name: str, choices: Collection[str]) -> None:
     """Refuse a `value` that is none of `choices`."""
     if not isinstance(value, str) or value not in choices:

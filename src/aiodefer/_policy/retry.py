@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from typing import Any, TypeAlias
 
 from aiodefer._callbacks import is_fatal, leaves
-from aiodefer._checks import MAX_SECONDS, Duration, check_count, show, to_seconds
+from aiodefer._checks import MAX_SECONDS, Duration, check_count, check_flag, show, to_seconds
 from aiodefer._log import Subject, logger
 
 from .recurring import entropy, set_fields, show_code
@@ -72,8 +72,7 @@ class Retry:
             raise ValueError(
                 f"factor must be finite and at least 1, not {show(factor)}; 1 keeps waits equal"
             )
-        if not isinstance(randomize, bool):
-            raise TypeError(f"randomize is a flag, not {show(randomize)}; pass True or False")
+        check_flag(randomize, "randomize")
         set_fields(
             self,
             attempts=check_count(attempts, "attempts"),

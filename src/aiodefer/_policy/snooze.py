@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from aiodefer._callbacks import leaves
-from aiodefer._checks import Duration, show, to_moment
+from aiodefer._checks import Duration, check_flag, to_moment
 
 
 class Snooze(Exception):
@@ -19,8 +19,7 @@ class Snooze(Exception):
     """
 
     def __init__(self, delay: Duration | datetime, hold_limit: bool = False) -> None:
-        if not isinstance(hold_limit, bool):
-            raise TypeError(f"hold_limit is a flag, not {show(hold_limit)}; pass True or False")
+        check_flag(hold_limit, "hold_limit")
         self.delay = to_moment(delay, "the delay of a Snooze")
         self.hold_limit = hold_limit
         super().__init__(self.delay)

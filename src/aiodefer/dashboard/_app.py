@@ -15,7 +15,7 @@ from starlette.responses import HTMLResponse, PlainTextResponse, RedirectRespons
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from aiodefer._checks import show
+from aiodefer._checks import check_flag, show
 from aiodefer._errors import AiodeferError, KeyConflictError
 from aiodefer._scheduler import Scheduler
 from aiodefer.integrations._members import is_durable
@@ -53,8 +53,7 @@ def dashboard(
             f"authorize must be a function of the request, not {show(authorize)}; it decides who "
             "may see jobs and their arguments, as in authorize=lambda request: is_admin(request)"
         )
-    if not isinstance(read_only, bool):
-        raise TypeError(f"read_only is a flag, not {show(read_only)}; pass True or False")
+    check_flag(read_only, "read_only")
     sources = sorted(map(_to_source, schedulers), key=lambda source: source.id != "store")
     if not sources or len({source.id for source in sources}) < len(sources):
         raise TypeError(

@@ -56,7 +56,6 @@ __all__ = [
     "RunRow",
     "SeriesNote",
     "Status",
-    "StepRow",
     "StoreFigures",
     "TaskFigures",
     "TimeSpans",

@@ -1,4 +1,4 @@
-"""Checks on the ids, names and flags that users pass to a `DurableScheduler`."""
+"""Checks on the ids, keys and names that users pass to a `DurableScheduler`."""
 
 from aiodefer._checks import show, to_seconds
 from aiodefer._policy.timescales import Micros, seconds_to_micros
@@ -43,12 +43,6 @@ def check_text(value: object, what: str) -> None:
             f"{what} cannot contain a NUL or a lone surrogate, but is {show(value)}; "
             "remove it, or encode the text first"
         )
-
-
-def check_flag(value: object, name: str) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} is a flag, not {show(value)}; pass True or False")
-    return value
 
 
 def check_task_name(name: str) -> None:

@@ -8,7 +8,7 @@ from types import EllipsisType, TracebackType
 from typing import Any, Literal, Self, TypeAlias, TypeVarTuple, Unpack
 
 from aiodefer._callbacks import MISSING
-from aiodefer._checks import Duration, check_choice, check_count, to_seconds, to_timeout
+from aiodefer._checks import Duration, check_choice, check_count, check_flag, to_seconds, to_timeout
 from aiodefer._clock import Clock, to_clock
 from aiodefer._loop.middleware import Middleware, check_middleware
 from aiodefer._loop.session import NO_DRAIN
@@ -24,7 +24,7 @@ from ._admin import Action, Admin, check_after, to_filter, to_states
 from ._bulk import Bulk, OwnCommits
 from ._calls import CallChecker, CallOptions, NamedTask, NoOptions, refuse_options
 from ._capture import Capture, CapturedRows
-from ._checks import check_flag, check_id, check_sought_key, check_task_name, check_text
+from ._checks import check_id, check_sought_key, check_task_name, check_text
 from ._codec import encode_signal
 from ._lifetime import Lifetime
 from ._results import no_such_job

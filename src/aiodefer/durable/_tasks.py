@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 from aiodefer._callbacks import is_fatal, name_of
-from aiodefer._checks import Duration, show
+from aiodefer._checks import Duration, check_flag, show
 from aiodefer._options import JobOptions, Options
 from aiodefer._policy import Limit, Recurring, Retry
 from aiodefer._policy.limit import check_priority
 
-from ._checks import check_flag, check_queue, check_task_name, to_lateness
+from ._checks import check_queue, check_task_name, to_lateness
 from ._codec import Codec
 from ._rules.limits import dump_group
 from ._rules.payloads import plain_arguments, plain_value

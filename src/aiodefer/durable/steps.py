@@ -14,14 +14,13 @@ from typing import Any, Literal, TypeVar, TypeVarTuple, overload
 import anyio.lowlevel
 
 from aiodefer._callbacks import place_of
-from aiodefer._checks import Duration, show, to_moment, to_seconds
+from aiodefer._checks import Duration, check_flag, show, to_moment, to_seconds
 from aiodefer._policy.snooze import snooze_in
 from aiodefer._policy.timescales import seconds_to_micros
 from aiodefer._state.attempt import CURRENT_ATTEMPT
 
 from ._bulk import to_arguments
 from ._calls import BoundTask
-from ._checks import check_flag
 from ._codec import Codec, adapter_of_value, first_problem
 from ._current import current_jobs
 from ._results import error_of_ending

@@ -7,7 +7,7 @@ from itertools import chain
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from aiodefer._checks import show
+from aiodefer._checks import check_flag, show
 from aiodefer._errors import missing_extra
 from aiodefer._scheduler import Scheduler
 from aiodefer._state.run import Run
@@ -68,8 +68,7 @@ class SchedulerCollector(Collector):
         by_name: bool = False,
         labels: Mapping[str, str] | None = None,
     ) -> None:
-        if not isinstance(by_name, bool):
-            raise TypeError(f"by_name is a flag, not {show(by_name)}; pass True or False")
+        check_flag(by_name, "by_name")
         self._source: _SchedulerMetrics | StoreMetrics
         if isinstance(scheduler, Scheduler):
             self._source = _SchedulerMetrics(scheduler)

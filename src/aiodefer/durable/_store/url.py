@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 from urllib.parse import quote, unquote, urlencode
 
-from aiodefer._checks import show
+from aiodefer._checks import check_flag, show
 from aiodefer._errors import missing_extra
 
 from .base import Store
@@ -39,8 +39,7 @@ StoreFactory: TypeAlias = Callable[[], Store]
 
 def to_store_factory(url: object, *, schema: object = None, migrate: object = True) -> StoreFactory:
     """Check the arguments, touching no file or network."""
-    if not isinstance(migrate, bool):
-        raise TypeError(f"migrate is a flag, not {show(migrate)}; pass True or False")
+    migrate = check_flag(migrate, "migrate")
     schema = None if schema is None else _check_schema(schema)
     text = _unwrap(_to_text(url))
     if re.match(r"\w+\s*=", text) and not re.match(r"\w+\s*=\W*[\w+]+://", text):
