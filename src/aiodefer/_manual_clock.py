@@ -25,7 +25,7 @@ _PATIENCE = 5.0  # Real seconds for a run to settle.
 _BRIEF_PATIENCE = 0.25  # For a thread whose attempt is over, and the least that a drain allows.
 _TURNS_BEFORE_POLLING = 50
 _POLL_INTERVAL = 0.001
-# A run with several tasks may be asleep in one while a wake or a cancellation reaches another.
+# A run with several tasks may wait in one while a wake or a cancellation reaches another.
 _TURNS_TO_CONFIRM = 10
 
 
@@ -208,7 +208,8 @@ class ManualClock(VirtualClock):
             if give_up():
                 break
             if self._is_at_rest():
-                for _ in range(_TURNS_TO_CONFIRM if self._asleep else 2):
+                is_any_blocked = any(f.blocked_runs() for f in self._followers.copy().values())
+                for _ in range(_TURNS_TO_CONFIRM if self._asleep or is_any_blocked else 2):
                     await anyio.lowlevel.checkpoint()
                 if self._is_at_rest():
                     break

@@ -34,7 +34,7 @@ class Model:
         self.waits = 0
 
     def recent(self, group, window):
-        return sum(time > elapsed(self.clock) - window for time in self.starts[group])
+        return sum(time > round(elapsed(self.clock) - window, 6) for time in self.starts[group])
 
     async def run(self, group: int, number: int):
         job, now = self.live[number], elapsed(self.clock)

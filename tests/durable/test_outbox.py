@@ -7,6 +7,7 @@ import pytest
 
 from aiodefer import Cron, Debounce, Every, KeyConflictError, Retry
 from aiodefer.durable import DurableScheduler
+from aiodefer.durable._store.pruning import prune
 
 from .callers import connect
 from .support import ONE_LOOP, at, eventually, recorder
@@ -322,3 +323,23 @@ async def test_a_damaged_or_refused_entry_stops_nothing(db, jobs, clock, caller,
     assert "violates check constraint" in refused.last_error
     assert [each.levelno for each in caplog.records] == [logging.WARNING] * (len(DAMAGED) + 1)
     assert db.execute("SELECT * FROM aiodefer_outbox") == []
+
+
+@on_postgres
+@one_loop
+async def test_a_committed_request_does_not_end_a_pass_of_pruning(db, clock, other, monkeypatch):
+    jobs = DurableScheduler(db.url, clock=clock, history=10)
+    note, _ = recorder(jobs, clock)
+
+    def prune_beside_a_request(*args):
+        jobs.schedule_blocking(3600, note, key="a", on_conflict="keep", connection=other.connection)
+        other.connection.commit()
+        yield from prune(*args)
+
+    monkeypatch.setattr("aiodefer.durable._worker.pruner.prune", prune_beside_a_request)
+    async with jobs:
+        await jobs.schedule(0, note)
+        await clock.advance(5)
+        assert len(await jobs.history()) == 1
+        await clock.advance(30)
+        assert await jobs.history() == []

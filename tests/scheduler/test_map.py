@@ -242,7 +242,9 @@ async def test_jobs_that_others_cancel_come_out_cancelled(scheduler, source):
     assert pairs == [(1, JobState.cancelled)]
 
 
-async def test_a_run_may_map_under_a_manual_clock(clock, source):
+@pytest.mark.parametrize("time_slice", [-1, 60])  # The map yields at every chance, or at none.
+async def test_a_run_may_map_under_a_manual_clock(clock, source, time_slice, monkeypatch):
+    monkeypatch.setattr("aiodefer._map._TIME_SLICE", time_slice)
     async with Scheduler(clock=clock) as scheduler:
         pairs = scheduler.map(clock.sleep, source([1, 2, 3]), window=1)
         job = await scheduler.schedule(0, collect, pairs, [])

@@ -109,6 +109,9 @@ class _Chore:
 
     def _take_step(self, store: Store) -> bool:
         assert self.work is not None
+        # A generator that has raised cannot be run again, so no request may come before its step.
+        # None bears on its work either.
+        store.outbox = "settled"
         began = time.monotonic()
         has_more = next(self.work, False) is None
         ended = time.monotonic()
