@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from .harness.cases import Case, Figure, Readings, Row
 from .harness.tables import to_cell, to_markdown
-from .suites import core, durable, limits, network, scale, steps, stored_limits, triggers
+from .suites import core, durable, limits, network, owning, scale, steps, stored_limits, triggers
 from .suites.rows import CPU, CPU_PER_CALL, LATENESS, LOOPS, MEDIAN_LATENESS, MEMORY
 
 
@@ -116,6 +116,23 @@ _LIMITS = (
         limits.groups_memory,
         MEMORY,
         ("aiodefer : aiolimiter", "aiolimiter"),
+    ),
+)
+_BY_MAP, _BY_QUEUE = "aiodefer/asyncio/1000000", "queue-workers"
+_MAP = (
+    Line("CPU per item", owning.mapping, CPU, (f"{_BY_MAP} : {_BY_QUEUE}", _BY_QUEUE)),
+    Line(
+        "Peak memory, against 100,000 items",
+        owning.mapping,
+        owning.PEAK,
+        (f"{_BY_MAP} : aiodefer", ""),
+    ),
+    Line("Longest stall", owning.mapping, owning.STALL, (_BY_MAP, _BY_QUEUE)),
+    Line(
+        "Longest stall, collector off",
+        owning.mapping,
+        owning.STALL,
+        (f"{_BY_MAP}/{owning.NO_COLLECTOR}", ""),
     ),
 )
 _ALTERNATIVES = (
@@ -234,6 +251,7 @@ TABLES = (
     Table("Eager tasks", LOOPS, tuple(_eager_lines())),
     Table("Features", LOOPS, _FEATURES),
     Table("Limits", ("aiodefer", "By hand"), _LIMITS),
+    Table("A map", ("aiodefer", "By hand"), _MAP),
     Table("Alternatives", ("A sleeping task", "aiojobs", "APScheduler"), _ALTERNATIVES),
     Table("Lateness", ("asyncio", "Its baseline", "uvloop", "Its baseline"), _LATENESS),
     Table("Stalls", ("aiodefer", "Baseline"), _STALLS),

@@ -138,11 +138,11 @@ class SqliteStatements(Statements):
     def lock(
         self, ids: Collection[int], keys: Collection[str], whole_keys: Collection[str], args: Args
     ) -> Answer[list[Row]]:
-        rows = self.with_ids(ids, args)()
+        rows = self.ends_of_keys([key for key in keys if key not in whole_keys], args)()
         if whole_keys:
             of_keys = f"key {self.in_texts(':keys')} AND state <> 'failed'"
             rows += self.select(of_keys, args, keys=whole_keys)()
-        return known(rows + self.ends_of_keys([k for k in keys if k not in whole_keys], args)())
+        return known(rows + self.with_ids(set(ids) - {row.id for row in rows}, args)())
 
     def lock_due(self, turn: Turn) -> Answer[list[Candidate]]:
         due = self._due_by(turn, self.now()())
