@@ -30,7 +30,9 @@ class Line:
     def _find(self, subject: str, baseline: str | None = None) -> Row:
         if baseline is None:
             return Row(self.figure, self.case.find_entrant(subject))
-        for row in (each for each in self.case.rows if each.baseline is not None):
+        paired = (each for each in self.case.rows if each.baseline is not None)
+        # A contender's whole name also begins the names of its variants.
+        for row in sorted(paired, key=lambda each: str(each.subject) != subject):
             is_pair = row.subject.answers_to(subject) and row.baseline.answers_to(baseline)
             if is_pair and row.figure == self.figure:
                 return row

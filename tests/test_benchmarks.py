@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import time
+from collections import Counter
 from dataclasses import replace
 from math import isfinite
 from unittest.mock import MagicMock
@@ -17,6 +18,7 @@ from benchmarks.contenders.in_memory import Aiodefer, open_contender
 from benchmarks.harness.cases import Case, Entrant, Figure, Row, Target, WorkNotDoneError
 from benchmarks.harness.running import PROJECT, Outcome, run_here
 from benchmarks.harness.tables import to_table
+from benchmarks.page import TABLES
 from benchmarks.suites import CASES
 
 NOT_IN_THE_TEST_GROUP = {
@@ -235,6 +237,14 @@ def test_the_benchmark_prints_every_published_line(measured, capsys):
     published = find_lines((PROJECT / "docs" / "performance.md").read_text(encoding="utf-8"))
     assert published
     assert published <= find_lines(capsys.readouterr().out)
+
+
+def test_no_two_lines_of_a_table_show_the_same_measurement():
+    for table in TABLES:
+        cells = [(line.case.name, row) for line in table.lines for row in line.rows if row]
+        assert [
+            cell for cell, count in Counter(cells).items() if count > 1 and cell[1].baseline
+        ] == []
 
 
 def test_list_takes_suites_and_cases(capsys):
