@@ -44,8 +44,13 @@ docs: $(VENV)/.docs
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-$(VENV)/.base: pyproject.toml
+# Dependency groups need pip 25.1.
+$(VENV)/.pip: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
+	$(PIP) install "pip>=25.1"
+	touch $@
+
+$(VENV)/.base: $(VENV)/.pip
 	$(PIP) install --editable .
 	touch $@
 
@@ -57,16 +62,13 @@ $(VENV)/.dashboard: $(VENV)/.base
 	$(PIP) install --editable ".[dashboard,durable]"
 	touch $@
 
-# Dependency groups need pip 25.1.
-$(VENV)/.test: $(VENV)/.base
-	$(PIP) install "pip>=25.1"
+$(VENV)/.test: $(VENV)/.pip
 	$(PIP) install --no-compile --editable ".[$(EXTRAS)]" --group test
 	touch $@
 
 # The site's tools have an environment of their own, so pip changes nothing under running tests.
-$(VENV)/.docs: $(VENV)/.base
+$(VENV)/.docs: $(VENV)/.pip
 	$(PYTHON) -m venv --without-pip $(VENV)/docs
-	$(PIP) install "pip>=25.1"
 	$(PIP) --python $(VENV)/docs install --no-compile --group docs
 	touch $@
 

@@ -3,6 +3,7 @@ import gc
 import os
 import re
 import sys
+import traceback
 from collections import Counter
 from contextlib import closing
 
@@ -20,6 +21,7 @@ settings.load_profile("seeded")
 
 # A loop in debug mode notes where each callback and future was made. Its checks need none of that.
 asyncio.constants.DEBUG_STACK_DEPTH = 1
+traceback.extract_stack.__defaults__ = (None, 1)  # Futures written in C call it with no limit.
 
 gc.set_threshold(20_000)  # At the default of 700, it runs many times in each import and each test.
 
