@@ -23,8 +23,6 @@ settings.load_profile("seeded")
 asyncio.constants.DEBUG_STACK_DEPTH = 1
 traceback.extract_stack.__defaults__ = (None, 1)  # Futures written in C call it with no limit.
 
-gc.set_threshold(20_000)  # At the default of 700, it runs many times in each import and each test.
-
 
 def eager_loop():
     loop = asyncio.new_event_loop()

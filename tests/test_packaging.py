@@ -170,8 +170,8 @@ def check_contents(sdist, wheel):
 # One test, because parallel workers would each build a shared fixture again.
 @pytest.mark.timeout(600)
 def test_the_built_package_works_elsewhere(tmp_path):
-    # The wheel is built from the sdist, and so proves that too.
-    run(sys.executable, "-m", "build", "--outdir", "dist", ROOT, cwd=tmp_path)
+    # The wheel is built from the sdist, and so proves that too. The next test builds in isolation.
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", ROOT, cwd=tmp_path)
     [sdist], [wheel] = tmp_path.glob("dist/*.tar.gz"), tmp_path.glob("dist/*-py3-none-any.whl")
     check_contents(sdist, wheel)
     python = install(wheel, tmp_path)

@@ -1,5 +1,6 @@
 import os
 import uuid
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -133,12 +134,18 @@ def workers(tmp_path):
 @pytest.fixture(scope="session")
 def source_of(tmp_path_factory):
     """Gives an earlier release's source, for PYTHONPATH."""
+    # Parallel workers share each release, so that it is compiled once.
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
 
     @cache
     def source_of(release):
-        source = released.extract(tmp_path_factory.mktemp(f"release-{release}-"), release)
+        source = released.extract(tmp_path_factory.mktemp("release"), release)
         if source is None:
             pytest.skip(f"commit {released.COMMITS[release]} is not at hand: git fetch --unshallow")
-        return source
+        place = shared / f"release-{release}-src"
+        with suppress(FileExistsError):
+            place.symlink_to(source)
+        return place
 
     return source_of
