@@ -212,6 +212,33 @@ def test_the_exit_waits_for_a_thread_that_outlives_the_stop(backend):
     """) == ["cleaned"]
 
 
+def test_the_exit_waits_for_threads_whose_loop_ends_without_a_stop():
+    output = python("""
+        import asyncio, os, threading, time, aiodefer
+
+        def stubborn(seconds):
+            try:
+                began.append(None)
+                while threading.main_thread().is_alive():
+                    time.sleep(0.01)
+                time.sleep(seconds)
+            finally:
+                os.write(1, b"cleaned ")
+
+        async def main():
+            scheduler = aiodefer.Scheduler()
+            await scheduler.start()
+            for n in range(8):
+                await scheduler.schedule(0, stubborn, n / 50)
+            while len(began) < 8:
+                await asyncio.sleep(0.01)
+
+        began = []
+        asyncio.run(main())
+    """)
+    assert output == ["cleaned"] * 8
+
+
 @pytest.mark.parametrize("anyio_backend", ["trio"])
 async def test_a_signal_inside_a_wake_does_not_deadlock_with_a_threads_wake():
     def as_a_signal_handler(frame, event, argument):

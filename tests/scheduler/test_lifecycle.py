@@ -191,7 +191,23 @@ def test_a_program_without_a_loop_gets_one_in_a_thread():
         assert scheduler.schedule_threadsafe(0, str.upper, "ran").future().result(30) == "RAN"
         drained = scheduler.schedule_threadsafe(0.01, noop)
     assert drained.state == "succeeded"
-    assert set(threading.enumerate()) <= before
+    left = set(threading.enumerate()) - before
+    # From 4.17, anyio keeps its idle threads for the whole process.
+    assert [t for t in left if not (t.daemon and t.name == "AnyIO worker thread")] == []
+
+
+def test_leaving_the_block_waits_for_no_thread_that_stays(monkeypatch):
+    stayed, join = [], threading.Thread.join
+
+    def noting(thread, timeout=None):
+        join(thread, timeout)
+        if thread.is_alive():
+            stayed.append(thread)
+
+    monkeypatch.setattr(threading.Thread, "join", noting)
+    with Scheduler() as scheduler:
+        scheduler.schedule_threadsafe(0, str.upper, "ran").future().result(30)
+    assert stayed == []
 
 
 def test_an_exception_cancels_a_program_without_a_loop():

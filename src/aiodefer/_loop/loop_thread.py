@@ -46,7 +46,7 @@ class LoopThread:
             self._thread.join()
             raise
         self._thread.join()
-        for worker in session.runner.threads.idle_threads():
+        for worker in session.runner.threads.exiting_threads():
             worker.join(_WORKER_EXIT_TIMEOUT)
         if error is not None:
             raise error

@@ -50,6 +50,17 @@ class _ThreadTask:
         self.attempt: Attempt | None = None  # The one that it has taken.
         self.busy = Lock()  # Held for as long as it has the thread.
 
+    def delay_exit(self) -> None:
+        """Have Python's exit wait for the callback, which no task awaits any longer."""
+        # Python would end a daemon thread at exit, and none of its `finally` would run.
+        if self.thread is not None and self.thread.daemon and self.busy.locked():
+            with suppress(RuntimeError):  # It is exiting already.
+                Thread(target=self._wait, name="aiodefer-exit", daemon=False).start()
+
+    def _wait(self) -> None:
+        with self.busy:
+            pass
+
 
 class Threads:
     """Calls `on_return` on the loop with what each callback returned or raised."""
@@ -94,15 +105,13 @@ class Threads:
             if each.attempt is attempt and each.task is not None:
                 self._left_behind.add(each)
                 self._host.cancel(each.task)
-                if each.thread is not None and each.thread.daemon:
-                    # trio's are. Python would end it at exit, and none of its `finally` would run.
-                    with suppress(RuntimeError):  # It is exiting already.
-                        Thread(target=each.busy.acquire, name="aiodefer-exit", daemon=False).start()
+                each.delay_exit()
 
-    def idle_threads(self) -> set[Thread]:
-        """Those that it has used, and that are in no callback. For when the loop has ended."""
+    def exiting_threads(self) -> set[Thread]:
+        """The worker threads that end with the loop, and that are in no callback."""
         stuck = {each.thread for each in self._left_behind if each.attempt is not None}
-        return {thread for thread in self._used if thread not in stuck}
+        # From 4.17, anyio's threads are daemons, which it keeps for other loops to use.
+        return {thread for thread in self._used if thread not in stuck and not thread.daemon}
 
     async def _await_thread(self, each: _ThreadTask) -> None:
         try:
@@ -113,7 +122,7 @@ class Threads:
             with suppress(IndexError):
                 self.returned.append((self.waiting.popleft().attempt, None, error))
         except anyio.get_cancelled_exc_class():
-            pass
+            each.delay_exit()  # The end of `asyncio.run` cancels every task, with no stop.
         self._forget(each)
 
     def _forget(self, each: _ThreadTask) -> None:
