@@ -54,6 +54,8 @@ QUICK = re.compile(
     r"tests/(scheduler|conformance|test_capture|test_layers|durable/test_(jobs|keys|leases|lifecycle"
     r"|lifespan|results|series|task_sets|steps|gather)\.py)"
 )
+# These start processes, or try thousands of cases.
+NOT_QUICK = re.compile(r"/test_(agreement|edges|model|model_of_limits|processes|signals)\.py")
 
 
 def pytest_addoption(parser):
@@ -71,6 +73,7 @@ def is_quick(item):
     params = item.callspec.params if hasattr(item, "callspec") else {}
     return (
         QUICK.match(item.nodeid) is not None
+        and NOT_QUICK.search(item.nodeid) is None
         and params.get("anyio_backend", "asyncio") == "asyncio"
         and params.get("build", params.get("db", params.get("timers"))) in (None, "heap", "sqlite")
         and not {"postgres", "cluster"} & set(item.fixturenames)
