@@ -54,12 +54,8 @@ class _ThreadTask:
         """Have Python's exit wait for the callback, which no task awaits any longer."""
         # Python would end a daemon thread at exit, and none of its `finally` would run.
         if self.thread is not None and self.thread.daemon and self.busy.locked():
-            with suppress(RuntimeError):  # It is exiting already.
-                Thread(target=self._wait, name="aiodefer-exit", daemon=False).start()
-
-    def _wait(self) -> None:
-        with self.busy:
-            pass
+            with suppress(RuntimeError):  # Python is exiting already.
+                Thread(target=self.busy.acquire, name="aiodefer-exit", daemon=False).start()
 
 
 class Threads:
@@ -105,12 +101,11 @@ class Threads:
             if each.attempt is attempt and each.task is not None:
                 self._left_behind.add(each)
                 self._host.cancel(each.task)
-                each.delay_exit()
 
     def exiting_threads(self) -> set[Thread]:
         """The worker threads that end with the loop, and that are in no callback."""
         stuck = {each.thread for each in self._left_behind if each.attempt is not None}
-        # From 4.17, anyio's threads are daemons, which it keeps for other loops to use.
+        # From 4.17, anyio's threads are daemons that stay for other loops to use.
         return {thread for thread in self._used if thread not in stuck and not thread.daemon}
 
     async def _await_thread(self, each: _ThreadTask) -> None:
@@ -122,7 +117,7 @@ class Threads:
             with suppress(IndexError):
                 self.returned.append((self.waiting.popleft().attempt, None, error))
         except anyio.get_cancelled_exc_class():
-            each.delay_exit()  # The end of `asyncio.run` cancels every task, with no stop.
+            each.delay_exit()  # `leave_behind` has cancelled this task, or the loop's end has.
         self._forget(each)
 
     def _forget(self, each: _ThreadTask) -> None:
