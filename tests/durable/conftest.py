@@ -1,7 +1,6 @@
 import os
 import uuid
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -138,13 +137,14 @@ def source_of(tmp_path_factory):
     own = tmp_path_factory.getbasetemp()
     shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
 
-    @cache
     def source_of(release):
+        place = shared / f"release-{release}-src"
+        if place.exists():
+            return place
         source = released.extract(tmp_path_factory.mktemp("release"), release)
         if source is None:
             pytest.skip(f"commit {released.COMMITS[release]} is not at hand: git fetch --unshallow")
-        place = shared / f"release-{release}-src"
-        with suppress(FileExistsError):
+        with suppress(FileExistsError):  # Another worker was quicker.
             place.symlink_to(source)
         return place
 
