@@ -73,7 +73,12 @@ async def children(jobs):
 
 
 @pytest.mark.parametrize("history", [None, 1000])
-async def test_the_parent_gets_the_results_in_the_order_of_the_rows(deploy, db, clock, history):
+async def test_the_parent_gets_the_results_in_the_order_of_the_rows(
+    deploy, db, clock, history, monkeypatch
+):
+    # Two children start together, and trio would let either begin first.
+    monkeypatch.setattr("trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING", False)
+    monkeypatch.setattr("trio._core._run._r.random", lambda: 0)
     jobs, starts, answers = deploy(history=history, max_concurrency=2), [], []
 
     @jobs.task("child", priority=1, limit=Limit("odd", concurrency=1, by=lambda day: day % 2))
